@@ -1,0 +1,1 @@
+"""Cutting shares, planning micro-batches and sampling global batches."""

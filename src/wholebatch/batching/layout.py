@@ -1,0 +1,21 @@
+"""What a pass does with padding, which decides what a row costs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an objective runs one stream.
+
+    `padding` tells the planner what a pass costs. `kept`: every row of a collated batch is as wide as the batch.
+    `trimmed`: as wide as the last attended position in the pass. `packed`: only its attended tokens.
+
+    `prepare` makes that true. It gets each collated micro-batch once, on the host and before any pass, and returns
+    what the callbacks will see. Index arithmetic belongs here, where it does not stall a GPU. It must not edit its
+    argument. Tensors in its result are moved to the device, and need not be row-aligned.
+    """
+
+    padding: Literal["kept", "trimmed", "packed"] = "kept"
+    prepare: Callable[[Any], Any] = lambda micro: micro

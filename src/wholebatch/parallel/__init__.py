@@ -1,0 +1,1 @@
+"""The only code that knows how a model is spread over processes."""
