@@ -1,1 +1,39 @@
 """The exact whole-batch gradient on any layout of micro-batches and processes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wholebatch import losses
+    from wholebatch._errors import Notice
+    from wholebatch.batching.sampling import Batches, windows
+    from wholebatch.batching.shares import Rows
+    from wholebatch.objectives import Coupled, Mean
+    from wholebatch.parallel.launch import init
+    from wholebatch.step import Step
+
+__all__ = ["Batches", "Coupled", "Mean", "Notice", "Rows", "Step", "init", "losses", "windows"]
+
+# Names load on first use, so that the command line can answer without importing torch.
+_HOMES = {
+    "Batches": "batching.sampling",
+    "Coupled": "objectives",
+    "Mean": "objectives",
+    "Notice": "_errors",
+    "Rows": "batching.shares",
+    "Step": "step",
+    "init": "parallel.launch",
+    "windows": "batching.sampling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module("wholebatch.losses")
+    if name in _HOMES:
+        return getattr(import_module(f"wholebatch.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'wholebatch' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,7 +13,7 @@ class Notice(UserWarning):
     """Something the user should know, such as a fast path that their model does not allow."""
 
 
-def notice(message: str, *, once: bool = True) -> None:
+def notice(message: str, *, once: bool = False) -> None:
     """Warn with a `Notice`. Libraries reset Python's own record of shown warnings, so `once` keeps another."""
     if once and message in _said:
         return

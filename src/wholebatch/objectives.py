@@ -28,7 +28,8 @@ class Probe:
     run: Callable[[Callback, Any], Any]
     """`run(callback, micro)` on the device, without gradients or dropout, and leaving no trace."""
     sample: Callable[[str], Any]
-    """`sample(stream)`: a few collated rows of that stream of the first batch, or None if it has none."""
+    """`sample(stream)`: a few collated rows of that stream of the first batch, or None if it has none. The stream
+    `""` is the batch itself."""
 
 
 class Objective:
@@ -77,6 +78,12 @@ class Coupled(Objective):
     """Encoded streams that a batch may leave out."""
     lone = False
     """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
+    part: Callable[[Any, Any, Mapping[str, slice]], Any] | None = None
+    """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
+    processes add up to `loss`. Without it every process computes the whole loss."""
+    count: Callable[[Any], Any] | None = None
+    """`count(batch)`: the denominators to report, from the encoded global batch. If all are 0 the step has no
+    gradient. Without it, each term counts the rows of the first encoded stream."""
 
     def __init__(
         self, encoders: Mapping[str, Callback], loss: Callback, *, weights: Mapping[str, float] | None = None
@@ -88,10 +95,12 @@ class Coupled(Objective):
     def bind(self, probe: Probe) -> "Mean | Coupled":
         return self
 
-    part: Callable[[Any, Any, Mapping[str, slice]], Any] | None = None
-    """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
-    processes add up to `loss`. Without it every process computes the whole loss."""
+    def require(self, streams: set[str]) -> None:
+        """Refuse a global batch that lacks a stream with an encoder."""
+        if streams and (missing := sorted(self.encoders.keys() - self.optional - streams)):
+            raise ValueError(f"The batch has no stream {missing[0]!r} to encode. Its streams are {sorted(streams)}.")
 
-    count: Callable[[Any], Any] | None = None
-    """`count(batch)`: the denominators to report, from the encoded global batch. If all are 0 the step has no
-    gradient. Without it, each term counts the rows of the first encoded stream."""
+    def own_loss(self, own: Mapping[str, slice]) -> Callback:
+        """What a process computes of the loss, given its rows of each stream."""
+        part = self.part
+        return self.loss if part is None else lambda model, batch: part(model, batch, own)

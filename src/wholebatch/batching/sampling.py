@@ -1,0 +1,139 @@
+"""Successive global batches, and this process's share of each."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+from wholebatch.batching.plan import divide, runs
+from wholebatch.batching.shares import Rows, Window, example_lengths
+from wholebatch.parallel.peers import Peers
+
+_SHUFFLE_BUFFER = 4096
+
+
+def _positive(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return value
+
+
+def windows(loader: Iterable[Any], n: int, *, group: dist.ProcessGroup | None = None) -> Iterator[Window]:
+    """Up to `n` batches at a time from a loader that is already split by process, until every process's has ended."""
+    return _windows(iter(loader), _positive("n", n), Peers(group))
+
+
+def _windows(batches: Iterator[Any], n: int, peers: Peers) -> Iterator[Window]:
+    ended = False
+    while True:
+        with peers.together():
+            # Some loaders start again when asked after their end.
+            window = Window(() if ended else islice(batches, n))
+            ended = len(window) < n
+            if not any(peers.exchange(bool(window))):
+                return
+        yield window
+
+
+class Batches:
+    """This process's `Rows` of successive global batches of `size` examples.
+
+    Which examples form a batch does not depend on the number of processes. One iteration is one epoch, the next one
+    reshuffles, and the short last batch is kept. Where examples have lengths, from `input_ids` or `length`, each
+    process gets about the same number of tokens; otherwise it gets a consecutive run and loads no other example.
+
+    A data set without a length must be the same on every process, and is shuffled within a buffer.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        size: int,
+        collate: Callable[[list[Any]], Any],
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        length: Callable[[Any], int] | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._dataset, self._size, self._collate = dataset, _positive("size", size), collate
+        self._seed, self._shuffle, self._length, self._group = seed, shuffle, length, group
+        self._indexed = (
+            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+        )
+        self._epoch = self._position = 0
+        self._started = False
+        self._has_lengths = True if length else None
+
+    def __len__(self) -> int:
+        """Batches in an epoch."""
+        return -(-len(self._dataset) // self._size)
+
+    def __iter__(self) -> Iterator[Rows]:
+        if self._started:  # The last iteration was left before its end.
+            self._epoch, self._position = self._epoch + 1, 0
+        self._started = True
+        peers = Peers(self._group)
+        items = islice(self._order() if self._indexed else self._stream(), self._position, None)
+        batch = list(islice(items, self._size))
+        while batch:
+            following = list(islice(items, 1))
+            self._position += len(batch)
+            if not following:
+                self._epoch, self._position, self._started = self._epoch + 1, 0, False
+            yield Rows(self._share(batch, peers), self._collate, length=self._length)
+            batch = following + list(islice(items, self._size - 1))
+
+    def state_dict(self) -> dict[str, int]:
+        """Where the next batch starts. It is the same on every process, and loads at any process count."""
+        return {"epoch": self._epoch, "position": self._position, "seed": self._seed}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
+        self._started = False
+
+    def _generator(self) -> random.Random:
+        return random.Random(f"{self._seed} {self._epoch}")
+
+    def _order(self) -> Iterator[int]:
+        if not self._shuffle:
+            return iter(range(len(self._dataset)))
+        generator = torch.Generator().manual_seed(self._generator().getrandbits(63))
+        order = torch.randperm(len(self._dataset), generator=generator, device="cpu")
+        return (index for chunk in order.split(65536) for index in chunk.tolist())
+
+    def _stream(self) -> Iterator[Any]:
+        if not self._shuffle:
+            yield from self._dataset
+            return
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(self._epoch)
+        generator, buffer = self._generator(), []
+        for example in self._dataset:
+            buffer.append(example)
+            if len(buffer) > _SHUFFLE_BUFFER:
+                at = generator.randrange(len(buffer))
+                buffer[at], buffer[-1] = buffer[-1], buffer[at]
+                yield buffer.pop()
+        generator.shuffle(buffer)
+        yield from buffer
+
+    def _load(self, items: Sequence[Any]) -> list[Any]:
+        if not self._indexed or not items:
+            return list(items)
+        many = getattr(self._dataset, "__getitems__", None)
+        return list(many(list(items))) if many else [self._dataset[index] for index in items]
+
+    def _share(self, batch: list[Any], peers: Peers) -> list[Any]:
+        if peers.size > 1 and self._has_lengths is None:
+            self._has_lengths = example_lengths(self._load(batch[:1]), None) is not None
+        if peers.size > 1 and self._has_lengths:
+            examples = self._load(batch)
+            lengths = example_lengths(examples, self._length) or [1] * len(examples)
+            return [examples[row] for row in divide(lengths, peers.size)[peers.rank]]
+        run = runs(len(batch), peers.size)[peers.rank]
+        return self._load(batch[run.start : run.stop])

@@ -1,0 +1,165 @@
+"""The forms that one process's share of a batch can take."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch.batching import nest
+
+_ELEMENTS_PER_TOKEN = 768  # A 16 × 16 patch of an RGB image.
+_UNKNOWN_TOKENS = 256
+
+
+class Rows:
+    """Examples that a step cuts first and collates after. It equals the batch `collate(examples)`.
+
+    An example's length is `length(example)`, or that of its `input_ids`.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Any],
+        collate: Callable[[list[Any]], Any],
+        *,
+        length: Callable[[Any], int] | None = None,
+    ) -> None:
+        if isinstance(examples, Mapping | str) or not callable(collate):
+            raise TypeError("Rows takes a sequence of examples, and a function that collates a list of them.")
+        self.examples, self.collate, self.length = list(examples), collate, length
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+class Window(list[Any]):
+    """Collated batches that count as one share."""
+
+
+def example_lengths(examples: Sequence[Any], length: Callable[[Any], int] | None) -> list[int] | None:
+    if length is not None:
+        return [int(length(example)) for example in examples]
+    if not all(isinstance(example, Mapping) and "input_ids" in example for example in examples):
+        return None
+    return [ids.numel() if isinstance(ids := example["input_ids"], Tensor) else len(ids) for example in examples]
+
+
+def _guess_tokens(row: Iterable[Any]) -> int:
+    """How many tokens a row is worth, judged by its leaves. It only sizes passes until one has been measured."""
+    tokens = 1
+    for leaf in row:
+        if isinstance(leaf, Tensor):
+            tokens += leaf.numel() // (_ELEMENTS_PER_TOKEN if leaf.is_floating_point() or leaf.ndim > 1 else 1)
+        elif isinstance(leaf, list | tuple):
+            tokens += len(leaf)
+        elif not isinstance(leaf, Number | None):
+            tokens += _UNKNOWN_TOKENS
+    return tokens
+
+
+class Part:
+    """Rows that can share a pass."""
+
+    size: int
+    cuttable = True
+
+    def lengths(self, padding: str) -> list[int] | None:
+        """The tokens that each row costs, if the rows say."""
+        raise NotImplementedError
+
+    def guess(self) -> int:
+        """A stand-in for the length of rows that have none."""
+        raise NotImplementedError
+
+    def take(self, rows: Sequence[int]) -> Any:
+        """Some rows, in rising order, as a collated batch."""
+        raise NotImplementedError
+
+
+class Examples(Part):
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self.size = rows, len(rows)
+
+    def lengths(self, padding: str) -> list[int] | None:
+        return example_lengths(self._rows.examples, self._rows.length)
+
+    def guess(self) -> int:
+        return _guess_tokens(nest.leaves(self._rows.examples[0]).values())
+
+    def take(self, rows: Sequence[int]) -> Any:
+        return self._rows.collate([self._rows.examples[row] for row in rows])
+
+
+class Collated(Part):
+    def __init__(self, batch: Any) -> None:
+        self._batch, self._columns = batch, nest.by_row(batch)
+        self.size = self._count()
+
+    def _count(self) -> int:
+        if not self._columns:
+            for path, leaf in nest.leaves(self._batch).items():
+                if not isinstance(leaf, Number | str | tuple | Tensor | None):
+                    raise TypeError(f"{nest.name(path)} is a {type(leaf).__name__}, in which no rows can be found.")
+        advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
+        return nest.count_rows(self._columns, "The batch", advice)
+
+    def lengths(self, padding: str) -> list[int] | None:
+        if masks := self._named("attention_mask"):
+            return torch.stack([_mask_lengths(mask, padding).cpu() for mask in masks]).sum(0).tolist()
+        if ids := self._named("input_ids"):
+            return [sum(tensor[0].numel() for tensor in ids)] * self.size
+        return None
+
+    def guess(self) -> int:
+        return _guess_tokens(column[0] for column in self._columns.values() if len(column))
+
+    def take(self, rows: Sequence[int]) -> Any:
+        return self._batch if len(rows) == self.size else nest.select(self._batch, self._columns, rows)
+
+    def _named(self, key: str) -> list[Tensor]:
+        """The tensor of that name, or else all like it, such as those of the two sides of a pair."""
+        found = {
+            path: column
+            for path, column in self._columns.items()
+            if path and str(path[-1]).endswith(key) and isinstance(column, Tensor) and column.ndim >= 2
+            if len(column) == self.size
+        }
+        return [found[key,]] if (key,) in found else list(found.values())
+
+
+class Piece(Collated):
+    """One stream of some examples that were collated together. It need not be row-aligned, and is never cut."""
+
+    cuttable = False
+
+    def _count(self) -> int:
+        return min((len(column) for column in self._columns.values() if len(column)), default=0)
+
+
+def _mask_lengths(mask: Tensor, padding: str) -> Tensor:
+    if padding == "kept" or mask.ndim > 2 or mask.shape[1] == 0:
+        return torch.full((len(mask),), mask[0].numel() if mask.ndim < 4 else mask.shape[-1])
+    if padding == "packed":
+        return (mask != 0).sum(1)
+    return ((mask != 0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1)
+
+
+def parts(share: Any) -> list[Part]:
+    """A share of any form, as the parts of it that have rows."""
+    if isinstance(share, Window):
+        return [part for batch in share for part in parts(batch)]
+    part = share if isinstance(share, Part) else Examples(share) if isinstance(share, Rows) else Collated(share)
+    return [part] if part.size else []
+
+
+def collated(share: Any) -> Any:
+    """A share of any form as one collated batch, or None if there is nothing to collate."""
+    if isinstance(share, Window):
+        batches = [batch for batch in map(collated, share) if batch is not None]
+        filled = [batch for batch in batches if any(map(len, nest.by_row(batch).values()))] or batches[:1]
+        return nest.concat(filled) if filled else None
+    if isinstance(share, Rows):
+        return share.collate(share.examples) if share else None
+    return share

@@ -1,0 +1,155 @@
+"""How large a pass should be, and how many graphs there is room for."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch.batching import memory
+from wholebatch.batching.plan import Limits
+
+_PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
+
+
+@dataclass(frozen=True)
+class _Fast:
+    """A pass is fast once it has this many tokens or this much graph."""
+
+    tokens: int
+    graph_bytes: int
+    padding: float
+    """The share of those tokens that is worth as much as the fixed cost of a pass."""
+
+
+# Past this size a CPU gains nothing in its matrix products, and loses by leaving its caches.
+_HOST = _Fast(tokens=1024, graph_bytes=128 << 20, padding=1 / 16)
+_ACCELERATOR = _Fast(tokens=8192, graph_bytes=8 << 30, padding=1 / 8)
+
+
+@dataclass
+class Micro:
+    """One pass's input."""
+
+    stream: str
+    batch: Any
+    rows: list[int]
+    """Where its rows are in their part of the share."""
+    part: int
+    tokens: int
+    longest: int
+    cuttable: bool = True
+    filler: bool = False
+    """Borrowed rows of no weight, which keep a process in step with the others."""
+
+
+class Sizer:
+    """Chooses limits for passes. A graph's size is estimated from the model's shape until one has been measured.
+
+    Sizes depend on no clock, so a run with dropout repeats exactly unless memory is what limits it.
+    """
+
+    def __init__(self, model: nn.Module, rows: int | None, tokens: int | None, memory: float | None) -> None:
+        for argument, value in (("micro_rows", rows), ("micro_tokens", tokens), ("memory", memory)):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or value < 1):
+                raise ValueError(f"{argument} must be a number of at least 1, or None, not {value!r}.")
+        self.given = Limits(rows or math.inf, tokens or math.inf)
+        self._model, self._memory = model, memory
+        self._estimate = _estimate_token_bytes(model)
+        self._measured: dict[str, tuple[int, float]] = {}  # The longest row seen, and the bytes per token there.
+        self._ceilings: dict[str, float] = {}  # What running out of memory has taught.
+        self._keep_ceiling = math.inf
+        self._trainable = -1
+        self._running: Micro | None = None
+        self._fast, self._room, self._kept = _HOST, 0.0, 0.0
+
+    def begin(self, devices: Sequence[torch.device]) -> None:
+        """Take stock before a step."""
+        trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        if len(trainable) != self._trainable:
+            self._trainable = len(trainable)
+            self.forget()
+        gradients = sum(memory.held(parameter) for parameter in trainable)
+        self._room = memory.room(devices, self._memory) - gradients
+        self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
+        self._running, self._kept = None, 0.0
+
+    def forget(self) -> None:
+        """Drop what was learnt, because the model now builds other graphs."""
+        self._measured.clear()
+        self._ceilings.clear()
+
+    def fitting(self, stream: str) -> float:
+        """The most tokens that a pass has room for."""
+        fit = self._room / (_PEAK * max(self._token_bytes(stream), self._estimate / 32))
+        return max(1, min(fit, self._ceilings.get(stream, math.inf)))
+
+    def limits(self, stream: str, counted: bool) -> Limits:
+        """`counted` says that the rows' lengths are real, not guessed."""
+        ceiling = self._ceilings.get(stream, math.inf)
+        if self.given.rows < math.inf or (counted and self.given.tokens < math.inf):
+            return replace(self.given, tokens=min(self.given.tokens if counted else math.inf, ceiling))
+        token_bytes = self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32)
+        least = self._fast.tokens * (max(1, torch.get_num_threads() // 2) if self._fast is _HOST else 1)
+        fast = max(least, self._fast.graph_bytes // token_bytes)
+        return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
+
+    def builds_graph(self, micro: Micro) -> bool:
+        """Whether a first pass should build its graph: to keep it, or to learn its size."""
+        return self._unmeasured(micro) or self._fits(micro)
+
+    def keeps(self, micro: Micro) -> bool:
+        """Whether the graph just built can stay until the backward passes."""
+        if not self._fits(micro):
+            return False
+        self._kept += micro.tokens * self._token_bytes(micro.stream)
+        return True
+
+    @contextmanager
+    def watch(self, micro: Micro) -> Iterator[None]:
+        """Surrounds a forward pass, and measures its graph if the rows are the longest so far."""
+        self._running = micro
+        if not (torch.is_grad_enabled() and self._unmeasured(micro)):
+            yield
+            return
+        with memory.graph_bytes(self._model) as storages:
+            yield
+        self._measured[micro.stream] = micro.longest, sum(storages.values()) / max(1, micro.tokens)
+
+    def shrink(self) -> bool:
+        """Use less from now on, after running out of memory. False if there is nothing left to give up."""
+        micro = self._running
+        if self._kept:
+            self._keep_ceiling = self._kept / 2 if self._keep_ceiling == math.inf else 0
+            return True
+        if micro is None or len(micro.rows) < 2 or self._ceilings.get(micro.stream, math.inf) <= 1:
+            return False
+        self._ceilings[micro.stream] = min(micro.tokens, self._ceilings.get(micro.stream, math.inf)) // 2
+        return True
+
+    def _unmeasured(self, micro: Micro) -> bool:
+        return micro.longest > self._measured.get(micro.stream, (-1, 0))[0]
+
+    def _token_bytes(self, stream: str) -> float:
+        return self._measured.get(stream, (0, self._estimate))[1]
+
+    def _fits(self, micro: Micro) -> bool:
+        graph = micro.tokens * self._token_bytes(micro.stream)
+        # A fifth of the room is left for the loss, and for what the allocator cannot reuse.
+        return graph == 0 or self._kept + _PEAK * graph <= min(0.8 * self._room, self._keep_ceiling)
+
+
+def _estimate_token_bytes(model: nn.Module) -> float:
+    """A graph holds about one and a half times the inputs and outputs of its linear and convolutional layers."""
+    total = 0
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if hasattr(module, "base_layer") or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            continue
+        if isinstance(weight, Tensor) and (isinstance(module, nn.Linear) or weight.ndim >= 2):
+            width = module.in_features + module.out_features if isinstance(module, nn.Linear) else sum(weight.shape[:2])
+            total += width * max(2, weight.element_size())
+    return max(1024, 1.5 * total)

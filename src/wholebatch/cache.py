@@ -1,0 +1,179 @@
+"""Gradient caching (Gao et al., 2021): representations first, then each pass's slice of their gradient."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._state import RandomState, Snapshot
+from wholebatch.batching import nest
+from wholebatch.batching.gather import Gathered, gather
+from wholebatch.batching.sizing import Micro, Sizer
+from wholebatch.parallel.engine import Engine
+
+# Passes with and without a graph may use different kernels. A replay that drew other numbers is far beyond this.
+_REPLAY_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3}
+_HALF_REPLAY_TOLERANCE = 5e-2
+
+
+@dataclass
+class _Encoded:
+    micro: Micro
+    value: Any
+    """The encoder's result, without its graph."""
+    graph: dict[nest.Path, Any] | None
+    """The same tensors with their graph, where it was kept."""
+    random: RandomState
+    index: Tensor = field(default_factory=lambda: torch.empty(0))
+    """Where its rows are in this process's share."""
+
+
+class Cache:
+    """One step's representations, and what is needed to send their gradient through the encoders."""
+
+    def __init__(
+        self, forward: Callable[[Micro, str], Any], engine: Engine, sizer: Sizer, statistics: Sequence[nn.Module]
+    ) -> None:
+        self._forward, self._engine, self._sizer, self._statistics = forward, engine, sizer, statistics
+        self._devices, self._train = engine.devices, torch.is_grad_enabled()
+        self._encoded: list[_Encoded] = []
+        self._leaves: dict[str, dict[nest.Path, Tensor]] = {}
+        self._grads: dict[str, dict[nest.Path, Tensor]] = {}
+        self._drift: dict[str, list[Tensor]] = {}
+        self.streams: dict[str, Gathered] = {}
+
+    def encode(self, micro: Micro) -> None:
+        """Run a first pass, and keep its graph if there is room."""
+        random = RandomState(self._devices)
+        graph = self._train and not self._engine.lockstep and self._sizer.builds_graph(micro)
+        with torch.set_grad_enabled(graph):
+            output = self._forward(micro, "forward")
+        if not graph:
+            torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
+        columns = nest.by_row(output)
+        rows = nest.count_rows(columns, f"The result of the encoder of {micro.stream!r}", "It must be rows first.")
+        if not micro.filler and (not columns or (micro.cuttable and rows != len(micro.rows))):
+            raise ValueError(
+                f"The encoder of {micro.stream!r} returned {rows} rows for {len(micro.rows)}. "
+                "It must return tensors with one entry in their first dimension for each row."
+            )
+        # A copy, since a slice such as the first token's state would keep the whole sequence alive.
+        value = nest.rebuild(output, lambda _, leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf)
+        keep = graph and (not any(map(_has_graph, columns.values())) or self._sizer.keeps(micro))
+        self._encoded.append(_Encoded(micro, value, columns if keep else None, random))
+
+    def gather(self, plain: Mapping[str, Any], encoded: Sequence[str]) -> dict[str, Any]:
+        """The global batch: the `encoded` streams, as leaves of a graph, and the `plain` ones."""
+        local = {name: nest.fresh(value, self._devices[0]) for name, value in plain.items()}
+        for name in encoded:
+            passes = [item for item in self._encoded if item.micro.stream == name and not item.micro.filler]
+            local[name] = self._in_order(passes) if passes else None
+        self.streams = gather(local, self._engine.peers, self._devices[0])
+        batch = {name: stream.value for name, stream in self.streams.items()}
+        for name in encoded:
+            if not self.streams[name].rows:
+                batch[name] = torch.empty(0, device=self._devices[0])
+                continue
+            self._leaves[name] = {
+                path: leaf.detach().requires_grad_(self._train)
+                for path, leaf in nest.by_row(batch[name]).items()
+                if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+            }
+            batch[name] = nest.fill(batch[name], self._leaves[name])
+        return batch
+
+    def collect(self, parts: bool) -> None:
+        """Take this process's rows of the representations' gradient, after the loss's backward pass.
+
+        With `parts`, each process differentiated its own part of the loss. Otherwise each did the whole loss over
+        the number of processes, and needs nothing from the others. Ends with the collectives after an exchange.
+        """
+        peers = self._engine.peers
+        leaves = {(name, path): leaf for name, stream in self._leaves.items() for path, leaf in stream.items()}
+        used = set().union(*peers.exchange({key for key, leaf in leaves.items() if leaf.grad is not None}))
+        for (name, path), leaf in leaves.items():
+            if (name, path) in used:
+                grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+                grad, leaf.grad = grad.to(torch.promote_types(grad.dtype, torch.float32)), None
+                own = (peers.sum_(grad) if parts else grad)[self.streams[name].own]
+                self._grads.setdefault(name, {})[path] = own * ((1 if parts else peers.size) / self._engine.gain)
+        self._leaves.clear()
+        self.streams.clear()
+
+    def surrogates(self) -> Iterator[tuple[Tensor | None, bool]]:
+        """For each pass, a scalar whose gradient is that pass's part of the whole, and whether it is the last.
+
+        Kept graphs come first, so that replays have their memory.
+        """
+        needed = [item for item in self._encoded if item.micro.stream in self._grads]
+        needed = [item for item in needed if item.graph is None or any(map(_has_graph, item.graph.values()))]
+        needed.sort(key=lambda item: item.graph is None)
+        self._encoded.clear()
+        after = Snapshot(self._devices, self._statistics)
+        try:
+            for item in needed:
+                yield self._surrogate(item), item is needed[-1]
+        finally:
+            after.restore()
+        for name, drifts in self._drift.items():
+            if torch.stack(drifts).any():
+                raise RuntimeError(
+                    f"The replay of stream {name!r} differs from its first pass, so its gradient would be wrong. "
+                    "An encoder must give the same result when it runs again: draw from torch's default generators "
+                    "only, do random augmentation in `collate`, and change no state that the result depends on."
+                )
+
+    def _surrogate(self, item: _Encoded) -> Tensor | None:
+        outputs, item.graph = item.graph, None
+        if outputs is None:
+            item.random.restore()
+            outputs = nest.by_row(self._forward(item.micro, "recomputation"))
+            first = nest.by_row(item.value)
+            self._drift.setdefault(item.micro.stream, []).extend(
+                _differs(outputs.get(path), first[path]).to(self._devices[0]) for path in self._grads[item.micro.stream]
+            )
+        total = None
+        for path, grads in self._grads[item.micro.stream].items():
+            if _has_graph(output := outputs.get(path)) and output.shape == nest.by_row(item.value)[path].shape:
+                if item.micro.filler:
+                    grad = torch.zeros_like(output)
+                else:
+                    grad = grads[(item.index, *nest.corner(output.shape[1:]))].to(output.device)
+                term = (output * grad.conj()).real.sum().to(self._devices[0])
+                total = term if total is None else total + term
+        return total
+
+    def _in_order(self, passes: list[_Encoded]) -> Any:
+        places: list[int] = []
+        for _, group in groupby(passes, key=lambda item: item.micro.part):
+            start = len(places)
+            for item in group:
+                rows = item.micro.rows if item.micro.cuttable else range(len(_any_column(item.value)))
+                index = [start + row for row in rows]
+                item.index = torch.tensor(index).to(self._devices[0], non_blocking=True)
+                places += index
+        joined = nest.concat([item.value for item in passes])
+        joined = nest.select(joined, nest.by_row(joined), sorted(range(len(places)), key=places.__getitem__))
+        return nest.rebuild(joined, lambda _, leaf: leaf.to(self._devices[0]) if isinstance(leaf, Tensor) else leaf)
+
+
+def _any_column(tree: Any) -> Any:
+    return next(iter(nest.by_row(tree).values()))
+
+
+def _has_graph(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _differs(replay: Tensor | None, first: Tensor) -> Tensor:
+    if replay is None or replay.shape != first.shape:
+        return torch.tensor(True)
+    tolerance = _REPLAY_TOLERANCE.get(first.dtype, _HALF_REPLAY_TOLERANCE)
+    if torch.is_autocast_enabled(first.device.type):
+        tolerance = _HALF_REPLAY_TOLERANCE
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    replay, first = (tensor.detach().to(dtype).nan_to_num(0, 0, 0) for tensor in (replay, first))
+    return (replay - first).norm() > tolerance * first.norm()

@@ -1,0 +1,147 @@
+"""What a step needs from whatever holds the model, and that interface for a plain or DDP-wrapped one."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.replicas import Gradients, broadcast
+
+
+class Engine:
+    """Runs callbacks on a model, and sums the gradients of all passes and processes.
+
+    DDP's own reducer is bypassed. It must be told during a forward pass that the pass is the last, needs a pass on
+    every process, and fails on parameters that are reached twice or not at all.
+    """
+
+    lockstep = False
+    """Whether passes communicate, so that every process must run equally many."""
+
+    def __init__(self, module: nn.Module, peers: Peers, scaler: torch.amp.GradScaler | None) -> None:
+        self.module, self.peers, self._scaler = module, peers, scaler
+        self._wrappers = [
+            (parent, name, child)
+            for parent in module.modules()
+            for name, child in parent.named_children()
+            if isinstance(child, DistributedDataParallel)
+        ]
+        self._expected: Counter[int] = Counter()
+        self._gradients: Gradients | None = None
+        self._scale: Tensor | float = 1.0
+        for layer in module.modules():
+            # On some CPUs, a 4-bit layer that runs without gradients repacks its weights, spoiling later gradients.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Where the model computes. Micro-batches go to the first."""
+        found = dict.fromkeys(parameter.device for parameter in self.module.parameters() if not parameter.is_meta)
+        return list(found) or [torch.device("cpu")]
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The types that the model computes in."""
+        found = {parameter.dtype for parameter in self.module.parameters()}
+        found |= {getattr(layer, "compute_dtype", None) or torch.float64 for layer in self.module.modules()}
+        kinds = {device.type for device in self.devices}
+        found |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        if "cuda" in kinds and torch.float32 in found and torch.get_float32_matmul_precision() != "highest":
+            found.add(torch.float16)  # TF32 has its mantissa.
+        return found
+
+    @property
+    def gain(self) -> Tensor | float:
+        """What `backward` multiplies a loss by."""
+        return self._scale
+
+    def replicated(self, tensor: Tensor) -> bool:
+        """Whether a parameter or buffer is the step's own to broadcast and reduce."""
+        return True
+
+    def synchronise(self) -> None:
+        tensors = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}
+        broadcast({name: tensor for name, tensor in tensors.items() if self.replicated(tensor)}, self.peers)
+
+    def call(self, callback: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """`callback(module, batch)`."""
+        with ExitStack() as undo:
+            for parent, name, wrapper in self._wrappers:
+                setattr(parent, name, wrapper.module)
+                undo.callback(setattr, parent, name, wrapper)
+            return callback(self.module, batch)
+
+    @contextmanager
+    def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
+        """Surrounds a step. The gradient is added to `.grad` only if the step succeeds on every process."""
+        if train and self._scaler is not None:
+            # On a process without rows too: the scaler sets itself up at its first use.
+            self._scale = self._scaler.scale(torch.ones((), device=self.devices[0]))
+        own = [p for p in self.module.parameters() if p.requires_grad and self.replicated(p)] if train else []
+        gradients = self._gradients = Gradients(own, self.peers, self._expected)
+        try:
+            with nullcontext() if self.lockstep else self.peers.together(shrink), torch.set_grad_enabled(train):
+                yield
+        except BaseException:
+            gradients.restore()
+            raise
+        else:
+            self._commit(gradients)
+        finally:
+            self._gradients = None
+
+    @contextmanager
+    def reducing(self) -> Iterator[None]:
+        """Surrounds the last passes of a step, from its last exchange on, and then sums over the processes."""
+        assert self._gradients is not None
+        try:
+            yield
+        except Exception as error:
+            if not self.lockstep:
+                if isinstance(error, RuntimeError | MemoryError) and self.peers.size > 1:
+                    traceback.clear_frames(error.__traceback__)  # They hold the graph, and memory may be short.
+                self._gradients.abandon()
+            raise
+        self._gradients.reduce()
+
+    def backward(self, loss: Tensor | None, last: bool = False) -> None:
+        """Add the gradient of this process's part of the loss. `last` says that no other backward pass follows."""
+        if loss is None or not loss.requires_grad:
+            return
+        assert self._gradients is not None
+        with self.peers.meter("backward"), self._gradients.backward(last), without_autocast(loss.device):
+            self._backward(loss, last)
+
+    @contextmanager
+    def trial(self) -> Iterator[dict[str, Tensor]]:
+        """Fills the dict with the unscaled gradient of the step that runs inside, and leaves `.grad` as it was."""
+        found: dict[str, Tensor] = {}
+        earlier = {parameter: parameter.grad for parameter in self.module.parameters()}
+        scaler, self._scaler, self._scale = self._scaler, None, 1.0
+        for parameter in earlier:
+            parameter.grad = None
+        try:
+            yield found
+            found.update({name: p.grad for name, p in self.module.named_parameters() if p.grad is not None})
+        finally:
+            self._scaler = scaler
+            for parameter, grad in earlier.items():
+                parameter.grad = grad
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        gain = self.gain
+        (loss * (gain.to(loss.device) if isinstance(gain, Tensor) else gain)).backward()
+
+    def _commit(self, gradients: Gradients) -> None:
+        gradients.commit()
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)

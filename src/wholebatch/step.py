@@ -1,0 +1,165 @@
+"""The algorithm: count, plan, run, reduce."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from wholebatch._errors import notice
+from wholebatch._state import Snapshot, mixes_rows, traceless, with_statistics
+from wholebatch.batching import nest, shares
+from wholebatch.batching.cutting import Cutter
+from wholebatch.batching.layout import Layout
+from wholebatch.batching.sizing import Micro, Sizer
+from wholebatch.cache import Cache
+from wholebatch.diagnose.check import Report, check
+from wholebatch.objectives import Callback, Coupled, Mean, Objective, Probe
+from wholebatch.parallel import engine_for
+from wholebatch.parallel.peers import Retry
+from wholebatch.terms import Result, Terms, global_counts, read_counts
+
+
+class Step:
+    """Computes what one device with unlimited memory would, from the whole global batch in one pass.
+
+    Every process of the group builds the step, and makes each call with its own share of the batch.
+
+    Args:
+        model: Any module tree. Whatever no engine owns is broadcast now, and reduced once per step.
+        objective: A `Mean`, a `Coupled`, or one from `wholebatch.losses`.
+        micro_rows: At most this many rows in a pass.
+        micro_tokens: At most this many tokens in a pass, padding included. With neither limit, passes get a size
+            that fits and is fast.
+        memory: Bytes that this process may use on its device in all. Default: most of what is free.
+        scaler: For fp16. Gradients are then scaled as usual.
+        group: The data-parallel process group. Default: the world.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        *,
+        micro_rows: int | None = None,
+        micro_tokens: int | None = None,
+        memory: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not isinstance(objective, Objective):
+            raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
+        self._engine = engine_for(model, group, scaler)
+        self._peers = self._engine.peers
+        self._sizer = Sizer(self._engine.module, micro_rows, micro_tokens, memory)
+        self._cutter = Cutter(self._sizer, self._peers, self._engine.lockstep)
+        self._objective = objective
+        self._bound: Mean | Coupled | None = None
+        self._told_batch_norm = False
+
+    def backward(self, batch: Any) -> Result:
+        """Add the gradient of the whole global batch to every parameter. After an error nothing was added."""
+        return self._run(self._bind(batch), batch, train=True)
+
+    def evaluate(self, batch: Any) -> Result:
+        """The loss of the whole global batch, without gradients. The model stays in the mode that it is in."""
+        return self._run(self._bind(batch), batch, train=False)
+
+    def check(self, batch: Any) -> Report:
+        """Compare the planned cut with one plain pass, on as many rows as fit. It leaves no trace."""
+        plain = self._objective.plain(self._probe(batch))
+        return check(self._run, self._bind(batch), plain, batch, self._engine, self._cutter)
+
+    def _mean(self, objective: Mean, batch: Any) -> Result:
+        """Count first. Then each pass's total over the global count is a part of the loss, and parts add up."""
+        passes = self._cutter.passes("", batch, objective.layout)
+        counts = [{} if micro.filler else read_counts(objective.count(micro.batch)) for micro in passes]
+        terms = Terms(objective.weights, global_counts(counts, self._peers), divide=True)
+        with self._engine.reducing():
+            for micro, count in zip(passes, counts, strict=True):
+                loss = terms.add(self._forward(objective.total, micro), count, share=0 if micro.filler else 1)
+                self._engine.backward(loss, last=micro is passes[-1])
+                del loss
+        return terms.result(self._peers)
+
+    def _coupled(self, objective: Coupled, batch: Any) -> Result:
+        """Encode, differentiate the loss by the representations, then send that gradient through each pass."""
+        layouts = {name: objective.layouts.get(name, Layout()) for name in objective.encoders}
+        streams = dict.fromkeys(layouts, batch) if objective.lone else self._cutter.streams(batch, layouts)
+        present = set().union(*self._peers.exchange(set(streams)))
+        objective.require(present)
+        encoded = [name for name in layouts if name in present]
+        passes = [micro for name in encoded for micro in self._cutter.passes(name, streams.get(name), layouts[name])]
+
+        def forward(micro: Micro, phase: str) -> Any:
+            return self._forward(objective.encoders[micro.stream], micro, phase)
+
+        cache = Cache(forward, self._engine, self._sizer, self._statistics)
+        for micro in passes:
+            cache.encode(micro)
+        whole = cache.gather({name: shares.collated(streams[name]) for name in streams if name not in layouts}, encoded)
+
+        rows = next((cache.streams[name].rows for name in encoded if cache.streams[name].rows), 0)
+        counts = read_counts(objective.count(whole) if objective.count and rows else rows)
+        terms = Terms(objective.weights, counts, divide=False)
+        if not terms.empty:
+            own = {name: stream.own for name, stream in cache.streams.items()}
+            with self._peers.meter("forward"):
+                value = self._engine.call(objective.own_loss(own), whole)
+            self._engine.backward(terms.add(value, share=1 if objective.part else 1 / self._peers.size))
+            del value, whole
+        result = terms.result(self._peers)
+
+        cache.collect(parts=objective.part is not None)
+        with self._engine.reducing():
+            for surrogate, last in cache.surrogates():
+                self._engine.backward(surrogate, last)
+                del surrogate
+        return result
+
+    def _forward(self, callback: Callback, micro: Micro, phase: str = "forward") -> Any:
+        self._peers.meter.counts.update(passes=phase == "forward")
+        with self._peers.meter(phase), self._sizer.watch(micro):
+            return self._engine.call(callback, nest.fresh(micro.batch, self._devices[0]))
+
+    def _run(self, objective: Mean | Coupled, batch: Any, train: bool) -> Result:
+        """One step, begun again with smaller passes whenever a process runs out of memory."""
+        self._devices, self._statistics = self._engine.devices, with_statistics(self._engine.module)
+        if not self._told_batch_norm and any(map(mixes_rows, self._engine.module.modules())):
+            self._told_batch_norm = True
+            notice(
+                "BatchNorm in training mode normalises each pass by its own rows, so the gradient is not that of the "
+                "whole batch. Put those layers in eval mode, or use GroupNorm or LayerNorm."
+            )
+        start = Snapshot(self._devices, self._statistics)
+        while True:
+            self._sizer.begin(self._devices)
+            torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
+            try:
+                with self._engine.step(self._sizer.shrink, train):
+                    return (
+                        self._mean(objective, batch) if isinstance(objective, Mean) else self._coupled(objective, batch)
+                    )
+            except Retry:
+                start.restore()
+            finally:
+                torch.clear_autocast_cache()
+
+    def _bind(self, batch: Any) -> Mean | Coupled:
+        if self._bound is None:
+            self._bound = self._objective.bind(self._probe(batch))
+        return self._bound
+
+    def _probe(self, batch: Any) -> Probe:
+        engine = self._engine
+
+        def run(callback: Callback, micro: Any) -> Any:
+            with traceless(engine.module, engine.devices), torch.no_grad():
+                return engine.call(callback, nest.fresh(micro, engine.devices[0]))
+
+        def sample(stream: str) -> Any:
+            with self._peers.together():
+                return self._cutter.sample(self._cutter.streams(batch, {}).get(stream) if stream else batch)
+
+        self._sizer.begin(engine.devices)
+        return Probe(engine.module, engine.devices[0], engine.lockstep, run, sample)
