@@ -1,0 +1,172 @@
+"""InfoNCE: each query picks its positive among all the candidates of the global batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch.batching.layout import Layout
+from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.losses.identity import row_ids
+from wholebatch.losses.tiles import tiled_sum, wide
+from wholebatch.objectives import Callback, Coupled, Objective, Probe
+
+_CANDIDATES = ("positive", "negative", "document")
+
+
+def info_nce(
+    encode: Callback,
+    encode_candidates: Callback | None = None,
+    *,
+    scale: float | Callable[[Any], Tensor] = 20.0,
+    symmetric: bool = False,
+    dims: Sequence[int] | None = None,
+) -> Objective:
+    """Equals `cross_entropy(scale * cosine(queries, candidates), own positive)` on the global batch.
+
+    The streams are `query`, `positive` with one row per query, and optionally `negative` with any number of rows.
+    Candidates are the distinct positives and negatives, and what another row pairs with the same query is not a
+    negative for it. Rows are the same if their texts or token ids are, or if the integers in the streams `query_id`,
+    `positive_id` and `negative_id` say so.
+
+    To encode a repeated candidate once, pass all of them as `document` with `document_id`, and let `positive_id`
+    name each query's positive.
+
+    Args:
+        encode: `encode(model, micro)`, which returns one vector per row. It need not normalise them.
+        encode_candidates: The same for candidates, where they have another tower or prompt.
+        scale: A number, or a function of the model such as `lambda model: model.logit_scale.exp()`.
+        symmetric: Take the mean with the loss of each positive picking its query.
+        dims: Matryoshka dimensions. The loss is the sum of the losses on that many leading coordinates.
+    """
+    if isinstance(scale, Tensor) or not (callable(scale) or scale > 0):
+        raise ValueError("scale must be a positive number, or a function such as `lambda model: model.scale.exp()`.")
+    if dims is not None and (not dims or min(dims) < 1 or len(set(dims)) < len(dims)):
+        raise ValueError(f"dims must be distinct positive numbers, not {list(dims)}.")
+    encoders = {"query": encode, **dict.fromkeys(_CANDIDATES, encode_candidates or encode)}
+    return _InfoNCE(encoders, partial(info_nce_part, scale=scale, symmetric=symmetric, dims=dims))
+
+
+class _InfoNCE(Objective):
+    def __init__(self, encoders: Mapping[str, Callback], part: Callable[..., Any]) -> None:
+        self._encoders, self._part = encoders, part
+
+    def bind(self, probe: Probe) -> Coupled:
+        return self._coupled({name for name, encode in self._encoders.items() if can_trim(probe, name, encode)})
+
+    def plain(self, probe: Probe) -> Coupled:
+        return self._coupled(set())
+
+    def _coupled(self, trimmed: set[str]) -> Coupled:
+        encoders = {name: partial(_encode, encode) for name, encode in self._encoders.items()}
+        coupled = Coupled(encoders, partial(self._part, own={"query": slice(None)}))
+        coupled.part, coupled.optional = self._part, frozenset(_CANDIDATES)
+        coupled.layouts = {
+            name: Layout("trimmed" if name in trimmed else "kept", partial(_prepare, name in trimmed))
+            for name in encoders
+        }
+        return coupled
+
+
+def _prepare(trimmed: bool, micro: Any) -> tuple[Any, Tensor | None]:
+    return trim(micro) if trimmed else micro, row_ids(micro)
+
+
+def _encode(encode: Callback, model: Any, prepared: tuple[Any, Tensor | None]) -> dict[str, Any]:
+    vectors = encode(model, prepared[0])
+    if not isinstance(vectors, Tensor) or vectors.ndim != 2:
+        found = f"shape {list(vectors.shape)}" if isinstance(vectors, Tensor) else f"a {type(vectors).__name__}"
+        raise ValueError(f"info_nce needs an encoder that returns one vector per row, but it returned {found}.")
+    return {"vectors": vectors, "ids": prepared[1]}
+
+
+def info_nce_part(
+    model: Any,
+    batch: Mapping[str, Any],
+    own: Mapping[str, slice],
+    *,
+    scale: float | Callable[[Any], Tensor],
+    symmetric: bool,
+    dims: Sequence[int] | None,
+) -> dict[str, Tensor]:
+    """The loss of this process's queries, over the number of all queries."""
+    queries, query_ids = _stream(batch, ["query"])
+    candidates, candidate_ids = _stream(batch, _CANDIDATES)
+    if isinstance(batch.get("positive"), Mapping):
+        wanted = candidate_ids[: len(batch["positive"]["vectors"])]
+    else:
+        wanted = torch.as_tensor(batch.get("positive_id", []), device=queries.device)
+    if len(wanted) != len(queries):
+        raise ValueError(f"info_nce needs one positive for each query, but has {len(wanted)} for {len(queries)}.")
+    candidates, targets = _distinct(candidates, candidate_ids, wanted)
+    distinct_queries, query_index = _distinct(queries, query_ids, query_ids)
+    if dims and max(dims) > queries.shape[1]:
+        raise ValueError(f"dims has {max(dims)}, but the vectors have only {queries.shape[1]} coordinates.")
+
+    factor = scale(model) if callable(scale) else scale
+    mine, terms = own["query"], {}
+    for dim in dims or [None]:
+        unit = partial(_unit, dim=dim)
+        total = _picks(factor * unit(queries[mine]), unit(candidates), query_index, targets, mine)
+        if symmetric:
+            positives = factor * unit(candidates[targets[mine]])
+            total = (total + _picks(positives, unit(distinct_queries), targets, query_index, mine)) / 2
+        terms["loss" if dim is None else f"dim_{dim}"] = total / len(queries)
+    return terms
+
+
+def _unit(vectors: Tensor, dim: int | None) -> Tensor:
+    return F.normalize(wide(vectors[:, :dim]), dim=1)
+
+
+def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """The vectors of some streams, and integers that are equal where rows are."""
+    names = [name for name in names if isinstance(batch.get(name), Mapping)]  # One without rows is an empty tensor.
+    if not names:
+        raise ValueError(f"info_nce needs rows in the streams `query` and `positive`. The batch has {sorted(batch)}.")
+    parts = [batch[name]["vectors"] for name in names]
+    vectors = torch.cat(parts) if len(parts) > 1 else parts[0]
+    given = [f"{name}_id" in batch for name in names]
+    if any(given) != all(given):
+        raise ValueError(f"info_nce needs ids for all or none of the streams {names}.")
+    ids = [batch[f"{name}_id"] if all(given) else batch[name]["ids"] for name in names]
+    if any(some is None for some in ids):
+        return vectors, torch.arange(len(vectors), device=vectors.device)
+    for name, some, part in zip(names, ids, parts, strict=True):
+        if len(some) != len(part):
+            raise ValueError(f"The stream {name!r} has {len(part)} rows but {len(some)} ids.")
+    return vectors, torch.cat([torch.as_tensor(some, device=vectors.device) for some in ids])
+
+
+def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The first vector with each id, and where among those the `wanted` ids are."""
+    ordered, order = ids.sort(stable=True)
+    first = F.pad(ordered[1:] != ordered[:-1], (1, 0), value=True)
+    ordered, order = ordered[first], order[first]
+    places = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ordered) - 1)
+    if not torch.equal(ordered[places], wanted):
+        raise ValueError("positive_id names a text that is not in document_id.")
+    return (vectors, order[places]) if len(order) == len(ids) else (vectors[order], places)
+
+
+def _picks(anchors: Tensor, options: Tensor, groups: Tensor, targets: Tensor, mine: slice) -> Tensor:
+    """The summed cross-entropy of `anchors`, which are the rows `mine` of the global batch.
+
+    Row i must pick `targets[i]`, and may not pick the targets of other rows with the same `groups` entry.
+    """
+    repeated = (torch.bincount(groups)[groups] > 1).nonzero().flatten()
+    their_groups, their_targets = groups[repeated], targets[repeated]
+    groups, targets = groups[mine], targets[mine]
+
+    def tile_loss(tile: slice, anchors: Tensor, options: Tensor) -> Tensor:
+        scores = anchors @ options.T
+        if len(repeated):
+            related = (groups[tile, None] == their_groups) & (targets[tile, None] != their_targets)
+            hidden = torch.zeros_like(scores).index_add_(1, their_targets, related.to(scores.dtype)) > 0
+            scores = scores.masked_fill(hidden, -torch.inf)
+        return F.cross_entropy(scores, targets[tile], reduction="sum")
+
+    return tiled_sum(tile_loss, len(options), anchors, options)
