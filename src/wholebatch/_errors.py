@@ -9,6 +9,10 @@ class InputError(Exception):
     """A fault in the user's files or flags. The command line prints it without a traceback and exits with 2."""
 
 
+class RunError(Exception):
+    """A run cannot go on, for a reason that the message explains. The command line exits with 1."""
+
+
 class Notice(UserWarning):
     """Something the user should know, such as a fast path that their model does not allow."""
 
@@ -19,3 +23,8 @@ def notice(message: str, *, once: bool = False) -> None:
         return
     _said.add(message)
     warnings.warn(message, Notice, stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """Messages quote the user's files, whose control characters must not reach the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

@@ -48,7 +48,7 @@ class Cutter:
             sizes = [lengths[index][row] for row in rows]
             batch, tokens = layout.prepare(parts[index].take(rows)), cost(sizes, layout.padding == "packed")
             micros.append(Micro(stream, batch, rows, index, tokens, max(sizes), parts[index].cuttable))
-            self.peers.meter.counts.update(padded_tokens=tokens, planned_tokens=sum(sizes))
+            self.peers.meter.counts.update(padded_tokens=tokens, tokens=sum(sizes))
         if self.lockstep and any(self.peers.exchange(len(micros) < wanted)):
             filler = Micro(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, filler=True)
             micros += [replace(filler) for _ in range(wanted - len(micros))]

@@ -87,6 +87,11 @@ class Sizer:
         fit = self._room / (_PEAK * max(self._token_bytes(stream), self._estimate / 32))
         return max(1, min(fit, self._ceilings.get(stream, math.inf)))
 
+    def cramped(self, tokens: int) -> bool:
+        """Whether some stream has no room for a pass of that many tokens, or of its longest row."""
+        longest = {stream: longest for stream, (longest, _) in self._measured.items()} or {"": 0}
+        return any(self.fitting(stream) < max(tokens, row) for stream, row in longest.items())
+
     def limits(self, stream: str, counted: bool) -> Limits:
         """`counted` says that the rows' lengths are real, not guessed."""
         ceiling = self._ceilings.get(stream, math.inf)

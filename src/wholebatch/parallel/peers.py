@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError
+from wholebatch._errors import InputError, RunError
 from wholebatch._meter import Meter
 
 T = TypeVar("T")
@@ -23,6 +23,13 @@ _SLOT = 1024  # Most messages fit in this many bytes, and then take one collecti
 
 class Retry(Exception):
     """Raised on every process when all that went wrong is memory that smaller passes will save."""
+
+
+class PeerError(RuntimeError):
+    """Another process raised the error that the message quotes."""
+
+
+_PLAIN = (InputError, RunError)  # These speak to the user, and read the same on every process.
 
 
 @dataclass(frozen=True)
@@ -96,12 +103,12 @@ class Peers:
             if error is self._told:
                 self._told = None
                 raise
-            kind: type[Exception] = InputError if isinstance(error, InputError) else RuntimeError
+            kind: type[Exception] = type(error) if type(error) in _PLAIN else PeerError
             retry = False
             if out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)
                 kind, retry = torch.OutOfMemoryError, shrink()
-            message = str(error) if kind is InputError else f"{type(error).__name__}: {error}"
+            message = str(error) if kind in _PLAIN else f"{type(error).__name__}: {error}"
             failures = [_Failure(time.time(), self.rank, kind, message, retry)]
             if self.size > 1:
                 with suppress(RuntimeError):  # The error may be that a peer is gone.
@@ -109,6 +116,15 @@ class Peers:
             if retry:
                 raise _first(failures) from None
             raise
+
+    def agree(self, function: Callable[[], T]) -> list[T]:
+        """Every process's `function()`, or an error on all of them."""
+        with self.together():
+            return self.exchange(function())
+
+    def lead(self, function: Callable[[], T]) -> T:
+        """The first process's `function()`, or its error, on all of them."""
+        return self.agree(function if self.rank == 0 else cast(Callable[[], T], lambda: None))[0]
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
         """Begin to sum a tensor over the processes, in place, and return the work to wait for."""
@@ -167,4 +183,4 @@ def _first(failures: list[_Failure]) -> Exception:
     if not fatal:
         return Retry()
     first = min(fatal, key=lambda failure: failure.when)
-    return first.kind(first.message if first.kind is InputError else f"Rank {first.rank} failed: {first.message}")
+    return first.kind(first.message if first.kind in _PLAIN else f"Rank {first.rank} failed: {first.message}")

@@ -1,0 +1,202 @@
+"""Checkpoints: safetensors files written through `torch.distributed.checkpoint`, and a JSON manifest.
+
+Neither format can hold code. Tensors are named after the model's parameters, not after processes, so a checkpoint
+loads on any layout. The first process does all the reading and writing, except that the shards of a sharded model go
+straight to and from a disk that all processes share.
+"""
+
+import json
+import re
+import uuid
+import warnings
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from wholebatch._errors import InputError, notice
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.training import Stored, Trainee
+from wholebatch.recipes import files
+
+FORMAT = 1
+_MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+
+class Checkpoints:
+    """Every process makes the same calls."""
+
+    def __init__(self, folder: Path, peers: Peers) -> None:
+        self._folder, self._peers = folder, peers
+
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        return self._peers.lead(self._find)
+
+    def save(self, step: int, trainee: Trainee, progress: Mapping[str, Any]) -> None:
+        peers, folder = self._peers, self._folder / f"step-{step}"
+        draft = files.partial(folder)
+        tensors, values = trainee.state()
+        shapes = {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()}
+        manifest = {"format": FORMAT, "step": step, "progress": progress, "values": values, "tensors": shapes}
+        parallel = self._parallel(tensors)
+        if not parallel:
+            tensors = {name: self._whole(tensor) for name, tensor in tensors.items()}
+
+        def write() -> None:
+            if parallel or peers.rank == 0:
+                writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+                with files.explained(folder), _plain_errors():
+                    dcp.save(tensors, storage_writer=writer, no_dist=not parallel)
+
+        def checksums() -> dict[str, int]:
+            names = sorted(draft.glob("*.safetensors")) if parallel or peers.rank == 0 else []
+            return {file.name: _checksum(file) for file in (names[peers.rank :: peers.size] if parallel else names)}
+
+        def finish(sums: list[dict[str, int]]) -> None:
+            manifest["files"] = {name: value for theirs in sums for name, value in theirs.items()}
+            text = json.dumps(manifest)
+            with files.explained(folder):
+                (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": zlib.crc32(text.encode())}))
+                files.publish(folder)
+
+        try:
+            peers.lead(partial(files.remove, draft))
+            peers.agree(write)
+            peers.lead(partial(finish, peers.agree(checksums)))
+        finally:
+            if peers.rank == 0:
+                files.remove(draft)
+
+    def load(self, checkpoint: Checkpoint, trainee: Trainee) -> None:
+        described = checkpoint.manifest["tensors"]
+        shapes = {name: (tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in described.items()}
+        ours = {name: tuple(t.shape) for name, t in trainee.state()[0].items() if name.startswith("model/")}
+        theirs = {name: shape for name, (shape, _) in shapes.items() if name.startswith("model/")}
+        if odd := ours.items() ^ theirs.items():
+            name = min(odd)[0].removeprefix("model/")
+            raise InputError(f"{checkpoint.folder} is of another model than --model is now: they differ in {name}.")
+        trainee.load_state(Stored(shapes, checkpoint.manifest["values"], partial(self._read, checkpoint.folder)))
+
+    def prune(self, keep: int, step: int, spare: Collection[int] = ()) -> None:
+        """Remove all but the `keep` newest up to `step`, those in `spare`, and whatever crashes left behind."""
+
+        def remove() -> None:
+            steps = [number for number in self._steps() if number <= step]
+            for number in set(steps[keep:]) - set(spare):
+                files.remove(self._folder / f"step-{number}")
+            for leftover in list(self._folder.glob(".step-*")):
+                files.remove(leftover)
+
+        self._peers.lead(remove)
+
+    def _steps(self) -> list[int]:
+        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
+        return sorted((int(match[1]) for match in found if match), reverse=True)
+
+    def _find(self) -> Checkpoint | None:
+        damaged = []
+        for step in self._steps():
+            folder = self._folder / f"step-{step}"
+            try:
+                checkpoint = _open(folder)
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                damaged.append(f"{folder} is damaged ({error})")
+                continue
+            if damaged:
+                notice(f"The checkpoint {'; '.join(damaged)}. Falling back to step {step}.")
+            return checkpoint
+        if damaged:
+            raise InputError(f"No checkpoint is whole: {'; '.join(damaged)}. Remove {self._folder} to start again.")
+        return None
+
+    def _read(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        def read(into: dict[str, Tensor]) -> None:
+            with _plain_errors():
+                dcp.load(into, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+
+        if self._parallel(tensors):
+            self._peers.agree(partial(read, tensors))
+            return
+        sharded = {name: t for name, t in tensors.items() if isinstance(t, DTensor)}
+        whole = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in sharded.items() if self._peers.rank == 0}
+        self._peers.lead(partial(read, tensors | whole))
+        for name, tensor in tensors.items() if self._peers.size > 1 or sharded else ():
+            if isinstance(tensor, DTensor):
+                source = whole.pop(name) if name in whole else torch.empty(tensor.shape, dtype=tensor.dtype)
+                tensor.copy_(distribute_tensor(source, tensor.device_mesh, tensor.placements))
+            elif self._peers.size > 1:
+                self._peers.broadcast_(tensor)
+
+    def _parallel(self, tensors: Mapping[str, Tensor]) -> bool:
+        return any(isinstance(tensor, DTensor) for tensor in tensors.values()) and self._shared
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        whole = tensor.full_tensor()
+        return whole.cpu() if self._peers.rank == 0 else whole.new_empty(0)
+
+    @cached_property
+    def _shared(self) -> bool:
+        """Whether every process sees the first one's folder."""
+
+        def mark() -> Path:
+            marker = self._folder.parent / f".{uuid.uuid4().hex}"
+            with files.explained(marker):
+                marker.touch()
+            return marker
+
+        marker = self._peers.lead(mark)
+        shared = all(self._peers.agree((self._folder.parent / marker.name).exists))
+        self._peers.lead(marker.unlink)
+        return shared
+
+
+def _open(folder: Path) -> Checkpoint:
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    if manifest["format"] > FORMAT:
+        raise InputError(f"{folder} has format {manifest['format']}, which needs a newer wholebatch.")
+    if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
+        raise ValueError(f"{_MANIFEST} does not match its checksum")
+    found = {file.name: _checksum(file) for file in folder.glob("*.safetensors")}
+    if odd := found.items() ^ manifest["files"].items():
+        raise ValueError(f"{min(odd)[0]} is missing or does not match its checksum")
+    return Checkpoint(folder, manifest)
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps any failure in an error that is not an `Exception`, and warns when one process works alone."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            yield
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None

@@ -1,0 +1,82 @@
+"""What a run shows in the terminal. Only the first process speaks."""
+
+import math
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import datasets
+import transformers
+from rich import progress as rich_progress
+from rich.console import Console as RichConsole
+
+from wholebatch._errors import Notice, printable
+
+_LINE_SECONDS = 5  # Between progress lines, where the output is not a terminal.
+
+
+class Console:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._rich = RichConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not speaks)
+        self._bar: rich_progress.Progress | None = None
+        self._total, self._last_line = 0, -math.inf
+        self._recent: deque[tuple[float, int]] = deque(maxlen=20)
+        self.notices: list[str] = []
+
+    def say(self, text: str) -> None:
+        self._rich.print(printable(text))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Show each notice once, as a plain line, and keep it for the report."""
+        show = warnings.showwarning
+
+        def receive(message: Any, category: type[Warning], *where: Any) -> None:
+            if not issubclass(category, Notice):
+                show(message, category, *where)
+            elif str(message) not in self.notices:
+                self.notices.append(str(message))
+                if self._speaks:
+                    print(f"notice: {printable(str(message))}", file=sys.stderr, flush=True)
+
+        if not (self._speaks and self._rich.is_terminal):
+            transformers.logging.disable_progress_bar()
+            datasets.disable_progress_bars()
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", Notice)
+            warnings.showwarning = receive  # type: ignore[assignment]
+            yield
+
+    @contextmanager
+    def progress(self, done: int, total: int) -> Iterator[None]:
+        self._total = total
+        if not (self._speaks and self._rich.is_terminal):
+            yield
+            return
+        status = rich_progress.TextColumn("{task.description}", markup=False)
+        columns = (rich_progress.BarColumn(20), rich_progress.MofNCompleteColumn(), status)
+        with rich_progress.Progress(*columns, console=self._rich, refresh_per_second=2) as self._bar:
+            self._bar.add_task("", total=total, completed=done)
+            yield
+        self._bar = None
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        self._recent.append((line["seconds"], line["tokens"]))
+        seconds, tokens = map(sum, zip(*self._recent, strict=True))
+        left = timedelta(seconds=round(seconds / len(self._recent) * (self._total - line["step"])))
+        status = f"loss {line['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=line["step"], description=status)
+        elif line["step"] == self._total or time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            self.say(f"step {line['step']}/{self._total}  {status}")
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        when = f"at step {step}" if step else "before training"
+        self.say(f"Evaluation {when}: " + "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))

@@ -1,0 +1,63 @@
+"""Rows of any layout as a query, its positives and its hard negatives."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from datasets import Dataset, List, Value
+
+from wholebatch._errors import notice
+from wholebatch.recipes.tables import BadRow, Table, as_list, as_text, is_blank
+
+_USUAL = {
+    "query": ["query", "anchor", "question"],
+    "positive": ["positive", "pos", "answer", "positives", "positive_passages", "document", "passage"],
+    "negative": ["negative", "negatives", "neg", "negative_passages", "hard_negatives"],
+}
+_FEATURES = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
+_LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages", "negativepassages", "hardnegatives"}
+
+
+def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Dataset:
+    roles = table.roles(_USUAL, columns, required=["query", "positive"])
+    numbered = [name for name in table.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
+    negatives = dict.fromkeys(name for name in [roles.get("negative"), *numbered] if name)
+    negatives = {name: None for name in negatives if name not in (roles["query"], roles["positive"])}
+    several = 0
+
+    def convert(row: Mapping[str, Any]) -> dict[str, Any]:
+        nonlocal several
+        query = as_text(row[roles["query"]], roles["query"])
+        if not (positives := _texts(row[roles["positive"]], roles["positive"])):
+            raise BadRow(f"{roles['positive']!r} is empty")
+        several += len(positives) > 1
+        against = [text for name in negatives for text in _texts(row[name], name) if text not in positives]
+        return {"query": query, "positives": positives, "negatives": against}
+
+    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows)
+    if several:
+        notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")
+    return dataset
+
+
+def _texts(cell: Any, column: str) -> list[str]:
+    # A CSV cell can spell a list, but so can an answer such as "[1, 2]". The column's name decides.
+    items = [cell] if isinstance(cell, str) and re.sub(r"[\W_]", "", column.lower()) not in _LISTS else None
+    return [_passage(item, column) for item in items or as_list(cell, column) if not is_blank(item)]
+
+
+def _passage(item: Any, column: str) -> str:
+    """A text, or Tevatron's passage with a title."""
+    if not isinstance(item, Mapping):
+        return as_text(item, column)
+    if "text" not in item:
+        raise BadRow(f"a passage in {column!r} has no 'text'")
+    title, text = (as_text(item.get(key), f"{column}.{key}", blank_ok=True) for key in ("title", "text"))
+    return as_text(f"{title} {text}" if title.strip() else text, column)
+
+
+def turn(texts: list[str], count: int | None, epoch: int) -> list[str]:
+    """`count` of the texts, going on in each epoch from where the one before stopped."""
+    if count is None or count >= len(texts):
+        return texts
+    return [texts[(epoch * count + index) % len(texts)] for index in range(count)]

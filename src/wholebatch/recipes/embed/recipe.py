@@ -1,0 +1,139 @@
+"""`wholebatch embed` for texts: InfoNCE on a sentence-transformers model."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._errors import notice
+from wholebatch.losses.identity import text_id
+from wholebatch.losses.info_nce import info_nce, info_nce_part
+from wholebatch.objectives import Objective
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.embed.data import read_pairs, turn
+from wholebatch.recipes.embed.ranking import ranking_metrics
+from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
+
+_CHARACTERS_PER_TOKEN = 4
+_SURVEY_ROWS = 20_000  # Of a larger data set, cut texts are counted in a sample.
+_EVAL_CHUNK = 16_384  # Texts that are tokenised at a time.
+
+
+def choose(settings: EmbedSettings) -> type[Recipe]:
+    return EmbedRecipe
+
+
+class EmbedRecipe(Recipe):
+    settings: EmbedSettings
+
+    def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
+        super().__init__(settings, peers)
+        read = partial(read_pairs, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows)
+        self.dataset = read(self.table)
+        self._eval_dataset = read(self.eval_table) if self.eval_table else None
+
+    def load(self, device: torch.device) -> nn.Module:
+        from wholebatch.recipes.embed.encoder import Encoder  # It takes seconds, which a bad file need not wait for.
+
+        self._encoder = Encoder(self.settings, device)
+        if self.settings.learn_scale:
+            self._encoder.model.log_scale = nn.Parameter(torch.tensor([math.log(self.settings.scale)]))
+        if self.peers.rank == 0:
+            self._survey()
+        return self._encoder.model
+
+    def objective(self) -> Objective:
+        return info_nce(self._encoder.encode, **self._loss_options())
+
+    def length(self, example: Example) -> int:  # type: ignore[override]
+        most = self._encoder.model.max_seq_length * _CHARACTERS_PER_TOKEN
+        return sum(min(len(text), most) for text in [example["query"], *self._candidates(example, 0)])
+
+    def share(self, examples: list[Example], epoch: int) -> Share:
+        queries = [example["query"] for example in examples]
+        candidates = [self._candidates(example, epoch) for example in examples]
+        documents = list(dict.fromkeys(text for texts in candidates for text in texts))
+        batch = {
+            "query": self._encoder.rows(queries, "query"),
+            "document": self._encoder.rows(documents, "document"),
+            "query_id": _ids(queries),
+            "document_id": _ids(documents),
+            "positive_id": _ids([texts[0] for texts in candidates]),
+        }
+        sizes = {text: len(row["input_ids"]) for text, row in zip(documents, batch["document"].examples, strict=True)}
+        tokens = sum(len(row["input_ids"]) for row in batch["query"].examples)
+        return Share(batch, tokens + sum(sizes[text] for texts in candidates for text in texts))
+
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """Each distinct query ranks all distinct positives and negatives. The loss is over batches in file order."""
+        examples = list(self._eval_dataset or ())
+        queries = _numbered(example["query"] for example in examples)
+        documents = _numbered(text for example in examples for text in example["positives"] + example["negatives"])
+        query_vectors = self._embed(evaluator, list(queries), "query")
+        document_vectors = self._embed(evaluator, list(documents), "document")
+        options = self._loss_options()
+        if self.settings.learn_scale:
+            options["scale"] = evaluator.call(lambda model, _: _learned_scale(model), None).item()
+        total = 0.0
+        for start in range(0, len(examples), self.settings.batch_size):
+            rows = examples[start : start + self.settings.batch_size]
+            candidates = [[documents[text] for text in self._candidates(row, 0)] for row in rows]
+            index = partial(torch.tensor, device=query_vectors.device)
+            query_ids, document_ids = index([queries[row["query"]] for row in rows]), index(sum(candidates, []))  # noqa: RUF017
+            batch = {
+                "query": {"vectors": query_vectors[query_ids], "ids": query_ids},
+                "document": {"vectors": document_vectors[document_ids], "ids": document_ids},
+                "positive_id": index([numbers[0] for numbers in candidates]),
+            }
+            total += len(rows) * float(sum(info_nce_part(None, batch, {"query": slice(None)}, **options).values()))
+        relevant = torch.tensor([(queries[x["query"]], documents[text]) for x in examples for text in x["positives"]])
+        metrics = {"loss": total / len(examples), **ranking_metrics(query_vectors, document_vectors, relevant)}
+        return metrics | ({"scale": options["scale"]} if self.settings.learn_scale else {})
+
+    def save(self, folder: Path) -> None:
+        self._encoder.save(folder)
+
+    def _loss_options(self) -> dict[str, Any]:
+        scale = _learned_scale if self.settings.learn_scale else self.settings.scale
+        return {"scale": scale, "symmetric": self.settings.symmetric, "dims": self.settings.dims or None}
+
+    def _candidates(self, example: Example, epoch: int) -> list[str]:
+        """The row's positive, then its hard negatives."""
+        return turn(example["positives"], 1, epoch) + turn(example["negatives"], self.settings.negatives, epoch)
+
+    def _embed(self, evaluator: Evaluator, texts: list[str], task: str) -> Tensor:
+        shares = (evaluator.mine(texts[start : start + _EVAL_CHUNK]) for start in range(0, len(texts), _EVAL_CHUNK))
+        return torch.cat([evaluator.encode(self._encoder.encode, self._encoder.rows(mine, task)) for mine in shares])
+
+    def _survey(self) -> None:
+        """Count the texts that are cut."""
+        for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
+            if table is None or dataset is None:
+                continue
+            stride = -(-len(dataset) // _SURVEY_ROWS)
+            cut = total = 0
+            for rows in dataset.shard(stride, 0, contiguous=False).iter(256):
+                documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
+                cut += self._encoder.count_cut(rows["query"], "query") + self._encoder.count_cut(documents, "document")
+                total += len(rows["query"]) + len(documents)
+            if cut:
+                where = table.source if stride == 1 else f"a sample of {table.source}"
+                limit = self._encoder.model.max_seq_length
+                notice(f"{cut:,} of {total:,} texts in {where} are longer than {limit} tokens, and are cut.")
+
+
+def _learned_scale(model: Any) -> Tensor:
+    return model.log_scale.exp()
+
+
+def _ids(texts: Sequence[str]) -> Tensor:
+    return torch.tensor([text_id(text) for text in texts], dtype=torch.long)
+
+
+def _numbered(texts: Any) -> dict[str, int]:
+    return {text: number for number, text in enumerate(dict.fromkeys(texts))}

@@ -1,0 +1,46 @@
+"""Batches for the loop, each prepared in a thread while the step before it runs."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from wholebatch.batching.sampling import Batches
+from wholebatch.recipes.recipe import Example, Recipe, Share
+
+
+@dataclass(frozen=True)
+class Item:
+    examples: list[Example]
+    epoch: int
+    share: Share
+    after: dict[str, int]
+    """Where the next batch starts."""
+
+
+class Feed:
+    """`count` batches, over as many epochs as that takes."""
+
+    def __init__(self, recipe: Recipe, batches: Batches, count: int) -> None:
+        self._items, self._left = self._endless(recipe, batches), count
+        self._thread = ThreadPoolExecutor(1, "wholebatch-feed")
+        self._next = self._order()
+
+    def take(self) -> Item:
+        assert self._next is not None
+        item = self._next.result()
+        self._next = self._order()
+        return item
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _order(self) -> Future[Item] | None:
+        self._left -= 1
+        return self._thread.submit(self._items.__next__) if self._left >= 0 else None
+
+    @staticmethod
+    def _endless(recipe: Recipe, batches: Batches) -> Iterator[Item]:
+        while True:
+            epoch = batches.state_dict()["epoch"]
+            for rows in batches:
+                yield Item(rows.examples, epoch, recipe.share(rows.examples, epoch), batches.state_dict())

@@ -1,0 +1,277 @@
+"""The training loop that all recipes share."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from wholebatch._errors import RunError, notice
+from wholebatch.batching.sampling import Batches
+from wholebatch.fast.patch import swapped
+from wholebatch.parallel.launch import init
+from wholebatch.parallel.peers import Peers, out_of_memory
+from wholebatch.parallel.training import Trainee
+from wholebatch.recipes import files, models, report
+from wholebatch.recipes.checkpoints import Checkpoints
+from wholebatch.recipes.console import Console
+from wholebatch.recipes.culprits import narrow
+from wholebatch.recipes.feed import Feed, Item
+from wholebatch.recipes.optimizers import learning_rate, make_optimizer
+from wholebatch.recipes.outputs import Outputs
+from wholebatch.recipes.processes import Interruption
+from wholebatch.recipes.recipe import Evaluator, Recipe
+from wholebatch.recipes.settings import Settings
+from wholebatch.step import Step
+from wholebatch.terms import Result
+
+_MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
+_USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
+
+
+def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
+    """Run a recipe to its end, or to a signal, and return the exit code."""
+    device, peers = init(), Peers()
+    if settings.precision is None:
+        settings.precision = (
+            "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+        )
+    console, outputs = Console(speaks=peers.rank == 0), Outputs(settings.out)
+    with console.listening(), ExitStack() as held:
+        with peers.together():
+            recipe = held.enter_context(closing(choose(settings)(settings, peers)))
+            tables = {"data": recipe.table, "eval_data": recipe.eval_table}
+            prints = peers.exchange({name: table and table.fingerprint for name, table in tables.items()})
+        if any(theirs != prints[0] for theirs in prints):
+            raise RunError("The processes read different data. Every machine needs the same --data and --eval-data.")
+        if recipe.preview():
+            return 0
+        identity = {"command": settings.command, **settings.decisive(), **prints[0]}
+        peers.lead(lambda: held.enter_context(outputs.locked()))
+        earlier = peers.lead(lambda: outputs.earlier(identity))
+        run = Run(recipe, device, console, outputs)
+        if not run.resume(earlier):
+            console.say(f"This run has already finished. Its model is in {settings.out / 'model'}")
+            return 0
+        peers.lead(lambda: outputs.record(identity, run.total, finished=False))
+        if signal := run.train():
+            console.say(f"Stopped after step {run.done}. The same command resumes from there.")
+            return 128 + signal
+        run.finish()
+        peers.lead(lambda: outputs.record(identity, run.total, finished=True))
+        console.say(f"Model:  {settings.out / 'model'}\nReport: {settings.out / 'report.html'}")
+    return 0
+
+
+class Run:
+    """Every process makes the same calls. Only the first one writes."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, console: Console, outputs: Outputs) -> None:
+        self.recipe, self.console, self.outputs = recipe, console, outputs
+        self.settings, self.peers = settings, peers = recipe.settings, recipe.peers
+        torch.manual_seed(settings.seed)
+        with peers.together():
+            model = recipe.load(device).train()
+            peers.exchange(None)
+        self.stored_rates = models.set_dropout(model, settings.dropout)
+        self.trainee = Trainee(model, partial(make_optimizer, settings), device, settings.precision or "", peers)
+        self.step = Step(
+            self.trainee.model,
+            recipe.objective(),
+            micro_tokens=settings.micro_tokens,
+            memory=settings.memory_bytes,
+            scaler=self.trainee.scaler,
+        )
+        self.meter = peers.meter = self.step._peers.meter
+        self.batches = Batches(
+            recipe.dataset,
+            settings.batch_size,
+            list,
+            seed=settings.seed,
+            shuffle=settings.shuffle,
+            length=recipe.length,
+        )
+        self.total = settings.steps or math.ceil(round((settings.epochs or 1) * len(self.batches), 9))
+        self.checkpoints = Checkpoints(settings.out / "checkpoints", peers)
+        self.timings = report.Timings(device, sharded=self.step._engine.lockstep)
+        self.done = self.skips = 0
+        self.position = self.batches.state_dict()
+        self.may_checkpoint = settings.checkpointing != "off"
+
+    def resume(self, earlier: dict[str, Any] | None) -> bool:
+        """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
+        finished = earlier is not None and earlier["finished"]
+        if earlier and earlier["steps"] == self.total and finished and self.peers.lead(self._has_model):
+            return False
+        checkpoint = self.checkpoints.newest()
+        if earlier and earlier["steps"] != self.total and (checkpoint or finished):
+            change = f"it has {earlier['steps']} steps, and --steps or --epochs now give {self.total}"
+            if checkpoint is None or checkpoint.step > self.total:
+                raise self.outputs.refusal(change)
+            if self.settings.schedule != "constant" and checkpoint.step > self.settings.warmup + 1:
+                raise self.outputs.refusal(
+                    f"{change}, which changes every rate of its {self.settings.schedule} schedule"
+                )
+        if checkpoint:
+            self.checkpoints.load(checkpoint, self.trainee)
+            progress = checkpoint.manifest["progress"]
+            self.done = checkpoint.step
+            self.position, self.skips = progress["batches"], progress["skips"]
+            self.batches.load_state_dict(self.position)
+            self.console.say(f"Resuming after step {self.done}.")
+        for log in (self.outputs.metrics, self.outputs.evaluations):
+            self.peers.lead(partial(log.rewind, self.done))
+        return True
+
+    def train(self) -> int:
+        """Run the remaining steps. Returns the number of the signal that stopped them, or 0."""
+        settings = self.settings
+        if settings.checkpointing == "on" and not self._start_checkpointing():
+            notice("This model has no gradient checkpointing, so --checkpointing on does nothing.")
+        if self.done == 0:
+            self._evaluate()
+        with (
+            closing(Feed(self.recipe, self.batches, self.total - self.done)) as feed,
+            self.console.progress(self.done, self.total),
+            Interruption() as interruption,
+        ):
+            while self.done < self.total:
+                line = self._step(feed)
+                self.peers.lead(partial(self.outputs.metrics.append, line))
+                self.console.step(line)
+                if self.skips >= _MOST_SKIPS:
+                    raise RunError(f"{self.skips} steps in a row were not finite. Check those rows, or lower --lr.")
+                last = self.done == self.total
+                best = (last or _due(self.done, settings.eval_every)) and self._evaluate()
+                signal = 0 if last else max(self.peers.exchange(interruption.number))
+                if signal or best or _due(self.done, settings.save_every) or (last and settings.save_every):
+                    self._save()
+                if signal:
+                    return signal
+        return 0
+
+    def finish(self) -> None:
+        self._evaluate()
+        self._export("model")
+        with self._evaluating() as evaluator:
+            sections = list(self.recipe.sections(evaluator))
+        profiles = self.peers.exchange(self.timings.profile(self.peers.rank))
+        self.peers.lead(lambda: report.write(self.settings, self.outputs, profiles, self.console.notices, sections))
+
+    def _step(self, feed: Feed) -> dict[str, Any]:
+        began, number = time.perf_counter(), self.done + 1
+        self.meter.start(self.trainee.device)
+        with self.peers.together():
+            with self.meter("data"):
+                item = feed.take()
+            rows, tokens = map(sum, zip(*self.peers.exchange((len(item.examples), item.share.tokens)), strict=True))
+        # Dropout then needs no saved state, and differs between processes.
+        torch.manual_seed(random.Random(f"{self.settings.seed} {number} {self.peers.rank}").getrandbits(63))
+        result = self._backward(item.share.batch)
+        counted, lr = any(result.counts.values()), learning_rate(self.settings, number, self.total)
+        with self.meter("optimizer"):
+            norm = self.trainee.gradient_norm() if counted else math.nan
+            good = math.isfinite(norm + result.loss)
+            if good:
+                self.trainee.update(lr, norm, self.settings.max_grad_norm)
+            else:
+                self.trainee.discard(measured=counted)
+        self.timings.add(*self.meter.take(), rows=len(item.examples))
+        # In fp16 a gradient overflows whenever the scaler tries a scale that is too large.
+        faulty = not math.isfinite(result.loss) or (counted and not good and self.settings.precision != "fp16")
+        if faulty:
+            notice(f"Step {number} is skipped: its loss or gradient is not finite, because of {self._culprits(item)}.")
+        self.done, self.position, self.skips = number, item.after, self.skips + 1 if faulty else 0
+        line = {"step": number, "loss": result.loss if counted else math.nan, "grad_norm": norm, "lr": lr}
+        line |= {"rows": rows, "tokens": tokens, "seconds": time.perf_counter() - began}
+        return line | ({"terms": result.terms} if len(result.terms) > 1 and good else {} if good else {"skipped": True})
+
+    def _backward(self, batch: Any) -> Result:
+        if self.may_checkpoint:
+            self.step._sizer.begin([self.trainee.device])
+            if any(self.peers.exchange(self.step._sizer.cramped(_USEFUL_TOKENS))) and self._start_checkpointing():
+                notice("Gradient checkpointing is on, because a useful pass does not fit in memory without it.")
+        try:
+            with self.trainee.autocast():
+                return self.step.backward(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            if self.step._engine.lockstep:
+                raise RunError(str(error)) from None
+            if not (self.may_checkpoint and self._start_checkpointing()):
+                fixes = "a smaller --max-length, --lora-rank, --bits 4, --checkpointing on or --engine fsdp"
+                raise RunError(f"Out of memory, even with one row in a pass. Try {fixes}.") from None
+        notice("Gradient checkpointing is on, because one row does not fit in memory without it.")
+        return self._backward(batch)
+
+    def _start_checkpointing(self) -> bool:
+        self.may_checkpoint = False
+        self.step._sizer.forget()
+        return models.set_checkpointing(self.trainee.module)
+
+    def _culprits(self, item: Item) -> str:
+        def fails(rows: Sequence[int]) -> bool:
+            wanted = set(rows)
+            share = self.recipe.share([example for example in item.examples if example["row"] in wanted], item.epoch)
+            result = self._backward(share.batch)
+            measured = any(result.counts.values()) and self.settings.precision != "fp16"
+            norm = self.trainee.gradient_norm() if measured else 0.0
+            self.trainee.discard(measured)
+            return not math.isfinite(result.loss + norm)
+
+        everyone = self.peers.exchange([example["row"] for example in item.examples])
+        found = narrow(sorted(row for rows in everyone for row in rows), fails)
+        places = "; ".join(self.recipe.table.where(row) for row in found[:3])
+        return places if len(found) < 3 else f"rows such as {places}"
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[Evaluator]:
+        self.trainee.module.eval()
+        with self.trainee.autocast():
+            yield Evaluator(self.step, self.peers)
+        self.trainee.module.train()
+
+    def _evaluate(self) -> bool:
+        """Evaluate, unless this step has been. True if its model is the best so far, and was kept as such."""
+        log = self.outputs.evaluations
+        if self.recipe.eval_table is None or self.peers.lead(lambda: self.done in [x["step"] for x in log.read()]):
+            return False
+        with self._evaluating() as evaluator:
+            metrics = self.recipe.evaluate(evaluator)
+        self.console.evaluation(self.done, metrics)
+        self.peers.lead(lambda: log.append({"step": self.done, **metrics}))
+        if best := self._best_step() == self.done:
+            self._export("best")
+        return best
+
+    def _best_step(self) -> int | None:
+        """The step, after the start, with the best evaluation; the earliest of equals."""
+        lines = self.peers.lead(self.outputs.evaluations.read) if self.recipe.best else []
+        scores = {line["step"]: line.get(self.recipe.best or "") for line in lines if line["step"]}
+        return max((step for step in scores if scores[step] is not None), key=lambda s: scores[s] or 0, default=None)
+
+    def _save(self) -> None:
+        self.peers.lead(lambda: files.sync(self.outputs.metrics.path))  # A checkpoint must not be ahead of the log.
+        self.checkpoints.save(self.done, self.trainee, {"batches": self.position, "skips": self.skips})
+        self.checkpoints.prune(self.settings.keep_checkpoints, self.done, spare=[self._best_step() or 0])
+
+    def _export(self, name: str) -> None:
+        def write() -> None:
+            with files.writing(self.settings.out / name) as draft, swapped(self.stored_rates):
+                draft.mkdir()
+                self.recipe.save(draft)
+
+        with self.trainee.whole():
+            self.peers.lead(write)
+
+    def _has_model(self) -> bool:
+        return (self.settings.out / "model").is_dir()
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,123 @@
+"""The output folder: which run it holds, its lock and its logs. Only the first process uses it."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from wholebatch._errors import InputError
+from wholebatch.recipes import files
+from wholebatch.recipes.settings import flag
+
+FORMAT = 1
+_RESULTS = ("model", "best", "metrics.jsonl", "eval.jsonl", "checkpoints", "report.html")
+_LOCK_PATIENCE = 3  # Seconds, for the processes of a run that was just killed to go.
+
+
+class Log:
+    """A JSON Lines file with a `step` in each line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[dict[str, Any]]:
+        lines = []
+        with suppress(FileNotFoundError):
+            for line in self.path.read_bytes().splitlines():
+                with suppress(ValueError):  # A crash can cut the last line short.
+                    lines.append(json.loads(line))
+        return lines
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with files.explained(self.path), self.path.open("a") as file:
+            file.write(_json(line))
+
+    def rewind(self, step: int) -> None:
+        """Drop the lines after `step`, which are about to be written again."""
+        if self.path.exists():
+            with files.writing(self.path) as draft:
+                draft.write_text("".join(_json(line) for line in self.read() if line["step"] <= step))
+
+
+def _json(line: Mapping[str, Any]) -> str:
+    """JSON has no NaN, so a value that is not finite is null."""
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
+    return json.dumps(finite) + "\n"
+
+
+class Outputs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.metrics, self.evaluations = Log(folder / "metrics.jsonl"), Log(folder / "eval.jsonl")
+        self._record = folder / "run.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The system frees it however the process ends."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"--out {self.folder} cannot be written: {error.strerror}.") from None
+        with lock:
+            deadline = time.monotonic() + _LOCK_PATIENCE
+            while not _take(lock):
+                if time.monotonic() > deadline:
+                    raise InputError(f"Another run is using --out {self.folder}. Stop it, or choose another folder.")
+                time.sleep(0.1)
+            yield
+
+    def earlier(self, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The record of the run that the folder holds, after making sure that it is this one."""
+        results = [name for name in _RESULTS if (self.folder / name).exists()]
+        if not results:
+            return None
+        try:
+            record = json.loads(self._record.read_text())
+            version, theirs = record["format"], record["identity"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise self.refusal(f"it has {results[0]} but no readable run.json") from None
+        if version > FORMAT:
+            raise self.refusal(f"its format {version} needs a newer wholebatch")
+        ours = json.loads(json.dumps(identity))
+        if ours["command"] != theirs["command"]:
+            raise self.refusal(f"it was made by `wholebatch {theirs['command']}`")
+        # A setting that the record lacks is newer than it, and its default is what happened then.
+        changes = [
+            _change(name, theirs[name], ours[name]) for name in ours if theirs.get(name, ours[name]) != ours[name]
+        ]
+        if changes:
+            raise self.refusal("; ".join(changes))
+        return record
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(f"--out {self.folder} holds a different run: {reason}. Choose another folder, or remove it.")
+
+    def record(self, identity: Mapping[str, Any], steps: int, finished: bool) -> None:
+        content = {"format": FORMAT, "steps": steps, "finished": finished, "identity": identity}
+        with files.writing(self._record) as draft:
+            draft.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    if name in ("data", "eval_data"):
+        return f"the content of {flag(name)} has changed"
+    return f"{flag(name)} was {before} and is now {now}"
+
+
+def _take(lock: IO[str]) -> bool:
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # Some cluster file systems have no locks.
+        pass
+    return True

@@ -1,0 +1,104 @@
+"""What a training command adds to the shared loop: its data, its model and its objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch.batching.plan import divide, runs
+from wholebatch.batching.shares import Rows
+from wholebatch.objectives import Callback, Coupled, Objective
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.settings import Settings
+from wholebatch.recipes.tables import Table, read_table
+from wholebatch.step import Step
+
+Example = dict[str, Any]
+"""A row of a recipe's data set. Its `row` is its index in the table."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's examples, ready for a step."""
+
+    batch: Any
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Runs the model without gradients, under any engine. Every process makes the same calls."""
+
+    step: Step
+    peers: Peers
+
+    def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
+        """This process's part of `items`: a consecutive run, or else an equal part of `costs`."""
+        rows = runs(len(items), self.peers.size) if costs is None else divide(costs, self.peers.size)
+        return [items[row] for row in rows[self.peers.rank]]
+
+    def encode(self, callback: Callback, share: Rows) -> Any:
+        """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
+        found: list[Any] = []
+
+        def keep(model: Any, batch: Mapping[str, Any]) -> Tensor:
+            found.append(batch["rows"])
+            return torch.zeros(())
+
+        self.step._run(Coupled({"rows": callback}, keep), {"rows": share}, train=False)
+        return found[-1]
+
+    def call(self, callback: Callback, batch: Any) -> Any:
+        """`callback(model, batch)`. The batch must be the same on every process."""
+        with torch.no_grad():
+            return self.step._engine.call(callback, batch)
+
+
+class Recipe(ABC):
+    """Its constructor reads and checks the data, so that a bad file is reported before any model is loaded."""
+
+    best: ClassVar[str | None] = None
+    """The evaluation metric, higher being better, by which the best checkpoint is kept."""
+    length: Callable[[Example], int] | None = None
+    """An example's cost, by which a batch is divided among processes. Without it they get consecutive runs."""
+    dataset: Any
+    """The examples to train on, once `load` has run."""
+
+    def __init__(self, settings: Settings, peers: Peers) -> None:
+        self.settings, self.peers = settings, peers
+        self.table: Table = read_table(settings.data)
+        self.eval_table = read_table(settings.eval_data, split="eval") if settings.eval_data else None
+
+    def preview(self) -> bool:
+        """Do a dry run, if the flags ask for one, and say whether they did."""
+        return False
+
+    @abstractmethod
+    def load(self, device: torch.device) -> nn.Module:
+        """The model, with `requires_grad` set. The loop places it on the devices."""
+
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abstractmethod
+    def share(self, examples: list[Example], epoch: int) -> Share:
+        """This runs in a thread, one step ahead. `examples` may be empty."""
+
+    @abstractmethod
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """`loss` and the task's metrics on the evaluation data. The model is in evaluation mode."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
+
+    def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The report's extra sections after training: templates in `recipes/templates`, each with its `section`."""
+        return iter(())
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever outlives the run, such as workers."""

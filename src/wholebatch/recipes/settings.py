@@ -1,0 +1,139 @@
+"""The flags that all training commands share. Nothing here imports torch."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from wholebatch._errors import InputError
+
+Optimizer = Literal["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"]
+
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def setting(default: Any, *, least: float | None = None, below: float = math.inf, free: bool = False) -> Any:
+    """A field with a range. A `free` one does not alter the result, and may change when a run resumes."""
+    return field(default=default, metadata={"least": least, "below": below, "free": free})
+
+
+@dataclass(kw_only=True)
+class Settings:
+    command: ClassVar[str]
+    full_lr: ClassVar[float] = 2e-5
+    lora_lr: ClassVar[float] = 2e-4
+
+    model: str
+    """Hub name or folder."""
+    data: str = field(metadata={"free": True})  # Its content is compared instead.
+    """File, folder, glob or hub data set."""
+    out: Path = field(metadata={"free": True})
+    """Output folder. Running the same command again resumes from its newest checkpoint."""
+    eval_data: str | None = setting(None, free=True)
+    """Data to evaluate on, before and after training."""
+    columns: str | None = None
+    """Columns for roles whose usual names are not found, as in query=title,positive=body."""
+    skip_bad_rows: bool = False
+    """Count bad rows and go on, instead of stopping at the first."""
+    config: Path | None = setting(None, free=True)
+    """YAML, JSON or TOML file of flags. The command line overrides it."""
+
+    batch_size: int = setting(32, least=1)
+    """Rows in the global batch."""
+    steps: int | None = setting(None, least=1, free=True)  # The schedule is compared instead.
+    """Optimizer steps, instead of --epochs."""
+    epochs: float | None = setting(None, least=1e-9, free=True)
+    """Passes over the data. Default: 1."""
+    optimizer: Optimizer = "adamw"
+    """sgd is plain, without momentum."""
+    lr: float | None = setting(None, least=0)
+    """Peak learning rate. The default depends on the command, and is higher with LoRA."""
+    weight_decay: float = setting(0.0, least=0)
+    """Applies to matrices, not to biases, norms and scales."""
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: int = setting(0, least=0)
+    """Steps over which the learning rate rises."""
+    max_grad_norm: float = setting(1.0, least=0)
+    """0 turns clipping off."""
+    max_length: int | None = setting(None, least=2)
+    """Tokens per text. Longer texts are cut on the right."""
+    dropout: float | None = setting(None, least=0, below=1)
+    """Overrides every dropout rate, LoRA's included."""
+    seed: int = setting(0, least=0, below=2**32)
+    """Sets the order of the rows, new weights and dropout."""
+    shuffle: bool = True
+    """With --no-shuffle, batches follow file order."""
+
+    lora_rank: int = setting(0, least=0)
+    """0 trains all weights."""
+    lora_alpha: float | None = setting(None, least=1e-9)
+    """Default: twice the rank."""
+    lora_dropout: float = setting(0.0, least=0, below=1)
+    """Dropout on the adapters' input."""
+    bits: Literal[4, 8] | None = None
+    """Quantise the frozen base. Needs --lora-rank."""
+    quant_type: Literal["nf4", "fp4"] = "nf4"
+    """The type of 4-bit weights."""
+    double_quant: bool = True
+    """Also quantise the scales of 4-bit weights."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """Default: fp32 on CPU, bf16 on GPU. Trained weights stay in fp32."""
+
+    save_every: int = setting(500, least=0, free=True)
+    """Steps between checkpoints. The last step gets one too. 0 saves only when the run is interrupted."""
+    keep_checkpoints: int = setting(2, least=1, free=True)
+    """Older checkpoints are removed."""
+    eval_every: int = setting(0, least=0, free=True)
+    """Steps between evaluations. 0 evaluates only before and after."""
+
+    nproc: int | None = setting(None, least=1, free=True)
+    """Processes on this machine. Default: one per GPU, or one. Several machines use torchrun."""
+    engine: Literal["ddp"] = setting("ddp", free=True)
+    """How the model is spread over the processes."""
+    micro_tokens: int | None = setting(None, least=1, free=True)
+    """Most tokens in one pass. Default: a size that fits and is fast."""
+    memory: str | None = setting(None, free=True)
+    """Memory that a process may use on its device, as in 16GB. Default: most of what is free."""
+    checkpointing: Literal["auto", "on", "off"] = setting("auto", free=True)
+    """Gradient checkpointing. auto turns it on only when a useful pass does not fit without it."""
+
+    def __post_init__(self) -> None:
+        if self.lr is None:
+            self.lr = self.lora_lr if self.lora_rank else self.full_lr
+        if problem := next(self.problems(), None):
+            raise InputError(problem)
+
+    def problems(self) -> Iterator[str]:
+        """What is impossible about these flags."""
+        for item in fields(self):
+            value, least, below = getattr(self, item.name), item.metadata.get("least"), item.metadata.get("below")
+            if value is not None and least is not None and not least <= value < below:
+                bounds = "above 0" if 0 < least < 1 else f"at least {least}"
+                bounds += f" and below {below}" if below != math.inf else ""
+                yield f"{flag(item.name)} must be {bounds}, not {value}."
+        if self.steps and self.epochs:
+            yield "--steps and --epochs both set the length of the run. Give one."
+        if self.bits and not self.lora_rank:
+            yield f"--bits {self.bits} freezes the model's weights, so nothing would train. Add --lora-rank 16."
+        if self.memory is not None and not (self.memory_bytes or 0) >= 1e6:
+            yield f"--memory must be a size such as 16GB or 800MB, not {self.memory!r}."
+        if self.out.exists() and not self.out.is_dir():
+            yield f"--out {self.out} is a file. Name a folder."
+        if self.model.startswith((".", "/", "~")) and not Path(self.model).expanduser().is_dir():
+            yield f"--model {self.model} is not a folder."
+
+    @property
+    def memory_bytes(self) -> int | None:
+        match = re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]i?)?b?", (self.memory or "").strip().lower())
+        return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that alter the result."""
+        return {item.name: getattr(self, item.name) for item in fields(self) if not item.metadata.get("free")}
