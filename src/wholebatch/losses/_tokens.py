@@ -1,0 +1,102 @@
+"""What a Hugging Face batch for a causal language model means: its inputs, its documents and its targets."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE = -100
+STANDARD = frozenset({"input_ids", "attention_mask", "position_ids"})
+
+# The loss decides these itself, and flattening collators repeat in them what `position_ids` says.
+_WITHHELD = frozenset(
+    {"labels", "shift_labels", "use_cache", "return_dict", "logits_to_keep", "output_router_logits"}
+    | {"num_items_in_batch", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+)
+
+
+class Tokens(NamedTuple):
+    """A padded batch with one document in each row."""
+
+    inputs: dict[str, Any]
+    mask: Tensor
+    """Which positions are attended."""
+    targets: Tensor
+    """What each position must predict, or `IGNORE`."""
+
+    def irregular(self) -> str | None:
+        """Why the padding of this batch may affect the loss, if it may."""
+        if extra := sorted(self.inputs.keys() - STANDARD):
+            return f"the batch has other inputs ({', '.join(extra)})"
+        if any(value.shape != self.mask.shape for value in self.inputs.values()):
+            return "the batch's attention_mask or position_ids do not have the shape of its input_ids"
+        if (self.targets[~self.mask] != IGNORE).any():
+            return (
+                "some labels are predicted from padding (set the label of padding, and of the first token after "
+                f"left padding, to {IGNORE})"
+            )
+        return None
+
+    def shifted(self) -> bool:
+        """Whether a row starts after padding, with nothing to say where its positions begin."""
+        return "position_ids" not in self.inputs and bool((self.mask.any(1) & ~self.mask[:, 0]).any())
+
+    def trimmed(self) -> "Tokens":
+        """Without the columns after the last attended one."""
+        used = self.mask.any(0).nonzero()
+        width = int(used[-1]) + 1 if len(used) else self.mask.shape[1]
+        inputs = {key: value[:, :width] for key, value in self.inputs.items()}
+        return Tokens(inputs, self.mask[:, :width], self.targets[:, :width])
+
+
+def read(batch: Any, accepted: Collection[str] | None) -> Tokens:
+    """Read a collated batch. Keys outside `accepted` are not for the model; None accepts all."""
+    if not isinstance(batch, Mapping) or not isinstance(batch.get("input_ids"), Tensor) or batch["input_ids"].ndim != 2:
+        raise TypeError("causal_lm() needs batches that map 'input_ids' to a tensor of shape (rows, tokens).")
+    ids, labels, given_mask = batch["input_ids"], batch.get("labels"), batch.get("attention_mask")
+    inputs = {
+        key: value
+        for key, value in batch.items()
+        if value is not None and key not in _WITHHELD and (accepted is None or key in accepted or key in STANDARD)
+    }
+    flat = given_mask is None or given_mask.shape == ids.shape
+    mask = given_mask.bool() if given_mask is not None and flat else torch.ones_like(ids, dtype=torch.bool)
+
+    if (targets := batch.get("shift_labels")) is None:
+        if labels is None:
+            labels = ids.where(mask & F.pad(mask[:, :-1], (1, 0)), IGNORE)
+        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    if targets.shape != ids.shape:
+        raise ValueError(f"labels have shape {tuple(targets.shape)} but input_ids have {tuple(ids.shape)}.")
+
+    tokens = Tokens(inputs, mask, targets.long())
+    positions = inputs.get("position_ids")
+    if flat and positions is not None and positions.shape == ids.shape:
+        restarts = F.pad((positions.diff() <= 0) & mask[:, 1:] & mask[:, :-1], (1, 0))
+        return _documents(tokens, restarts) if restarts.any() else tokens._replace(inputs=_masked(inputs, mask))
+    return tokens
+
+
+def _documents(tokens: Tokens, restarts: Tensor) -> Tokens:
+    """Give each document of already packed rows a row of its own, which keeps them apart in any model."""
+    mask = tokens.mask
+    starts = (restarts | (mask.cumsum(1) == 1))[mask]
+    lengths = starts.cumsum(0).bincount()[1:]
+    attended = torch.arange(int(lengths.max()), device=mask.device) < lengths[:, None]
+
+    def spread(values: Tensor, filler: int) -> Tensor:
+        return values.new_full(attended.shape, filler).masked_scatter(attended, values[mask])
+
+    if odd := [key for key, value in tokens.inputs.items() if getattr(value, "shape", None) != mask.shape]:
+        raise ValueError(f"position_ids restart inside a row, but {odd[0]!r} cannot be divided among its documents.")
+    inputs = {key: spread(value, 0) for key, value in tokens.inputs.items()}
+    # The last token of a document does not predict the first token of the next.
+    targets = tokens.targets.where(~F.pad(restarts[:, 1:], (0, 1)), IGNORE)
+    return Tokens(_masked(inputs, attended), attended, spread(targets, IGNORE))
+
+
+def _masked(inputs: dict[str, Any], mask: Tensor) -> dict[str, Any]:
+    """With a mask, transformers does not look for documents in `position_ids` by a rule of its own."""
+    return inputs | {"attention_mask": mask.long()}

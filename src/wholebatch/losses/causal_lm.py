@@ -1,0 +1,273 @@
+"""Next-token cross-entropy for Hugging Face causal language models, with or without PEFT."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._errors import notice
+from wholebatch.batching.layout import Layout
+from wholebatch.fast import lora, noise
+from wholebatch.fast.head import Head, cross_entropy, select
+from wholebatch.fast.packing import Pack, packable
+from wholebatch.fast.patch import Unsupported, rewritten, swapped
+from wholebatch.fast.verify import Packing, Verifier, transformer, trial
+from wholebatch.losses._balance import Balance, setting
+from wholebatch.losses._tokens import IGNORE, Tokens, read
+from wholebatch.objectives import Coupled, Mean, Objective, Probe
+
+PATHS = frozenset({"trim", "pack", "share", "varlen", "head", "lora"})
+_STREAM = "tokens"
+
+
+def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
+    """Cross-entropy of the next token, averaged over the targets of the global batch.
+
+    Equals `model(**batch).loss` on the whole batch. Without `labels`, every attended token after the first is a
+    target. Where `position_ids` restart inside a row, a new document begins. A mixture of experts with
+    `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
+
+    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `varlen`, `head` and `lora`. Each
+    is used only if it gives the model's own outputs in a trial. The bound objective lists them in `.paths`.
+    """
+    allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
+    if not allowed <= PATHS:
+        raise ValueError(f"fast must be True, False or a set of names out of {sorted(PATHS)}, not {fast!r}.")
+    return _CausalLM(allowed)
+
+
+class _CausalLM(Objective):
+    def __init__(self, allowed: frozenset[str]) -> None:
+        self.allowed = allowed
+
+    def bind(self, probe: Probe) -> Mean | Coupled:
+        runner = _Runner(probe, self.allowed)
+        return _Balanced(runner) if runner.coefficient else _Dense(runner)
+
+    def plain(self, probe: Probe) -> Mean | Coupled:
+        return _CausalLM(frozenset()).bind(probe)
+
+
+class _Pass(NamedTuple):
+    """A micro-batch as it will run. Positions index its (rows, width) inputs, flattened."""
+
+    inputs: dict[str, Any]
+    pack: Pack | None
+    reads: Tensor
+    """The position that predicts each of `targets`."""
+    targets: Tensor
+    attended: Tensor
+    rows: int
+    """How many rows the micro-batch came with."""
+
+
+class _Dense(Mean):
+    def __init__(self, runner: "_Runner") -> None:
+        super().__init__(lambda model, micro: runner.run(model, micro)[0], lambda micro: len(micro.targets))
+        self.layout, self.paths = runner.layout, runner.paths
+
+
+class _Balanced(Coupled):
+    """The balance loss multiplies two means over the global batch, which couples its rows."""
+
+    lone = True
+
+    def __init__(self, runner: "_Runner") -> None:
+        super().__init__({_STREAM: self._encode}, self._loss, weights={"balance": runner.coefficient})
+        self.runner, self.layouts, self.paths = runner, {_STREAM: runner.layout}, runner.paths
+        self.count = self._count
+
+    def _encode(self, model: nn.Module, micro: _Pass) -> dict[str, Tensor]:
+        total, output = self.runner.run(model, micro)
+        counts = {"targets": len(micro.targets), "tokens": len(micro.attended)}
+        sums = {"loss": total} | {name: total.new_full((), n, dtype=torch.long) for name, n in counts.items()}
+        if balance := self.runner.balance:
+            sums |= balance.sums(output.router_logits, micro.inputs["input_ids"].shape, micro.attended)
+        else:
+            sums["own"] = output.aux_loss.nan_to_num() * len(micro.attended)
+        # The loss reads only sums over rows, so the first row carries the whole pass.
+        return {name: torch.cat([x[None], x.new_zeros(micro.rows - 1, *x.shape)]) for name, x in sums.items()}
+
+    def _loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        sums = {name: rows.sum(0) for name, rows in batch[_STREAM].items()}
+        if balance := self.runner.balance:
+            term = balance.loss(sums["routed"], sums["probability"])
+        else:
+            term = sums["own"] / sums["tokens"].clamp(min=1)
+        return {"loss": sums["loss"] / sums["targets"].clamp(min=1), "balance": term * (sums["targets"] > 0)}
+
+    def _count(self, batch: Mapping[str, Any]) -> dict[str, int]:
+        targets, tokens = (int(batch[_STREAM][name].sum()) for name in ("targets", "tokens"))
+        return {"loss": targets, "balance": tokens if targets else 0}
+
+
+class _Runner:
+    """Prepares and runs passes by the rewrites that one model allows."""
+
+    def __init__(self, probe: Probe, allowed: frozenset[str]) -> None:
+        self.trim = False
+        self.packing: Packing | None = None
+        self.head: Head | None = None
+        self.lora: list[nn.Module] = []
+        self.longest = math.inf
+        self.noisy: Callable[[], bool] = noise.watch(probe.model)
+        self.accepted, self.options = _signature(probe.model)
+        self.coefficient = 0.0
+        self.balance: Balance | None = None
+
+        sample = probe.sample("")
+        with suppress(Unsupported):
+            self._find_balance(probe, sample)
+        if allowed:
+            self._choose(probe, allowed, sample)
+
+        padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
+        self.layout = Layout(padding, self.prepare)
+        used = {"trim": self.trim, "pack": self.packing, "head": self.head, "lora": self.lora}
+        if self.packing:
+            used |= {"share": self.packing.share, "varlen": self.packing.varlen}
+        self.paths = frozenset(name for name, on in used.items() if on)
+
+    def prepare(self, micro: Any) -> _Pass:
+        tokens = read(micro, self.accepted)
+        rows, packed = len(micro["input_ids"]), None
+        if self.packing and self.packing.absolute and tokens.shifted():
+            notice(
+                "Padding on the left shifts this model's positions, so a row's loss depends on the rows that it was "
+                "collated with, and with Rows on the cut. Pad on the right, or give position_ids.",
+                once=True,
+            )
+        if (self.packing or self.trim) and tokens.mask.any():
+            if reason := tokens.irregular() or self._too_long(tokens):
+                notice(f"Some passes keep their padding, and may exceed micro_tokens, because {reason}.", once=True)
+            elif self.packing and packable(tokens.mask):
+                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=not self.noisy())
+            else:
+                tokens = tokens.trimmed()
+
+        wanted = tokens.targets != IGNORE
+        where = packed.where if packed else torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
+        inputs = packed.inputs if packed else tokens.inputs
+        return _Pass(inputs, packed, where[wanted], tokens.targets[wanted], where[tokens.mask], rows)
+
+    def run(self, model: nn.Module, micro: _Pass) -> tuple[Tensor, Any]:
+        """The summed cross-entropy of a pass, and the model's output."""
+        swaps = lora.swaps(self.lora)
+        if self.packing and micro.pack:
+            swaps += self.packing.swaps(micro.pack)
+        width, routed = micro.inputs["input_ids"].shape[1], bool(self.coefficient)
+        with rewritten(model, swaps, keep_graph=routed) if swaps or routed else nullcontext():
+            if self.head:
+                return self.head.total(lambda: self._call(model, micro.inputs), width, micro.reads, micro.targets)
+            logits, output = self._call(model, micro.inputs)
+        return cross_entropy(select(logits, width, micro.reads), micro.targets), output
+
+    def _too_long(self, tokens: Tokens) -> str | None:
+        positions = tokens.inputs.get("position_ids")
+        if (tokens.mask.shape[1] if positions is None else int(positions.max()) + 1) <= self.longest:
+            return None
+        return (
+            f"beyond {self.longest} positions the model changes the rotary frequencies of every row in a pass. The "
+            "result then depends on the cut, unless all rows are padded to one width and have no position_ids"
+        )
+
+    def _call(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        output = model(**inputs, **self.options)
+        return output if isinstance(output, Tensor) else output["logits"], output
+
+    def _logits(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        return self._call(model, inputs)[0][:, -inputs["input_ids"].shape[1] :]
+
+    def _choose(self, probe: Probe, allowed: frozenset[str], sample: Any) -> None:
+        # A balance loss that the model computes itself would count a shared token once.
+        share = "share" in allowed and (self.balance is not None or not self.coefficient)
+        varlen = "varlen" in allowed and probe.device.type == "cuda"
+        refusals: list[str] = []
+
+        @contextmanager
+        def attempt(otherwise: str) -> Iterator[None]:
+            try:
+                with trial():
+                    yield
+            except Unsupported as reason:
+                refusals.append(f"{otherwise}, because {reason}")
+
+        with attempt("runs unchanged"):
+            verifier = Verifier(probe, self._logits)
+            if allowed & {"trim", "pack"}:
+                with attempt("keeps all padding"):
+                    if sample is not None and (reason := read(sample, self.accepted).irregular()):
+                        raise Unsupported(reason)
+                    self.longest = verifier.longest()
+                    verifier.trimming()
+                    self.trim = "trim" in allowed
+                    if "pack" in allowed:
+                        with attempt("runs padded rows"):
+                            self.packing = verifier.packing(share=share, varlen=varlen)
+            if "head" in allowed:
+                with attempt("computes full logits"):
+                    self.head = self._traced_head(probe, verifier)
+            # The fused form reads weights outside their modules' calls, where sharded ones are not whole.
+            if "lora" in allowed and not probe.lockstep and (layers := lora.layers(probe.model)):
+                with attempt("keeps PEFT's own LoRA layers"), swapped(lora.swaps(layers)):
+                    verifier.compare(probe.run(self._logits, verifier.inputs))
+                    self.lora = layers
+        if refusals:
+            notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
+
+    def _traced_head(self, probe: Probe, verifier: Verifier) -> Head:
+        def trace(model: nn.Module, inputs: dict[str, Tensor]) -> Head:
+            module = verifier.core.get_output_embeddings()
+            if module is None:
+                raise Unsupported("it names no output layer")
+            head = Head.trace(module, lambda: self._call(model, inputs)[0], lockstep=probe.lockstep)
+            width, reads = inputs["input_ids"].shape[1], inputs["attention_mask"].flatten().nonzero()[:, 0]
+            targets = inputs["input_ids"].flatten()[reads].roll(1)
+            got, _ = head.total(lambda: self._call(model, inputs), width, reads, targets)
+            expected = cross_entropy(select(verifier.expected, width, reads), targets)
+            if not math.isclose(got, expected, rel_tol=verifier.tolerance):
+                raise Unsupported("its output layer does not treat each position alone")
+            return head
+
+        return probe.run(trace, verifier.inputs)
+
+    def _find_balance(self, probe: Probe, sample: Any) -> None:
+        core = transformer(probe.model)
+        asked = sample.get("output_router_logits") if isinstance(sample, Mapping) else None
+        if not (setting(core, "output_router_logits") if asked is None else asked):
+            return
+        self.coefficient = setting(core, "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight") or 0.0
+        if not self.coefficient:
+            return
+        self.options["output_router_logits"] = True
+        verifier = Verifier(probe, self._logits)
+        output = probe.run(lambda model, inputs: dict(self._call(model, inputs)[1]), verifier.inputs)
+        if not isinstance(output.get("aux_loss"), Tensor):
+            self.coefficient = 0.0
+            return
+        with suppress(Unsupported), trial():
+            balance = Balance(setting(core, "num_experts_per_tok", "moe_topk", "top_k"))
+            sums = balance.sums(output["router_logits"], verifier.mask.shape, verifier.mask.flatten().nonzero()[:, 0])
+            if math.isclose(balance.loss(**sums), output["aux_loss"], rel_tol=1e-5):
+                self.balance = balance
+        if not self.balance:
+            notice(
+                "This model's balance loss is not the usual one, so it is averaged over passes by their tokens. "
+                "That term depends on how the batch is cut."
+            )
+
+
+def _signature(model: nn.Module) -> tuple[frozenset[str] | None, dict[str, Any]]:
+    """The batch keys that `model` reads, or None for any, and the options of a training call."""
+    own = inspect.signature(model.forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+    inner = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
+    if not inner or not takes_any:
+        return None if takes_any else frozenset(own), {"use_cache": False} if "use_cache" in own else {}
+    names = {name for module in inner for name in inspect.signature(module.forward).parameters}
+    names |= {*own, *getattr(model, "special_peft_forward_args", ())}
+    return frozenset(names), {"use_cache": False, "return_dict": True}

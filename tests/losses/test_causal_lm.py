@@ -1,0 +1,256 @@
+"""`causal_lm()` against the naive loss, by architecture, adapter, precision and process count."""
+
+import copy
+from functools import partial
+
+import accelerate
+import peft
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+import transformers
+from language_models import (
+    FAST,
+    PADDED,
+    adapt,
+    build,
+    collate,
+    error,
+    examples,
+    notices,
+    outcome,
+    per_row_loss,
+    shapes,
+    stepped,
+    take_gradients,
+)
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+import wholebatch as wb
+from wholebatch.fast import head
+
+ROUNDING = 3e-5
+ROWS = examples()
+LORA = FAST | {"lora"}
+
+MODELS = {
+    "plain": (partial(build, "llama"), FAST),
+    "eager attention": (partial(build, "llama", attn_implementation="eager"), FAST),
+    "tied head": (partial(build, "llama", tie_word_embeddings=True), FAST),
+    "head with a bias": (partial(build, "phi"), FAST),
+    "soft-capping": (partial(build, "gemma2"), FAST),
+    "multiplied logits": (partial(build, "cohere"), FAST),
+    "divided logits": (partial(build, "granite"), FAST),
+    "sliding window": (partial(build, "mistral"), FAST),
+    "learned positions": (partial(build, "gpt2"), FAST),
+    "positions from the mask": (partial(build, "opt"), FAST),
+    "alibi": (partial(build, "bloom"), PADDED),
+    "convolutional hybrid": (partial(build, "lfm2"), PADDED),
+    "state space": (partial(build, "mamba"), PADDED),
+    "experts without balance": (partial(build, "mixtral", output_router_logits=False), FAST),
+    "lora": (lambda: adapt(build("llama")), LORA),
+    "lora on biased layers": (lambda: adapt(build("phi")), LORA),
+    "dora": (lambda: adapt(build("llama"), use_dora=True), LORA),
+    "adapted head": (lambda: adapt(build("llama"), ["q_proj", "lm_head"]), LORA),
+    "saved head": (lambda: adapt(build("granite"), ["v_proj"], modules_to_save=["lm_head"]), LORA),
+    "prompt tuning": (lambda: tune(peft.PromptTuningConfig), PADDED),
+    "prefix tuning": (lambda: tune(peft.PrefixTuningConfig), PADDED),
+}
+
+
+def tune(kind):
+    return peft.get_peft_model(build("llama"), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setitem(head.CHUNK, "cpu", 64 * 7)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_equals_each_row_alone(name):
+    make, paths = MODELS[name]
+    model = make()
+    expected = outcome(model, per_row_loss(model, ROWS))
+    with notices() as said, shapes(model) as passes:
+        got = stepped(model, collate(ROWS, extra=3), micro_tokens=90)
+    assert error(got, expected) < ROUNDING
+    assert got[2] == paths
+    assert len(said) == ("pack" not in paths)
+    assert len(passes) > 1
+    assert all(rows == 1 if "pack" in paths else width <= 30 for rows, width in passes)
+
+
+def _two_ranks():
+    share = ROWS[:2] if dist.get_rank() == 0 else ROWS[2:]
+    found = {name: stepped(make(), wb.Rows(share, collate), micro_rows=3) for name, (make, _) in MODELS.items()}
+    found["balance"] = stepped(build("mixtral"), wb.Rows(share, collate), micro_rows=3)
+    found["balance, one rank empty"] = stepped(build("mixtral"), wb.Rows(ROWS * dist.get_rank(), collate), micro_rows=3)
+    return found
+
+
+def test_two_processes():
+    expected = {}
+    for name, (make, paths) in MODELS.items():
+        model = make()
+        expected[name] = *outcome(model, per_row_loss(model, ROWS)), paths
+    model = build("mixtral")
+    expected["balance"] = expected["balance, one rank empty"] = *outcome(model, model(**collate(ROWS)).loss), FAST
+    for found in ranks.run(2, _two_ranks):
+        for name, reference in expected.items():
+            assert error(found[name], reference) < ROUNDING, name
+            assert found[name][2] == reference[2], name
+
+
+@pytest.mark.parametrize("fast", [False, {"trim"}, {"pack"}, {"pack", "share"}, {"head"}, {"lora"}], ids=str)
+def test_each_rewrite_alone(fast):
+    model = adapt(build("gemma2"))
+    expected = outcome(model, per_row_loss(model, ROWS))
+    with notices() as said, shapes(model) as passes:
+        got = stepped(model, collate(ROWS, extra=3), wb.losses.causal_lm(fast=fast))
+    assert error(got, expected) < ROUNDING
+    assert got[2] == (fast or set()) and not said
+    tokens = sum(len(row["input_ids"]) for row in ROWS)
+    if "pack" in got[2]:
+        assert passes == [(1, tokens - (8 + 5) * ("share" in got[2]))]
+    else:
+        assert passes == [(7, 30 if "trim" in got[2] else 33)]
+
+
+def test_unknown_rewrite():
+    with pytest.raises(ValueError, match="'packing'"):
+        wb.losses.causal_lm(fast={"packing"})
+
+
+@pytest.mark.parametrize("options", [{"micro_rows": 1}, {"micro_tokens": 70}, {"micro_rows": 3, "memory": 1}], ids=str)
+@pytest.mark.parametrize("fast", [True, False])
+def test_balance_loss_is_that_of_the_whole_batch(options, fast):
+    model, batch = build("mixtral"), collate(ROWS)
+    output = model(**batch)
+    expected = outcome(model, output.loss)
+    step = wb.Step(model, wb.losses.causal_lm(fast=fast), **options)
+    with notices() as said:
+        result = step.backward(batch)
+    assert error((result.loss, take_gradients(model)), expected) < ROUNDING
+    assert result.terms["balance"] == pytest.approx(output.aux_loss.item(), rel=1e-6)
+    assert result.counts == {"loss": (batch["labels"] != -100).sum(), "balance": batch["attention_mask"].sum()}
+    assert step.evaluate(batch).loss == pytest.approx(expected[0], rel=1e-6)
+    assert not said
+
+
+def test_unusual_balance_loss_is_kept_with_a_notice(monkeypatch):
+    code = transformers.models.mixtral.modeling_mixtral
+    usual = code.load_balancing_loss_func
+    monkeypatch.setattr(code, "load_balancing_loss_func", lambda *args: usual(*args) ** 2)
+    model = build("mixtral")
+    expected = outcome(model, model(**collate(ROWS)).loss)
+    with notices() as said:
+        got = stepped(model, collate(ROWS))
+    assert error(got, expected) < ROUNDING
+    assert len(said) == 1 and "balance loss" in said[0]
+
+
+def checkpointed(model, kind):
+    if kind == "wrapper":
+        apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__.endswith("DecoderLayer"))
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
+        model.enable_input_require_grads()
+    return model
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "wrapper"])
+@pytest.mark.parametrize("make", [lambda: adapt(build("mistral")), lambda: build("mixtral")], ids=["lora", "balance"])
+def test_gradient_checkpointing(make, kind):
+    model = make()
+    expected = outcome(model, model(**collate(ROWS)).loss)
+    calls = []
+    next(m for name, m in model.named_modules() if name.endswith("self_attn")).register_forward_pre_hook(
+        lambda module, args: calls.append(module.training)
+    )
+    loss, grads, paths = stepped(checkpointed(model, kind), collate(ROWS), micro_rows=4)
+    grads = {name.replace("_checkpoint_wrapped_module.", ""): grad for name, grad in grads.items()}
+    assert error((loss, grads), expected) < ROUNDING
+    assert paths >= FAST and sum(calls) == 4
+
+
+def quantised(folder, bits):
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if bits == 4 else {"load_in_8bit": True}
+    config = transformers.BitsAndBytesConfig(**options, llm_int8_threshold=0.0)
+    return adapt(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config))
+
+
+def _quantised_rank(folder, bits):
+    share = wb.Rows(ROWS[dist.get_rank() :: 2], collate)
+    return [stepped(checkpointed(quantised(folder, bits), kind), share, micro_rows=2) for kind in ("reentrant", "non")]
+
+
+# An 8-bit layer rounds its inputs and gradients to 8 and 11 bits, so fp32 rounding before it can move them that much.
+@pytest.mark.parametrize(("bits", "tolerance"), [(4, ROUNDING), (8, 2e-2)])
+def test_quantised_base_with_checkpointing_on_two_processes(tmp_path, bits, tolerance):
+    build("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    model = quantised(tmp_path, bits)
+    expected = outcome(model, per_row_loss(model, ROWS))
+    for found in ranks.run(2, _quantised_rank, tmp_path, bits):
+        for got in found:
+            assert error(got, expected) < tolerance
+            assert got[2] == FAST
+
+
+@pytest.mark.parametrize("name", ["tied head", "soft-capping", "lora on biased layers", "adapted head"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_is_as_accurate_as_the_models_own(name, dtype):
+    make, paths = MODELS[name]
+    model, scale = make(), 256.0
+    exact = outcome(model, per_row_loss(model, ROWS))
+    with torch.autocast("cpu", dtype):
+        own = per_row_loss(model, ROWS)
+    own = own.item(), outcome(model, own * scale)[1]
+    with torch.autocast("cpu", dtype):
+        got = stepped(model, collate(ROWS), micro_rows=4, scaler=torch.amp.GradScaler("cpu", init_scale=scale))
+    own, ours = ((loss, {key: grad / scale for key, grad in grads.items()}) for loss, grads in (own, got[:2]))
+    assert ROUNDING < error(ours, exact) < 2 * error(own, exact)
+    assert got[2] == paths
+
+
+def test_model_spread_by_accelerate(tmp_path):
+    model = build("granite")
+    expected = outcome(model, per_row_loss(model, ROWS))
+    places = dict.fromkeys([*(f"model.{name}" for name, _ in model.model.named_children()), "lm_head"], "cpu")
+    got = stepped(accelerate.dispatch_model(model, places, force_hooks=True), collate(ROWS), micro_rows=4)
+    assert error(got, expected) < ROUNDING
+    assert got[2] == FAST
+
+
+def test_evaluation_and_check():
+    model = adapt(build("gemma2"))
+    step = wb.Step(model, wb.losses.causal_lm(), micro_rows=3)
+    assert step.evaluate(collate(ROWS)).loss == pytest.approx(per_row_loss(model, ROWS).item(), rel=1e-6)
+    assert not take_gradients(model)
+    assert step.check(collate(ROWS)).ok
+
+
+def test_model_is_left_as_it_was():
+    model = checkpointed(adapt(build("llama")), "non-reentrant")
+    prompt = torch.tensor([ROWS[0]["input_ids"]])
+
+    def state():
+        generated = model.eval().generate(input_ids=prompt, max_new_tokens=4, do_sample=False).tolist()
+        logits = model.train()(**collate(ROWS)).logits.tolist()
+        attributes = [(*sorted(vars(m)), vars(m).get("_gradient_checkpointing_func")) for m in model.modules()]
+        hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules()]
+        return generated, logits, attributes, hooks, copy.deepcopy(vars(model.config)), list(model.state_dict())
+
+    before = state()
+    step = wb.Step(model, wb.losses.causal_lm())
+    step.backward(collate(ROWS))
+    assert state() == before
+
+    for failing_call in (1, 2):  # in forward, then in its recomputation
+        calls = iter(range(failing_call - 1, -1, -1))
+        layer = model.get_decoder().layers[1].mlp
+        hook = layer.register_forward_pre_hook(lambda *_, calls=calls: 1 / next(calls) and None)
+        with hook, pytest.raises(ZeroDivisionError):
+            step.backward(collate(ROWS))
+        assert state() == before
