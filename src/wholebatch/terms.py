@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -26,6 +26,8 @@ class Result:
     """Each term before its weight."""
     counts: dict[str, float]
     """What each term was divided by."""
+    weights: dict[str, float] = field(default_factory=dict, repr=False)
+    """The weights that are not 1 by default."""
 
 
 def read_counts(counts: Any) -> dict[str, float]:
@@ -100,7 +102,7 @@ class Terms:
         counts = {name: self._count(name, self._counts) for name in names}
         terms = {name: totals[name] / (counts[name] if self._divide else 1) if counts[name] else 0.0 for name in names}
         weighted = (self._weights.get(name, 1) * term for name, term in terms.items() if self._weights.get(name, 1))
-        return Result(float(sum(weighted)), terms, counts)
+        return Result(float(sum(weighted)), terms, counts, dict(self._weights))
 
     @staticmethod
     def _count(name: str, counts: Mapping[str, float]) -> float:

@@ -35,7 +35,8 @@ class Cutter:
             cut = plan(sizes, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
             planned += [(index, rows) for rows in cut]
         wanted = max(len(planned), self.forced or 0) if parts else 0
-        if self.lockstep:
+        lockstep = self.lockstep or layout.lockstep
+        if lockstep:
             wanted = max(self.peers.exchange(wanted))
         while 0 < len(planned) < wanted:
             at = max(range(len(planned)), key=lambda i: len(planned[i][1]) * parts[planned[i][0]].cuttable)
@@ -49,7 +50,7 @@ class Cutter:
             batch, tokens = layout.prepare(parts[index].take(rows)), cost(sizes, layout.padding == "packed")
             micros.append(Micro(stream, batch, rows, index, tokens, max(sizes), parts[index].cuttable))
             self.peers.meter.counts.update(padded_tokens=tokens, tokens=sum(sizes))
-        if self.lockstep and any(self.peers.exchange(len(micros) < wanted)):
+        if lockstep and any(self.peers.exchange(len(micros) < wanted)):
             filler = Micro(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, filler=True)
             micros += [replace(filler) for _ in range(wanted - len(micros))]
         return micros

@@ -15,7 +15,10 @@ class Layout:
     `prepare` makes that true. It gets each collated micro-batch once, on the host and before any pass, and returns
     what the callbacks will see. Index arithmetic belongs here, where it does not stall a GPU. It must not edit its
     argument. Tensors in its result are moved to the device, and need not be row-aligned.
+
+    `lockstep` gives every process equally many passes, for callbacks that communicate.
     """
 
     padding: Literal["kept", "trimmed", "packed"] = "kept"
     prepare: Callable[[Any], Any] = lambda micro: micro
+    lockstep: bool = False

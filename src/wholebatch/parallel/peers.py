@@ -20,6 +20,9 @@ T = TypeVar("T")
 _HEADER = 8
 _SLOT = 1024  # Most messages fit in this many bytes, and then take one collective instead of two.
 
+ALONE = cast(dist.ProcessGroup, object())
+"""The `group` of a process that works by itself, whatever others there are."""
+
 
 class Retry(Exception):
     """Raised on every process when all that went wrong is memory that smaller passes will save."""
@@ -61,6 +64,8 @@ class Peers:
         self.rank, self.size = 0, 1
         self._told: BaseException | None = None
         self._backend = ""
+        if group is ALONE:
+            return
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:
