@@ -1,5 +1,6 @@
 """The algorithm: count, plan, run, reduce."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from wholebatch.batching.layout import Layout
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.cache import Cache
 from wholebatch.diagnose.check import Report, check
+from wholebatch.fast.dropout import CheapDropout
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Probe
 from wholebatch.parallel import engine_for
 from wholebatch.parallel.peers import Retry
@@ -34,6 +36,7 @@ class Step:
         memory: Bytes that this process may use on its device in all. Default: most of what is free.
         scaler: For fp16. Gradients are then scaled as usual.
         group: The data-parallel process group. Default: the world.
+        fast: False turns off every rewrite of the model's code, the objective's included.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Step:
         memory: float | None = None,
         scaler: torch.amp.GradScaler | None = None,
         group: dist.ProcessGroup | None = None,
+        fast: bool = True,
     ) -> None:
         if not isinstance(objective, Objective):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
@@ -53,7 +57,8 @@ class Step:
         self._peers = self._engine.peers
         self._sizer = Sizer(self._engine.module, micro_rows, micro_tokens, memory)
         self._cutter = Cutter(self._sizer, self._peers, self._engine.lockstep)
-        self._objective = objective
+        self._objective, self._fast = objective, fast
+        self._dropout = CheapDropout(self._engine.module) if fast else nullcontext
         self._bound: Mean | Coupled | None = None
         self._told_batch_norm = False
 
@@ -136,10 +141,10 @@ class Step:
             self._sizer.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
             try:
-                with self._engine.step(self._sizer.shrink, train):
-                    return (
-                        self._mean(objective, batch) if isinstance(objective, Mean) else self._coupled(objective, batch)
-                    )
+                with self._engine.step(self._sizer.shrink, train), self._dropout():
+                    if isinstance(objective, Mean):
+                        return self._mean(objective, batch)
+                    return self._coupled(objective, batch)
             except Retry:
                 start.restore()
             finally:
@@ -147,7 +152,7 @@ class Step:
 
     def _bind(self, batch: Any) -> Mean | Coupled:
         if self._bound is None:
-            self._bound = self._objective.bind(self._probe(batch))
+            self._bound = (self._objective.bind if self._fast else self._objective.plain)(self._probe(batch))
         return self._bound
 
     def _probe(self, batch: Any) -> Probe:

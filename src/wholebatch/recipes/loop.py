@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,8 +45,7 @@ def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
     with console.listening(), ExitStack() as held:
         with peers.together():
             recipe = held.enter_context(closing(choose(settings)(settings, peers)))
-            tables = {"data": recipe.table, "eval_data": recipe.eval_table}
-            prints = peers.exchange({name: table and table.fingerprint for name, table in tables.items()})
+            prints = peers.exchange({name: table and table.fingerprint for name, table in recipe.tables.items()})
         if any(theirs != prints[0] for theirs in prints):
             raise RunError("The processes read different data. Every machine needs the same --data and --eval-data.")
         if recipe.preview():
@@ -63,7 +63,8 @@ def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
             return 128 + signal
         run.finish()
         peers.lead(lambda: outputs.record(identity, run.total, finished=True))
-        console.say(f"Model:  {settings.out / 'model'}\nReport: {settings.out / 'report.html'}")
+        for name in [*run.exports, "report.html"]:
+            console.say(f"{Path(name).stem.capitalize() + ':':8}{settings.out / name}")
     return 0
 
 
@@ -85,6 +86,7 @@ class Run:
             micro_tokens=settings.micro_tokens,
             memory=settings.memory_bytes,
             scaler=self.trainee.scaler,
+            fast=settings.fast,
         )
         self.meter = peers.meter = self.step._peers.meter
         self.batches = Batches(
@@ -95,7 +97,9 @@ class Run:
             shuffle=settings.shuffle,
             length=recipe.length,
         )
-        self.total = settings.steps or math.ceil(round((settings.epochs or 1) * len(self.batches), 9))
+        self.total = settings.total_steps(len(self.batches))
+        self.exports = recipe.exports()
+        self.evaluates = any(table is not None for name, table in recipe.tables.items() if name != "data")
         self.checkpoints = Checkpoints(settings.out / "checkpoints", peers)
         self.timings = report.Timings(device, sharded=self.step._engine.lockstep)
         self.done = self.skips = 0
@@ -116,6 +120,8 @@ class Run:
                 raise self.outputs.refusal(
                     f"{change}, which changes every rate of its {self.settings.schedule} schedule"
                 )
+        with self._evaluating() as evaluator:
+            self.recipe.baseline(evaluator)
         if checkpoint:
             self.checkpoints.load(checkpoint, self.trainee)
             progress = checkpoint.manifest["progress"]
@@ -156,7 +162,8 @@ class Run:
 
     def finish(self) -> None:
         self._evaluate()
-        self._export("model")
+        for name, save in self.exports.items():
+            self._export(name, save)
         with self._evaluating() as evaluator:
             sections = list(self.recipe.sections(evaluator))
         profiles = self.peers.exchange(self.timings.profile(self.peers.rank))
@@ -239,14 +246,14 @@ class Run:
     def _evaluate(self) -> bool:
         """Evaluate, unless this step has been. True if its model is the best so far, and was kept as such."""
         log = self.outputs.evaluations
-        if self.recipe.eval_table is None or self.peers.lead(lambda: self.done in [x["step"] for x in log.read()]):
+        if not self.evaluates or self.peers.lead(lambda: self.done in [x["step"] for x in log.read()]):
             return False
         with self._evaluating() as evaluator:
             metrics = self.recipe.evaluate(evaluator)
         self.console.evaluation(self.done, metrics)
         self.peers.lead(lambda: log.append({"step": self.done, **metrics}))
         if best := self._best_step() == self.done:
-            self._export("best")
+            self._export("best", self.recipe.save)
         return best
 
     def _best_step(self) -> int | None:
@@ -260,17 +267,17 @@ class Run:
         self.checkpoints.save(self.done, self.trainee, {"batches": self.position, "skips": self.skips})
         self.checkpoints.prune(self.settings.keep_checkpoints, self.done, spare=[self._best_step() or 0])
 
-    def _export(self, name: str) -> None:
+    def _export(self, name: str, save: Callable[[Path], None]) -> None:
         def write() -> None:
             with files.writing(self.settings.out / name) as draft, swapped(self.stored_rates):
                 draft.mkdir()
-                self.recipe.save(draft)
+                save(draft)
 
         with self.trainee.whole():
             self.peers.lead(write)
 
     def _has_model(self) -> bool:
-        return (self.settings.out / "model").is_dir()
+        return all((self.settings.out / name).is_dir() for name in self.exports)
 
 
 def _due(step: int, every: int) -> bool:

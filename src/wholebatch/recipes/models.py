@@ -11,6 +11,7 @@ from torch import nn
 from wholebatch._errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.patch import Swap
+from wholebatch.recipes.int8 import keep_inputs_whole
 from wholebatch.recipes.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,9 +48,6 @@ def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=settings.bits == 4,
             load_in_8bit=settings.bits == 8,
-            # Above a threshold, a column is kept in 16 bits if any row of the pass has an outlier in it. Rows would
-            # then depend on each other, and the result on the layout.
-            llm_int8_threshold=0.0,
             bnb_4bit_quant_type=settings.quant_type,
             bnb_4bit_use_double_quant=settings.double_quant,
             bnb_4bit_compute_dtype=compute,
@@ -61,6 +59,7 @@ def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
     """Freeze `model` and give its linear layers fp32 adapters, in place. Returns the `PeftModel` around it."""
     from peft import LoraConfig, get_peft_model
 
+    keep_inputs_whole(model)
     options = {"target_modules": "all-linear", **options}
     options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
     alpha = settings.lora_alpha or 2 * settings.lora_rank
@@ -145,6 +144,7 @@ def set_checkpointing(model: nn.Module) -> bool:
     from transformers import PreTrainedModel
 
     if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # Renamed.
+        enable()
         return True
     return sum(map(set_checkpointing, model.children())) > 0

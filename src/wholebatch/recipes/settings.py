@@ -103,6 +103,8 @@ class Settings:
     """Memory that a process may use on its device, as in 16GB. Default: most of what is free."""
     checkpointing: Literal["auto", "on", "off"] = setting("auto", free=True)
     """Gradient checkpointing. auto turns it on only when a useful pass does not fit without it."""
+    fast: bool = setting(True, free=True)
+    """--no-fast turns off every rewrite of the model's code, such as packing."""
 
     def __post_init__(self) -> None:
         if self.lr is None:
@@ -133,6 +135,9 @@ class Settings:
     def memory_bytes(self) -> int | None:
         match = re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]i?)?b?", (self.memory or "").strip().lower())
         return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
+
+    def total_steps(self, per_epoch: int) -> int:
+        return self.steps or math.ceil(round((self.epochs or 1) * per_epoch, 9))
 
     def decisive(self) -> dict[str, Any]:
         """The settings that alter the result."""
