@@ -82,6 +82,15 @@ class Sizer:
         self._measured.clear()
         self._ceilings.clear()
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Learn nothing from the passes inside, which are not those of a real step."""
+        before = dict(self._measured), dict(self._ceilings), self._keep_ceiling
+        try:
+            yield
+        finally:
+            self._measured, self._ceilings, self._keep_ceiling = before
+
     def fitting(self, stream: str) -> float:
         """The most tokens that a pass has room for."""
         fit = self._room / (_PEAK * max(self._token_bytes(stream), self._estimate / 32))

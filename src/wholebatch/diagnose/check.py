@@ -52,7 +52,7 @@ def check(
     cutter: Cutter,
 ) -> Report:
     peers, gradients = engine.peers, []
-    with traceless(engine.module, engine.devices):
+    with traceless(engine.module, engine.devices), cutter.sizer.unchanged():
         with peers.together():
             subset, rows = _fitting(batch, plain, cutter)
             sizes = peers.exchange(rows)
@@ -117,7 +117,9 @@ def _fitting(batch: Any, objective: Mean | Coupled, cutter: Cutter) -> tuple[Any
     )
     # Streams stay linked only if they are cut in proportion: with 3 documents to a query, 3 go with each.
     rows = min((part.size for part in parts.values()), default=0)
-    if load > 1 and all(part.size % rows == 0 for part in parts.values()):
+    ratios = {name: part.size / rows for name, part in parts.items()}
+    alike = all(theirs == ratios for theirs in cutter.peers.exchange(ratios) if theirs)
+    if load > 1 and alike and all(ratio.is_integer() for ratio in ratios.values()):
         kept = min(rows, max(2, int(rows / load)))
         streams |= {name: _first(streams[name], part, part.size // rows * kept) for name, part in parts.items()}
         rows = kept
