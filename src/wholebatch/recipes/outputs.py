@@ -14,7 +14,7 @@ from wholebatch.recipes import files
 from wholebatch.recipes.settings import flag
 
 FORMAT = 1
-_RESULTS = ("model", "best", "metrics.jsonl", "eval.jsonl", "checkpoints", "report.html")
+_RESULTS = ("model", "merged", "best", "metrics.jsonl", "eval.jsonl", "checkpoints", "report.html")
 _LOCK_PATIENCE = 3  # Seconds, for the processes of a run that was just killed to go.
 
 
@@ -58,6 +58,7 @@ class Outputs:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder. The system frees it however the process ends."""
+        new = not self.folder.exists()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / ".lock").open("a")
@@ -69,7 +70,11 @@ class Outputs:
                 if time.monotonic() > deadline:
                     raise InputError(f"Another run is using --out {self.folder}. Stop it, or choose another folder.")
                 time.sleep(0.1)
-            yield
+            try:
+                yield
+            finally:
+                if new and [path.name for path in self.folder.iterdir()] == [".lock"]:  # The run never began.
+                    files.remove(self.folder)
 
     def earlier(self, identity: Mapping[str, Any]) -> dict[str, Any] | None:
         """The record of the run that the folder holds, after making sure that it is this one."""
@@ -83,6 +88,9 @@ class Outputs:
             raise self.refusal(f"it has {results[0]} but no readable run.json") from None
         if version > FORMAT:
             raise self.refusal(f"its format {version} needs a newer wholebatch")
+        if results == [self.evaluations.path.name]:  # It failed in its first step, perhaps because of a setting.
+            self.evaluations.path.unlink()
+            return None
         ours = json.loads(json.dumps(identity))
         if ours["command"] != theirs["command"]:
             raise self.refusal(f"it was made by `wholebatch {theirs['command']}`")
@@ -104,7 +112,7 @@ class Outputs:
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    if name in ("data", "eval_data"):
+    if name.endswith("data"):
         return f"the content of {flag(name)} has changed"
     return f"{flag(name)} was {before} and is now {now}"
 

@@ -1,0 +1,174 @@
+"""`wholebatch embed`, against sentence-transformers and a plain loop."""
+
+import csv
+import json
+import math
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForCausalLM
+
+from wholebatch.recipes.embed.data import read_pairs, turn
+from wholebatch.recipes.embed.ranking import ranking_metrics
+from wholebatch.recipes.tables import read_table
+
+EXACT = ["--dropout", 0, "--no-shuffle", "--optimizer", "sgd", "--lr", 0.05, "--max-grad-norm", 0]
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return tiny.model(tmp_path_factory.mktemp("bert"))
+
+
+def make_rows(count=13):
+    generator = random.Random(0)
+    rows = [
+        {
+            "query": tiny.text(generator),
+            "pos": tiny.text(generator),
+            "neg": [tiny.text(generator) for _ in range(row % 3)],
+        }
+        for row in range(count)
+    ]
+    rows[1]["query"], rows[5]["pos"], rows[4]["neg"] = rows[0]["query"], rows[0]["pos"], [rows[2]["pos"]]
+    return rows
+
+
+def plain_loss(model, rows):
+    candidates = list(dict.fromkeys(text for row in rows for text in [row["pos"], *row["neg"]]))
+
+    def embed(texts, task):
+        features = [model.preprocess([text], prompt=model.prompts[task] or None) for text in texts]
+        return F.normalize(torch.cat([model(one)["sentence_embedding"] for one in features]), dim=1)
+
+    scores = 20 * embed([row["query"] for row in rows], "query") @ embed(candidates, "document").T
+    hidden = [
+        [
+            text != row["pos"] and any((x["query"], x["pos"]) == (row["query"], text) for x in rows)
+            for text in candidates
+        ]
+        for row in rows
+    ]
+    targets = torch.tensor([candidates.index(row["pos"]) for row in rows])
+    return F.cross_entropy(scores.masked_fill(torch.tensor(hidden), -math.inf), targets)
+
+
+@pytest.mark.parametrize(
+    ("world", "layout"),
+    [(1, []), (1, ["--micro-tokens", 9, "--checkpointing", "on"]), (2, ["--memory", "1MB"]), (3, [])],
+)
+def test_every_layout_logs_the_losses_and_norms_of_a_plain_loop(bert, tmp_path, world, layout):
+    rows = make_rows()
+    flags = ["--model", bert, "--data", tiny.write(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "out"]
+    assert tiny.command("embed", *flags, "--batch-size", 6, "--steps", 4, *EXACT, *layout, world=world) == 0
+    model, logged = SentenceTransformer(bert).eval(), tiny.lines(tmp_path / "out/metrics.jsonl")
+    optimizer = torch.optim.SGD(model.parameters())
+    for line, batch, rate in zip(
+        logged, [rows[:6], rows[6:12], rows[12:], rows[:6]], [1, 0.75, 0.5, 0.25], strict=True
+    ):
+        optimizer.zero_grad()
+        (loss := plain_loss(model, batch)).backward()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-4, abs=1e-6)
+        tokens = sum(len(text.split()) + 2 for row in batch for text in [row["query"], row["pos"], *row["neg"]])
+        assert (line["rows"], line["tokens"], line["lr"]) == (len(batch), tokens, pytest.approx(0.05 * rate))
+        optimizer.param_groups[0]["lr"] = line["lr"]
+        optimizer.step()
+    assert [line["step"] for line in logged] == [1, 2, 3, 4]
+    saved = SentenceTransformer(str(tmp_path / "out/model"))
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+    assert saved[0].config.hidden_dropout_prob == 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("bert", ["--pooling", "cls", "--query-prompt", "w1 w2 ", "--document-prompt", "w3 "]),
+        ("bert", ["--lora-rank", 2]),
+        ("llama", ["--lora-rank", 2, "--bits", 4]),
+        ("llama", []),
+        ("gpt2", ["--pooling", "last", "--lora-rank", 2]),
+    ],
+)
+def test_the_saved_model_embeds_as_it_did_in_training(bert, tmp_path, kind, flags, capsys):
+    words = tiny.tokenizer("$A </s>", pad_token=None, padding_side="left", truncation_side="left")
+    base = bert if kind == "bert" else tiny.model(tmp_path / "base", kind, AutoModelForCausalLM, words)
+    data, out = tiny.write(tmp_path / "rows.jsonl", rows := make_rows()), tmp_path / "out"
+    flags = ["--model", base, "--data", data, "--eval-data", data, "--out", out, "--max-length", 8, *flags]
+    assert tiny.command("embed", *flags, "--batch-size", 13, "--steps", 6, "--lr", 1e-2, "--dropout", 0) == 0
+    before, after = tiny.lines(out / "eval.jsonl")
+    assert (before["step"], after["step"]) == (0, 6) and {"mrr", "ndcg@10", "recall@10"} < after.keys()
+    assert before["loss"] == pytest.approx(tiny.lines(out / "metrics.jsonl")[0]["loss"], rel=1e-4)
+    assert after["loss"] < 0.9 * before["loss"]
+    saved = SentenceTransformer(str(out / "model")).eval()
+    assert plain_loss(saved, rows).item() == pytest.approx(after["loss"], rel=1e-3)
+    texts = [row["pos"] for row in rows]
+    torch.testing.assert_close(saved.encode(texts), saved.encode(texts, batch_size=1), atol=1e-5, rtol=0)
+    assert saved.preprocess([" ".join(tiny.WORDS)])["input_ids"][0, -2:].tolist() == [9 + (kind != "bert"), 3]
+    assert "longer than 8 tokens" in capsys.readouterr().err
+
+
+def test_a_learned_scale_symmetry_and_matryoshka_agree_between_training_and_evaluation(bert, tmp_path):
+    data, out = tiny.write(tmp_path / "rows.jsonl", make_rows()), tmp_path / "out"
+    flags = ["--learn-scale", "--symmetric", "--dims", 16, 4, "--negatives", 1, "--steps", 2, *EXACT]
+    assert tiny.command("embed", "--model", bert, "--data", data, "--eval-data", data, "--out", out, *flags) == 0
+    (before, after), first = tiny.lines(out / "eval.jsonl"), tiny.lines(out / "metrics.jsonl")[0]
+    assert before["loss"] == pytest.approx(first["terms"]["dim_16"] + first["terms"]["dim_4"], rel=1e-5)
+    assert before["scale"] == pytest.approx(20) != after["scale"]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"anchor": "q", "positive": "a b", "negative_1": "n", "negative_2": "m"}, None),
+        ({"query": "q", "pos": ["a b"], "neg": ["n", "m", "a b"]}, None),
+        (
+            {
+                "query": "q",
+                "positive_passages": [{"docid": "1", "title": "a", "text": "b"}],
+                "negative_passages": [{"title": "", "text": "n"}, {"text": "m"}],
+            },
+            None,
+        ),
+        ({"title": "q", "body": "a b", "Negatives": ["n", "m"]}, "query=title,positive=body"),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_every_layout_of_data_gives_the_same_row(tmp_path, row, columns, suffix):
+    tiny.write(path := tmp_path / f"rows.{suffix}", [row])
+    if suffix == "csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([row, [x if isinstance(x, str) else json.dumps(x) for x in row.values()]])
+    found = read_pairs(read_table(str(path)), columns, skip_bad_rows=False)
+    assert list(found) == [{"query": "q", "positives": ["a b"], "negatives": ["n", "m"], "row": 0}]
+
+
+def test_an_answer_that_looks_like_a_list_stays_text(tmp_path):
+    table = read_table(tiny.write(tmp_path / "rows.jsonl", [{"question": "q", "answer": "[1, 2]"}]))
+    assert read_pairs(table, None, skip_bad_rows=False)[0]["positives"] == ["[1, 2]"]
+
+
+def test_epochs_take_turns_through_the_texts():
+    assert ["".join(turn(list("abc"), 2, epoch)) for epoch in range(3)] == ["ab", "ca", "bc"]
+
+
+def test_ranking_metrics_on_worked_values():
+    queries = torch.tensor([[3.0, 2, 1], [1, 1, 1]])
+    found = ranking_metrics(queries, torch.eye(3), torch.tensor([[0, 0], [0, 2], [1, 0]]))
+    ndcg = ((1 + 1 / 2) / (1 + 1 / math.log2(3)) + 1 / 2) / 2
+    assert found == pytest.approx({"mrr": (1 + 1 / 3) / 2, "ndcg@10": ndcg, "recall@1": 0.25, "recall@10": 1})
+
+
+def test_the_demo_runs_and_holds_out_whole_files(bert, tmp_path, capsys):
+    demo = runpy.run_path(str(Path(__file__).parents[2] / "examples/code_search.py"))
+    with pytest.raises(SystemExit) as stop:
+        demo["main"](str(tmp_path), "--model", bert, "--max-length", "16", "--steps", "1")
+    assert stop.value.code == 0 and "report.html" in capsys.readouterr().out
+    train, held_out = ({row["positive"] for row in tiny.lines(tmp_path / f"{x}.jsonl")} for x in ("train", "test"))
+    assert len(train) > 2000 and len(held_out) > 300 and len(train & held_out) < 0.05 * len(held_out)
