@@ -72,6 +72,8 @@ class Recipe(ABC):
         self.settings, self.peers = settings, peers
         self.table: Table = read_table(settings.data)
         self.eval_table = read_table(settings.eval_data, split="eval") if settings.eval_data else None
+        self.tables = {"data": self.table, "eval_data": self.eval_table}
+        """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
 
     def preview(self) -> bool:
         """Do a dry run, if the flags ask for one, and say whether they did."""
@@ -95,6 +97,13 @@ class Recipe(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
+
+    def exports(self) -> dict[str, Callable[[Path], None]]:
+        """The folders that a finished run has, each with its `save`."""
+        return {"model": self.save}
+
+    def baseline(self, evaluator: Evaluator) -> None:  # noqa: B027
+        """Look at the model as it was before training, for `sections`. A resumed run does so again."""
 
     def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
         """The report's extra sections after training: templates in `recipes/templates`, each with its `section`."""

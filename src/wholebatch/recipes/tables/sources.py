@@ -4,7 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import datasets
@@ -21,8 +21,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SAVED = ("dataset_info.json", "state.json")
 _NOT_DATA = {*_SAVED, "dataset_infos.json"}
 
+Opener = Callable[[Path], Part]
 
-def read_table(source: str, *, split: str = "train") -> Table:
+
+def read_table(source: str, *, split: str = "train", opener: Opener = open_file) -> Table:
     """The rows of a file, a glob, a folder, several of those joined by commas, or a hub data set.
 
     Where there are splits, `split` picks "train" or "eval" (validation, else dev, else test). `NAME:CONFIG` and
@@ -34,7 +36,7 @@ def read_table(source: str, *, split: str = "train") -> Table:
     names = [source] if os.path.exists(os.path.expanduser(source)) else [name.strip() for name in source.split(",")]
     if not any(names):
         raise InputError("The name of the data is empty. Give a file, a folder or a hub data set.")
-    parts = [part for name in names if name for part in _open(name, split, alone=len(names) == 1)]
+    parts = [part for name in names if name for part in _open(name, split, opener, alone=len(names) == 1)]
     if not any(map(len, parts)):
         raise InputError(f"{source} has no rows.")
     for part in parts:
@@ -43,19 +45,19 @@ def read_table(source: str, *, split: str = "train") -> Table:
     return Table(source, parts)
 
 
-def _open(source: str, split: str, alone: bool) -> list[Part]:
+def _open(source: str, split: str, opener: Opener, alone: bool) -> list[Part]:
     pattern = os.path.expanduser(source)
     if os.path.exists(pattern):
-        return _local(Path(pattern), split)
+        return _local(Path(pattern), split, opener)
     if re.search(r"[*?\[]", source) and "://" not in source:
         matches = _in_order(list(map(Path, glob.glob(pattern, recursive=True))))
         files = [path for path in matches if path.is_file()]
         if not matches:
             raise InputError(f"No file matches {source}.")
-        return [part for path in files or matches for part in _local(path, split)]
+        return [part for path in files or matches for part in _local(path, split, opener)]
     name, config, exact = [*pattern.split(":", 2), "", ""][:3]
     if os.path.isdir(name):
-        return [_from_hub(name, config, exact, split)] if config else _folder(Path(name), split, exact)
+        return [_from_hub(name, config, exact, split)] if config else _folder(Path(name), split, opener, exact)
     if alone and _could_be_on_hub(name) and "://" not in source:
         return [_from_hub(name, config, exact, split)]
     if "://" in source:
@@ -72,15 +74,15 @@ def _could_be_on_hub(name: str) -> bool:
     )
 
 
-def _local(path: Path, split: str) -> list[Part]:
+def _local(path: Path, split: str, opener: Opener) -> list[Part]:
     if path.is_dir():
-        return _folder(path, split)
+        return _folder(path, split, opener)
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file.")
-    return [open_file(path)]
+    return [opener(path)]
 
 
-def _folder(folder: Path, split: str, exact: str = "") -> list[Part]:
+def _folder(folder: Path, split: str, opener: Opener, exact: str = "") -> list[Part]:
     if (folder / "dataset_dict.json").is_file() or all((folder / name).is_file() for name in _SAVED):
         return [_from_disk(folder, split, exact)]
     by_split: dict[str, list[Path]] = {}
@@ -100,7 +102,7 @@ def _folder(folder: Path, split: str, exact: str = "") -> list[Part]:
             raise InputError(f"{twin} and {path} may be the same data twice. Name the files to read, not the folder.")
     if len(folders := {path.parent for path in files}) > 1:
         notice(f"{folder}: reading {len(files)} files from {len(folders)} of its folders as one data set.")
-    return [open_file(path) for path in files]
+    return [opener(path) for path in files]
 
 
 def _data_files(folder: Path) -> list[Path]:
