@@ -77,7 +77,8 @@ class Trainee:
         for name, parameter in self._trained().items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor):
-                    tensors[f"optimizer/{key}/{name}"] = value
+                    # All 8-bit states share two small code books, and safetensors refuses shared memory.
+                    tensors[f"optimizer/{key}/{name}"] = value.clone() if key.startswith("qmap") else value
                 else:
                     values["optimizer"].setdefault(name, {})[key] = value
         return tensors, values
@@ -89,7 +90,9 @@ class Trainee:
             if label.startswith("optimizer/"):
                 _, key, name = label.split("/", 2)
                 parameter = trained[name]
-                if key != "step" and shape == tuple(parameter.shape):
+                if key in ("state1", "state2") and hasattr(self.optimizer, "get_state_buffer"):
+                    tensors[label] = self.optimizer.get_state_buffer(parameter, dtype)  # Paged, where that is wanted.
+                elif key != "step" and shape == tuple(parameter.shape):
                     tensors[label] = torch.empty_like(parameter.detach(), dtype=dtype)
                 else:
                     device = self.device if key != "step" or on_device else "cpu"

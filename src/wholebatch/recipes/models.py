@@ -1,5 +1,6 @@
 """Loading Hugging Face models for training: precision, quantisation, LoRA, dropout and checkpointing."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -62,6 +63,10 @@ def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
     keep_inputs_whole(model)
     options = {"target_modules": "all-linear", **options}
     options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    # A state-space layer's kernel reads these weights without calling their modules, and would miss an adapter.
+    mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
+    if mixers:
+        options["exclude_modules"] = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
     alpha = settings.lora_alpha or 2 * settings.lora_rank
     config = LoraConfig(r=settings.lora_rank, lora_alpha=alpha, lora_dropout=settings.lora_dropout, **options)
     if settings.dropout is not None:
@@ -82,8 +87,9 @@ def merged(model: Any) -> Iterator[None]:
             for name, child in parent.named_children()
             if not hasattr(parent, "base_layer") and (hasattr(child, "base_layer") or _quantised(child))
         ]
+        dtype = model.dtype  # Loading casts every weight to it.
         for parent, name, layer in layers:
-            setattr(parent, name, _plain(layer))
+            setattr(parent, name, (_plain_stack if hasattr(layer, "parameter_name") else _plain)(layer, dtype))
             undo.callback(setattr, parent, name, layer)
         marks = ("peft_config", "hf_quantizer", "is_quantized", "quantization_config", "_weight_conversions")
         quantised = getattr(model, "is_quantized", False)
@@ -97,7 +103,7 @@ def _quantised(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("bitsandbytes")
 
 
-def _plain(layer: Any) -> nn.Module:
+def _plain(layer: Any, dtype: torch.dtype) -> nn.Module:
     base = getattr(layer, "base_layer", layer)
     weight = base.weight
     if _quantised(base):
@@ -110,8 +116,19 @@ def _plain(layer: Any) -> nn.Module:
     if getattr(getattr(base, "source_cls", None), "__name__", "") == "Conv1D":
         weight = weight.T  # Quantising turned GPT-2's kind of layer into a linear one.
     plain = nn.Module()
-    plain.weight = nn.Parameter(weight.cpu().contiguous(), requires_grad=False)
+    plain.weight = nn.Parameter(weight.to("cpu", dtype).contiguous(), requires_grad=False)
     plain.register_parameter("bias", base.bias)
+    return plain
+
+
+def _plain_stack(layer: Any, dtype: torch.dtype) -> nn.Module:
+    """Experts and routers have bare parameters, and PEFT wraps their module once for each."""
+    plain = copy.copy(layer.get_base_layer())
+    plain._parameters = dict(plain._parameters)
+    while hasattr(layer, "parameter_name"):
+        weight = layer.get_param().float() + sum(layer.get_delta_weight(name).float() for name in layer.active_adapters)
+        setattr(plain, layer.parameter_name, nn.Parameter(weight.to("cpu", dtype), requires_grad=False))
+        layer = layer.base_layer
     return plain
 
 

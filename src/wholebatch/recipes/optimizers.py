@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from wholebatch._errors import notice
 from wholebatch.recipes.models import require
 from wholebatch.recipes.settings import Settings
 
@@ -28,7 +29,11 @@ def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimize
     require("bitsandbytes", f"--optimizer {settings.optimizer}")
     import bitsandbytes
 
-    return getattr(bitsandbytes.optim, _BITSANDBYTES[settings.optimizer])(groups, lr=settings.lr)
+    name = _BITSANDBYTES[settings.optimizer]
+    if name.startswith("Paged") and trained[0].device.type == "cpu":
+        notice(f"Paging needs a GPU, so --optimizer {settings.optimizer} runs unpaged, to the same result.")
+        name = name.removeprefix("Paged")
+    return getattr(bitsandbytes.optim, name)(groups, lr=settings.lr)
 
 
 def learning_rate(settings: Settings, step: int, total: int) -> float:
