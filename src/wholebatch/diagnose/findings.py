@@ -67,7 +67,9 @@ def _straggler(ranks: Ranks) -> Finding | None:
     usual = median(other.own for other in others)
     excess = _steady(slow).own - usual
     blocked = median(other.total - other.own for other in others)
-    if excess < max(1.5 * noise(slow), 0.75 * usual) or blocked < excess / 2 or _share(excess, slow) < 0.25:
+    if excess - slow.contention < max(1.5 * noise(slow), 0.75 * usual):
+        return None
+    if blocked < excess / 2 or _share(excess, slow) < 0.25:
         return None
     extra = {
         name: getattr(_steady(slow), name) - median(getattr(other, name) for other in others)
@@ -122,7 +124,8 @@ def _communication(ranks: Ranks) -> Finding | None:
     repeats = 1 if rank.sharded else max(rank.reductions, 1)
     cost = step.communication / repeats  # the repeats have a finding of their own
     rest = step.total - step.communication
-    if cost < max(2 * noise(rank, collectives=rank.collectives / repeats), 2 / 3 * rest) or not rank.bytes:
+    floor = max(2 * noise(rank, collectives=rank.collectives / repeats), 2 / 3 * rest)
+    if cost - rank.contention / repeats < floor or not rank.bytes:
         return None
     ring = 2 * (1 - 1 / max(len(ranks), 2))
     bandwidth = rank.bandwidth or ring * rank.bytes / step.communication
@@ -221,7 +224,9 @@ def _slow_backward(ranks: Ranks) -> Finding | None:
     step = _steady(rank)
     forward = step.forward + step.recomputation
     excess = step.backward - 2 * forward  # a healthy backward pass does twice the forward's arithmetic
-    if not 0 < 6 * forward < step.backward or excess < 2 * noise(rank) or _share(excess, rank) < 0.3:
+    if not 0 < 6 * forward < step.backward - rank.contention:
+        return None
+    if excess - rank.contention < 2 * noise(rank) or _share(excess, rank) < 0.3:
         return None
     if rank.trial is not None and rank.trial.speedup >= 2:
         return None  # writing whole gradients for a row or two is the cost of tiny passes

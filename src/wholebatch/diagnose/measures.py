@@ -79,6 +79,8 @@ class RankProfile:
     """How often per step the whole gradient was all-reduced."""
     steady: Phases | None = None
     """`seconds` without outliers and without time lost to other programs. Findings are judged on this."""
+    contention: float = 0.0
+    """Seconds for which a helper thread was kept off the cores. They may have gone into any phase, even in `steady`."""
     bandwidth: float | None = None
     """Bytes per second that this rank sent while a transfer was under way."""
     cores: float | None = None

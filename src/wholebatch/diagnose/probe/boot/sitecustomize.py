@@ -1,0 +1,21 @@
+"""Python runs this at start-up when its folder is on PYTHONPATH: attach the probe, then run the file that this hid."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
+    if spec is not None and spec.loader is not None:
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+if "WHOLEBATCH_PROBE" in os.environ and sys.version_info[:2] >= (3, 10):
+    _run(importlib.util.spec_from_file_location("_wholebatch_probe", os.path.join(_HERE, os.pardir, "__init__.py")))
+    importlib.import_module("_wholebatch_probe.process").attach()
+_run(importlib.machinery.PathFinder.find_spec("sitecustomize"))

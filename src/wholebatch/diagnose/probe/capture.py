@@ -1,0 +1,169 @@
+"""The observer behind `compare`: it saves what the first optimizer step is about to use, then parks the process."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import get_worker_info
+
+from . import inputs, weights
+from .hooks import Observer, observe
+from .patching import around
+from .process import Run
+
+_WIDTH = 65521  # prime, so that it lines up with no matrix
+
+
+class Capture(Observer):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.models: dict[int, nn.Module] = {}
+        self.running: nn.Module | None = None
+        self.backwards = 0
+        self.has_gradients = self.autocast = self.random = False
+        self.dropout = 0.0
+        self.optimizer: Any = None
+        self.passes: list[dict[str, Any]] = []
+        self._activations: list[Tensor] = []
+        self._generators: list[Tensor] = []
+
+    def before_module(self, module: nn.Module) -> None:
+        if self.running is not None or self.backwards or not torch.is_grad_enabled():
+            return
+        if get_worker_info() is None and weights.is_model(module):
+            self.running = self.models[id(module)] = module
+            self._generators = _generator_states()
+
+    def after_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any] | None, output: Any) -> None:
+        if self.running is None:
+            return
+        if len(self._activations) < 4 and isinstance(output, Tensor) and output.requires_grad and output.dim() > 1:
+            self._activations.append(output)
+        if module is not self.running:
+            return
+        activations, self._activations, self.running = self._activations, [], None
+        self.random |= not all(map(torch.equal, self._generators, _generator_states()))
+        if kwargs is None or (found := inputs.read(module, args, kwargs)) is None:
+            return
+        self.autocast |= torch.is_autocast_enabled(found.main.device.type)
+        record = {"model": list(self.models).index(id(module)), "rows": _rows(found), "fed": found.main.requires_grad}
+        self.passes.append(record)
+
+        def note(gradient: Tensor) -> None:
+            # Where rows do not interact, the gradient of a row's activations is proportional to its weight in the loss.
+            per_row = gradient.detach().reshape(len(gradient), -1, gradient.shape[-1])
+            record["pulls"] = torch.stack([weights.sketch(row.sum(0), 31) for row in per_row])
+
+        if (activation := next((t for t in activations if len(t) == len(record["rows"])), None)) is not None:
+            activation.register_hook(note)
+
+    def before_backward(self, roots: Any) -> None:
+        if not self.has_gradients:
+            self.run.touch("trains")
+        self.backwards += 1
+        self.has_gradients = True
+
+    def after_backward(self, error: BaseException | None) -> None:
+        self.backwards -= 1
+
+    def before_optimizer(self, optimizer: Any, closure: bool) -> None:
+        self.optimizer = optimizer
+        if not closure:
+            self.after_closure()
+
+    def after_closure(self) -> None:
+        if not self.has_gradients:
+            return
+        found = weights.parameters(self.models.values(), self.optimizer)
+        engine = hasattr(self.optimizer, "zero_optimization_stage")
+        # A fused optimizer removes the loss scale itself.
+        scale = float(getattr(self.optimizer, "grad_scale", None) or 1)
+        saved = {}
+        for name, parameter in found.items():
+            value, gradient = _from_deepspeed(self.optimizer, parameter) if engine else (parameter, parameter.grad)
+            value = _whole(value)
+            saved[name] = {
+                "shape": list(value.shape),
+                "weight": weights.sketch(value, 31),
+                "gradient": None if gradient is None else weights.sketch(_whole(gradient), _WIDTH) / scale,
+            }
+        half = any(p.dtype in (torch.float16, torch.bfloat16) for p in found.values())
+        facts = {
+            "precision": "half"
+            if half or self.autocast
+            else "gpu"
+            if any(p.is_cuda for p in found.values())
+            else "full",
+            "dropout": self.dropout,
+            "random": self.random,
+        }
+        torch.save({"parameters": saved, "passes": self.passes, **facts, **self.run.place()}, self.run.path("pt"))
+        self.run.park()
+
+
+def install(run: Run) -> None:
+    current = observe(lambda: Capture(run))
+
+    def dropout(position: int, name: str, default: float) -> Callable[..., Any]:
+        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            rate = args[position] if len(args) > position else kwargs.get(name, default)
+            training = name == "dropout_p" or (args[2] if len(args) > 2 else kwargs.get("training", True))
+            if rate and training and run.settings["no_dropout"]:
+                if len(args) > position:
+                    return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+                return original(*args, **{**kwargs, name: 0.0})
+            if rate and training and not torch.compiler.is_compiling():
+                current().dropout = max(current().dropout, float(rate))
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
+        around(nn.functional, name, dropout(1, "p", 0.5))
+    around(nn.functional, "scaled_dot_product_attention", dropout(4, "dropout_p", 0.0))
+
+    # No update follows, so the gradient can be kept from being clipped at all.
+    def unlimited(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            kwargs = {key: value for key, value in kwargs.items() if key not in ("max_norm", "clip_value")}
+        return original(parameters, math.inf, *args[1:], **kwargs)
+
+    for owner in (nn.utils, nn.utils.clip_grad):
+        for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+            around(owner, name, unlimited)
+
+
+def _rows(found: inputs.Inputs) -> list[Any]:
+    """Each row in a form that does not depend on its micro-batch: a text's token ids, or else a digest."""
+    main = found.main.detach().cpu().reshape(1, -1) if found.height != len(found.main) else found.main.detach().cpu()
+    real = found.real()
+    rows = list(main) if real is None else [row[keep] for row, keep in zip(main, real.cpu(), strict=True)]
+    if len(starts := found.starts()) > 1 and real is None:
+        rows = [main[0, start:end] for start, end in itertools.pairwise([*starts, main.shape[1]])]
+    if found.is_text:
+        return [tuple(row.tolist()) for row in rows]
+    return [hashlib.sha256(repr(weights.sketch(row, 31).float().tolist()).encode()).hexdigest() for row in rows]
+
+
+def _generator_states() -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """FSDP2's shards gathered. Every rank is at the same place, so the collective is safe."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _from_deepspeed(engine: Any, parameter: Tensor) -> tuple[Tensor, Tensor | None]:
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+
+    if not parameter.requires_grad:
+        return parameter, None
+    value = safe_get_full_fp32_param(parameter) if hasattr(parameter, "ds_id") else parameter
+    gradient = safe_get_full_grad(parameter)
+    scale = getattr(engine.optimizer, "cur_scale", 1)
+    return value, None if gradient is None else gradient / scale

@@ -1,0 +1,98 @@
+"""Reading rows and padding off the arguments of an unknown model."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MAIN = ("input_ids", "inputs_embeds", "pixel_values", "input_features", "input_values")
+
+
+def tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in a nesting of mappings, lists and tuples, each with its innermost key."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors(item, str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors(item, name)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One call's main input, rows first, and what says which of it is padding."""
+
+    main: Tensor
+    mask: Tensor | None
+    mask_name: str
+    positions: Tensor | None
+
+    @property
+    def is_text(self) -> bool:
+        return self.main.dim() == 2 and self.main.dtype in (torch.int64, torch.int32)
+
+    @property
+    def height(self) -> int:
+        """Rows as tensors hold them. A lone vector of features is one row."""
+        return 1 if self.main.dim() == 1 and self.main.is_floating_point() else len(self.main)
+
+    def snapshot(self) -> "Inputs":
+        """Enough for `counts`, safe from the script's later writes, and taken without waiting for the device."""
+        main = self.main.clone() if self.is_text else torch.empty(self.main.shape, dtype=self.main.dtype, device="meta")
+        return Inputs(main, None if self.mask is None else self.mask.clone(), self.mask_name, self.positions)
+
+    def real(self) -> Tensor | None:
+        """True where the mask marks a real token."""
+        if self.mask is None:
+            return None
+        if self.mask_name == "attention_mask" and not (self.mask < 0).any():
+            return self.mask != 0
+        # Other masks come in either polarity, and may not be about padding. Accept only right padding.
+        real = self.mask == self.mask[0, 0]
+        return real if real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all() else None
+
+    def starts(self) -> list[int]:
+        """Where each text begins in a packed row, whose positions fall back at every new text."""
+        if self.positions is None:
+            return [0]
+        return [0, *((self.positions[0].diff() < 0).nonzero().flatten() + 1).tolist()]
+
+    def counts(self) -> dict[str, int]:
+        rows = self.height + len(self.starts()) - 1
+        if (real := self.real()) is not None:
+            return {"rows": rows, "tokens": int(real.sum()), "padded": real.numel(), "masked": True}
+        if not self.is_text:
+            return {"rows": rows, "tokens": 0, "padded": 0, "masked": False}
+        # Without a mask, padding is one id repeated to the end of a row that also holds something else.
+        run = (self.main == self.main[:, -1:]).flip(1).cumprod(1).sum(1)
+        padding = int(run[(run > 1) & (run < self.main.shape[1])].sum())
+        return {"rows": rows, "tokens": self.main.numel() - padding, "padded": self.main.numel(), "masked": False}
+
+
+def read(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
+    """The inputs of a call that starts a pass. None for one that continues from another module's output."""
+    names = _parameter_names(type(module))
+    given = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | kwargs
+    found = [(name, t) for name, t in tensors(given) if not t.is_nested and t.dim() and t.numel()]
+    if not found or any(t.grad_fn is not None for _, t in found):
+        return None
+    main = next((t for wanted in _MAIN for name, t in found if name == wanted), found[0][1])
+    alike = [(name, t) for name, t in found if t.dim() == 2 and t.shape == main.shape[:2]]
+    masks = [(name, t) for name, t in alike if "mask" in name and not any(w in name for w in ("loss", "label"))]
+    mask_name, mask = min(masks, key=lambda item: item[0] != "attention_mask", default=("", None))
+    positions = next((t for name, t in alike if name == "position_ids" and len(t) == 1), None)
+    return Inputs(main, mask, mask_name, positions)
+
+
+@functools.cache
+def _parameter_names(kind: type[nn.Module]) -> list[str]:
+    try:
+        return list(inspect.signature(kind.forward).parameters)[1:]
+    except (TypeError, ValueError, AttributeError):  # TorchScript
+        return []

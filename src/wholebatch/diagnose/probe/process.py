@@ -1,0 +1,79 @@
+"""The probe's life in one process: how it starts, where it writes, and how it ends."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any, NoReturn
+
+from .patching import after_import
+
+VARIABLE = "WHOLEBATCH_PROBE"
+"""Holds the settings as JSON: `mode`, `folder`, `parent` and the mode's own."""
+
+WARM_UP = 3
+"""Steps that are not timed. The first builds state, and DDP rebuilds its buckets in the second, which is profiled."""
+
+
+def attach() -> None:
+    after_import("torch", _install)
+
+
+def _install(torch: Any) -> None:
+    import json
+
+    settings = json.loads(os.environ[VARIABLE])
+    if not os.path.isdir(settings["folder"]):
+        return  # a daemon that inherited the environment has outlived the run
+    run = Run(settings)
+    run.touch("attached")
+    try:
+        if settings["mode"] == "doctor":
+            from .watch import install
+        else:
+            from .capture import install
+        install(run)
+    except Exception:
+        run.record_failure()
+
+
+class Run:
+    """This process's side of one watched command. It reports through files named after its process id."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+
+    def path(self, suffix: str) -> str:
+        return os.path.join(self.settings["folder"], f"{os.getpid()}.{suffix}")
+
+    def touch(self, suffix: str, text: str = "") -> None:
+        with contextlib.suppress(FileNotFoundError), open(self.path(suffix), "a", encoding="utf-8") as file:
+            file.write(text)
+
+    def record_failure(self) -> None:
+        """Report the exception being handled as the probe's own, so that the script never sees it."""
+        import traceback
+
+        self.touch("error", traceback.format_exc())
+
+    def place(self) -> dict[str, int]:
+        """This process's rank, and how many processes the job has."""
+        import torch.distributed as dist
+
+        if dist.is_available() and dist.is_initialized():
+            return {"rank": dist.get_rank(), "world": dist.get_world_size()}
+        return {"rank": int(os.environ.get("RANK") or 0), "world": int(os.environ.get("WORLD_SIZE") or 1)}
+
+    def park(self) -> NoReturn:
+        """Wait to be stopped. Going on could overwrite checkpoints, and exiting would fail the other ranks."""
+        import signal
+
+        with contextlib.suppress(ValueError, OSError):
+            sys.stdout.flush()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # trainers answer SIGTERM by saving a checkpoint
+        self.touch("done", os.environ.get("LOCAL_WORLD_SIZE") or str(self.place()["world"]))
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            while os.path.isdir(self.settings["folder"]):
+                os.kill(self.settings["parent"], 0)
+                time.sleep(0.5)
+        os._exit(1)

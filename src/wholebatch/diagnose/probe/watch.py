@@ -1,0 +1,258 @@
+"""The doctor's observer: it records the first steps of training, then parks the process."""
+
+import atexit
+import contextlib
+import re
+import resource
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import dataloader, get_worker_info
+
+from . import collectives, inputs, trial, weights
+from .hooks import Observer, observe
+from .operators import Profile
+from .patching import around
+from .process import WARM_UP, Run
+from .sampler import Sampler
+from .timeline import Timeline
+
+
+class Watch(Observer):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.timeline = Timeline(run)
+        self.collectives = collectives.Collectives(self.timeline)
+        self.profile, self.sampler = Profile(), Sampler(self.timeline)
+        self.steps, self.last_step = 0, WARM_UP + run.settings["steps"]
+        self.models: dict[int, nn.Module] = {}
+        self.ddp: nn.Module | None = None
+        self.parameters: dict[str, Tensor] | None = None
+        self.sharded = False
+        self.opened: list[tuple[object, int]] = []
+        """The modules, backward calls and optimizers that are running, each with the depth of its span."""
+        self.trains = self.has_gradients = self.updated = self.reentrant = False
+        self.graphless: Counter[tuple[int, bool]] = Counter()
+        self.calls: dict[int, list[trial.Call]] = defaultdict(list)
+        self.previous_calls = self.calls
+
+    def before_module(self, module: nn.Module) -> None:
+        timeline = self.timeline
+        if timeline.phase not in (None, "closure", "backward") or not timeline.listening():
+            return
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self.ddp = module
+        if get_worker_info() is not None or not weights.is_model(module):
+            return
+        if not self.trains:
+            timeline.forget()
+        if id(module) not in self.models and torch.is_grad_enabled():
+            self.models[id(module)] = module
+            for device in {parameter.device for parameter in module.parameters()}:
+                timeline.clock.follow_device(device)
+        # Gradient caching runs a model without a graph first, and then again with one.
+        key = id(module), module.training
+        replay = timeline.phase == "backward" or (torch.is_grad_enabled() and self.graphless[key] > 0)
+        self.graphless[key] += -1 if replay else not torch.is_grad_enabled()
+        self._open(module, "recomputation" if replay else "forward")
+
+    def after_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any] | None, output: Any) -> None:
+        if not self.opened or self.opened[-1][0] is not module or not self.timeline.listening():
+            return
+        replayed = self.timeline.phase == "recomputation"
+        self._close(module)
+        found = inputs.read(module, args, kwargs) if kwargs is not None and torch.is_grad_enabled() else None
+        nested = self.timeline.phase == "backward"
+        if found is None or kwargs is None or (nested and not found.is_text):
+            return
+        snapshot, calls = found.snapshot(), self.calls[id(module)]
+        record = {"model": f"{id(module)} {nested}", "nested": nested, "fed": found.main.requires_grad}
+        first_row = found.main.detach()[0].sum() if not calls and not found.main.is_sparse else 0
+        self.timeline.add("pass", lambda: {**record, **snapshot.counts(), "first_row": abs(complex(first_row))})
+        if len(calls) < (trial.MOST_CALLS if len(found.main) <= trial.MOST_ROWS else 1):
+            device = found.main.device.type
+            autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            calls.append(trial.Call(module, args, kwargs, found.main, autocast, replayed))
+
+    def before_backward(self, roots: Any) -> None:
+        timeline = self.timeline
+        timeline.adopt_thread()
+        if not timeline.listening() or get_worker_info() is not None:
+            return
+        if not self.trains:
+            self.run.touch("trains")
+        self.trains = self.has_gradients = True
+        self.reentrant |= "backward" in timeline.phases
+        self._open(torch.autograd, "backward")
+        node = next((t.grad_fn for _, t in inputs.tensors(roots) if t.grad_fn is not None), None)
+        if node is None:
+            return
+
+        def queue_first(gradients: Any) -> None:
+            # DDP and FSDP wait for their reductions in callbacks that run after the graph. Ours is ahead of theirs.
+            handle.remove()
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: timeline.begin("stall"))
+
+        handle = node.register_prehook(queue_first)
+
+    def after_backward(self, error: BaseException | None) -> None:
+        if not self.timeline.listening() or not self._close(torch.autograd):
+            return
+        if error is not None and re.search("ready only once|marked as ready twice", str(error)):
+            self.timeline.add("facts", {"ready_twice": self._explain(str(error)), **self.run.place()})
+            self.timeline.flush()
+        elif "backward" not in self.timeline.phases:
+            with self.timeline.span("probe"):
+                self.profile.count_pass()
+            self._end_step()
+
+    def before_optimizer(self, optimizer: Any, closure: bool) -> None:
+        if not self.timeline.listening():
+            return
+        # Weights are read before the update, when even an optimizer that shards its work has made them whole.
+        due = self.steps < WARM_UP or self.steps == self.last_step - 1
+        if due and not self.updated and (self.has_gradients or (closure and self.steps)) and not self.opened:
+            with self.timeline.span("probe"):
+                self._record_weights(optimizer)
+        self._open(optimizer, "optimizer")
+
+    def before_closure(self) -> None:
+        if self.timeline.listening():
+            self._open(self, "closure")
+
+    def after_closure(self) -> None:
+        if not self.timeline.listening():
+            return
+        self._close(self)
+        if self.parameters is None and self.has_gradients:
+            with self.timeline.span("probe"):
+                self._record_weights(self.opened[-1][0])
+
+    def after_optimizer(self, optimizer: Any) -> None:
+        timeline = self.timeline
+        if timeline.listening() and self._close(optimizer) and self.has_gradients:
+            self.updated = True
+            self._end_step()
+
+    def _end_step(self) -> None:
+        """A step ends with an update, or with the outer optimizer or backward pass in which that took place."""
+        timeline = self.timeline
+        if not self.updated or {"optimizer", "backward"} & set(timeline.phases):
+            return
+        self.steps += 1
+        self.has_gradients = self.updated = False
+        self.graphless.clear()
+        self.previous_calls, self.calls = self.calls, defaultdict(list)
+        timeline.add("step", {"cpu": time.process_time(), "memory": self._peak_memory(), **self.run.place()})
+        with timeline.span("probe"):
+            timeline.add("delays", timeline.clock.helper_delays())
+            if self.steps == 1:
+                self.sampler.start()
+                self.profile.start(devices=bool(timeline.clock.streams))
+            else:
+                self.profile.stop()
+            if self.steps < WARM_UP or not timeline.clock.streams:  # on a GPU, writing would empty its queue
+                timeline.flush()
+        if self.steps == self.last_step:
+            self.finish()
+            self.run.park()
+
+    def finish(self) -> None:
+        timeline = self.timeline
+        if timeline.muted or not self.steps:
+            return
+        timeline.muted = self.collectives.forbidden = True
+        coupled = self.collectives.inside_model
+        timeline.add("facts", {"input_site": self.sampler.busiest(), "coupled": coupled, **self.profile.facts()})
+        timeline.flush()
+        models = [calls for calls in self.previous_calls.values() if len(calls) >= 8]
+        if models and not coupled and not self.sharded:
+            with contextlib.suppress(Exception):  # the model may not take its inputs again, or not in larger passes
+                timeline.add("facts", {"trial": trial.trial(models)})
+                timeline.flush()
+
+    def _open(self, owner: object, phase: str) -> None:
+        self.opened.append((owner, self.timeline.begin(phase)))
+
+    def _close(self, owner: object) -> bool:
+        index = next((i for i in reversed(range(len(self.opened))) if self.opened[i][0] is owner), None)
+        if index is not None:
+            self.timeline.end(self.opened[index][1])
+            del self.opened[index:]
+        return index is not None
+
+    def _record_weights(self, optimizer: Any) -> None:
+        if self.parameters is None:
+            everything = weights.parameters(self.models.values(), optimizer)
+            self.parameters = trained = {name: p for name, p in everything.items() if p.requires_grad}
+            zero_stage = getattr(optimizer, "zero_optimization_stage", lambda: 0)()
+            self.sharded = zero_stage >= 2 or any(map(weights.is_sharded, trained.values()))
+            sizes = [(getattr(p, "ds_numel", p.numel()), p.element_size()) for p in trained.values()]
+            devices = {str(p.device) for p in everything.values()} - {"meta"}
+            facts = {
+                "sharded": self.sharded,
+                "devices": sorted(devices - {"cpu"} or devices),
+                "data_parallel": any(isinstance(model, nn.DataParallel) for model in self.models.values()),
+                "gradient_elements": sum(count for count, _ in sizes),
+                "gradient_bytes": sum(count * size for count, size in sizes),
+            }
+            self.timeline.add("facts", facts)
+        if self.run.place()["world"] > 1:
+            whole = {name: p for name, p in self.parameters.items() if not weights.is_sharded(p)}
+            sketches = {f"{name} {list(p.shape)}": weights.sketch(p, 31).tolist() for name, p in whole.items()}
+            self.timeline.add("weights", [self.steps, sketches])
+
+    def _peak_memory(self) -> int:
+        if devices := self.timeline.clock.streams:
+            return max(torch.cuda.max_memory_allocated(index) for index in devices)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def _explain(self, message: str) -> dict[str, Any]:
+        index = re.search(r"Parameter at index (\d+)", message)
+        names = [name for name, p in self.ddp.named_parameters() if p.requires_grad] if self.ddp else []
+        known = index is not None and int(index[1]) < len(names)
+        return {
+            "parameter": names[int(index[1])].removeprefix("module.") if index and known else None,
+            "reentrant": self.reentrant,
+            "find_unused": getattr(self.ddp, "find_unused_parameters", False),
+        }
+
+
+def install(run: Run) -> None:
+    current = observe(lambda: Watch(run))
+    collectives.install(lambda: current().collectives)
+    atexit.register(lambda: current().tell("finish"))
+
+    def start_epoch(original: Callable[..., Any], loader: Any) -> Any:
+        with current().timeline.span("workers" if loader.num_workers else "data"):
+            return original(loader)
+
+    def next_batch(original: Callable[..., Any], batches: Any) -> Any:
+        timeline = current().timeline
+        # An epoch's first requests and its last wait for workers to start and stop, which says nothing about a step.
+        ahead = "prefetch" if batches._num_workers <= batches._num_yielded < _length(batches) else "workers"
+        with timeline.span(ahead if batches._num_workers else "data"):
+            return original(batches)
+
+    def start_profiler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        watch = current()
+        if watch.timeline.phase != "probe":
+            watch.profile.stop()
+            watch.profile.available = False
+        return original(*args, **kwargs)
+
+    around(dataloader.DataLoader, "__iter__", start_epoch)
+    around(dataloader._BaseDataLoaderIter, "__next__", next_batch)
+    around(torch.autograd.profiler.profile, "__init__", start_profiler)
+
+
+def _length(batches: Any) -> float:
+    try:
+        return len(batches)
+    except TypeError:
+        return float("inf")
