@@ -1,6 +1,8 @@
 """Tuned objectives."""
 
 from wholebatch.losses.causal_lm import causal_lm
+from wholebatch.losses.image_text import clip, siglip
 from wholebatch.losses.info_nce import info_nce
+from wholebatch.losses.preference import preference
 
-__all__ = ["causal_lm", "info_nce"]
+__all__ = ["causal_lm", "clip", "info_nce", "preference", "siglip"]

@@ -1,0 +1,148 @@
+"""PickScore's loss (Kirstain et al., 2023), on a choice between two images for a caption."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch.batching import nest
+from wholebatch.batching.layout import Layout
+from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.losses.tiles import tiled_sum
+from wholebatch.losses.towers import (
+    Learned,
+    Matching,
+    by_row,
+    image_features,
+    logit_scale,
+    places,
+    reader,
+    require,
+    text_features,
+    unit,
+)
+from wholebatch.objectives import Callback, Mean, Objective, Probe
+
+_IMAGES = ("image_0", "image_1")
+
+
+def preference(
+    encode_caption: Callback = text_features,
+    encode_image: Callback = image_features,
+    *,
+    scale: Learned = logit_scale,
+    in_batch_negatives: bool = False,
+) -> Objective:
+    """Equals `sum(weight * KL(label, softmax(scores))) / sum(weight)` on the global batch.
+
+    A row's scores are `scale * cosine(caption, image)` for its two images. The streams are `caption`, `image_0`,
+    `image_1`, `label` of shape [rows, 2] whose rows sum to 1, and optionally `weight`.
+
+    To encode a repeat once, pass each caption once in `caption` and each image once in `image`, name them by
+    integers in `caption_id` and `image_id`, and give each row's three ids in `row_ids`. A repeat still counts once
+    for each row that has it, and shares its dropout draws. Without in-batch negatives, do this in the `collate` of
+    a `Rows`, since the loss is then a `Mean` and each pass stands alone.
+
+    Args:
+        encode_caption: `encode(model, micro)`, which returns one vector per row. It need not normalise them.
+        encode_image: The same for images. The defaults suit transformers' CLIP and SigLIP models.
+        scale: A number, or a function of the model. Default: `model.logit_scale.exp()`.
+        in_batch_negatives: The softmax runs over all 2N images, and a row's loss is the mean of that KL and of its
+            images' cross-entropies over all N captions, each multiplied by the image's label.
+    """
+    factor = reader("scale", scale)
+    if not in_batch_negatives:
+        return _Pairwise(encode_caption, encode_image, factor)
+
+    def part(model: Any, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor:
+        captions, images = by_row(batch, _IMAGES)
+        label, weight = _judgements(batch, len(captions))
+        return in_batch_total(captions, images, label, weight, factor(model), own["label"]) / weight.sum()
+
+    return Matching(encode_caption, encode_image, _IMAGES, part, lambda batch: _judgements(batch)[1].sum())
+
+
+class _Pairwise(Objective):
+    def __init__(self, encode_caption: Callback, encode_image: Callback, scale: Callable[[Any], Any]) -> None:
+        self._encode_caption, self._encode_image, self._scale = encode_caption, encode_image, scale
+
+    def bind(self, probe: Probe) -> Mean:
+        if (sample := probe.sample("")) is None:
+            return self._mean(trimmed=False)
+        require(sample, ["caption"])
+        captions = replace(probe, sample=sample.get)
+        return self._mean(trimmed=can_trim(captions, "caption", self._encode_caption))
+
+    def plain(self, probe: Probe) -> Mean:
+        return self._mean(trimmed=False)
+
+    def _mean(self, trimmed: bool) -> Mean:
+        mean = Mean(self._total, lambda micro: micro["weight"].double().sum())
+        mean.layout = Layout(prepare=partial(_prepare, trimmed))
+        return mean
+
+    def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:
+        captions = unit(self._encode_caption(model, micro["caption"]))[micro["caption_at"]]
+        images = unit(self._encode_image(model, micro["image"]))[micro["image_at"]]
+        return pairwise_total(pair_scores(captions, images, self._scale(model)), micro["label"], micro["weight"])
+
+
+def _prepare(trimmed: bool, micro: Any) -> dict[str, Any]:
+    """Either form of a micro-batch as one input for each tower, and where each row's parts are in those."""
+    if "row_ids" in micro:
+        (caption_at, image_at), images = places(micro, 2), micro["image"]
+    else:
+        require(micro, ["caption", *_IMAGES])
+        images, rows = nest.concat([micro[name] for name in _IMAGES]), len(_judgements(micro)[0])
+        caption_at, image_at = torch.arange(rows), torch.arange(2 * rows).view(2, rows).T
+    label, weight = _judgements(micro, len(caption_at))
+    inputs = {"caption": trim(micro["caption"]) if trimmed else micro["caption"], "image": images}
+    return inputs | {"caption_at": caption_at, "image_at": image_at, "label": label, "weight": weight}
+
+
+def _judgements(batch: Mapping[str, Any], rows: int | None = None) -> tuple[Tensor, Tensor]:
+    require(batch, ["label"])
+    label = torch.as_tensor(batch["label"])
+    rows = len(label) if rows is None else rows
+    weight = torch.as_tensor(batch["weight"]) if "weight" in batch else label.new_ones(rows, dtype=torch.float32)
+    if label.shape != (rows, 2) or weight.shape != (rows,):
+        raise ValueError(
+            f"For {rows} rows, label must have shape [{rows}, 2] and weight [{rows}], "
+            f"not {list(label.shape)} and {list(weight.shape)}."
+        )
+    return label, weight
+
+
+def pair_scores(captions: Tensor, images: Tensor, scale: Tensor | float) -> Tensor:
+    """Each row's scores for its own images, from unit vectors. No matrix product, which autocast would round."""
+    return scale * (captions[:, None] * images).sum(2)
+
+
+def pairwise_total(scores: Tensor, label: Tensor, weight: Tensor) -> Tensor:
+    label = label.to(scores)
+    return (weight.to(scores)[:, None] * (label.xlogy(label) - label * scores.log_softmax(1))).sum()
+
+
+def in_batch_total(
+    captions: Tensor, images: Tensor, label: Tensor, weight: Tensor, scale: Tensor | float, mine: slice = slice(None)
+) -> Tensor:
+    """The weighted sum of the losses of the rows `mine`, from the unit vectors of all rows."""
+    label, weight = label[mine].to(captions), weight[mine, None].to(captions)
+    rows = torch.arange(len(captions), device=captions.device)[mine, None]
+    own_images = torch.cat([2 * rows, 2 * rows + 1], 1)
+    mass = weight * label
+    of_captions = _picks(scale * captions[mine], images.flatten(0, 1), own_images, mass)
+    of_images = _picks(scale * images[mine].flatten(0, 1), captions, rows.repeat_interleave(2, 0), mass.reshape(-1, 1))
+    return ((weight * label.xlogy(label)).sum() + of_captions + of_images) / 2
+
+
+def _picks(anchors: Tensor, options: Tensor, targets: Tensor, mass: Tensor) -> Tensor:
+    """Equals `-(mass * log_softmax(anchors @ options.T).gather(targets)).sum()`."""
+
+    def tile_loss(tile: slice, anchors: Tensor, options: Tensor) -> Tensor:
+        return -(mass[tile] * (anchors @ options.T).log_softmax(1).gather(1, targets[tile])).sum()
+
+    return tiled_sum(tile_loss, len(options), anchors, options)

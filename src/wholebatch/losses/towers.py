@@ -1,0 +1,109 @@
+"""What the losses on captions and images share: their streams, and the towers of a CLIP or SigLIP model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch.batching.layout import Layout
+from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.losses.tiles import wide
+from wholebatch.objectives import Callback, Coupled, Objective, Probe
+
+Learned = float | Callable[[Any], Tensor]
+"""A number, or a function of the model."""
+
+
+def text_features(model: Any, micro: Mapping[str, Tensor]) -> Tensor:
+    return model.get_text_features(**micro).pooler_output
+
+
+def image_features(model: Any, micro: Mapping[str, Tensor] | Tensor) -> Tensor:
+    return model.get_image_features(**micro if isinstance(micro, Mapping) else {"pixel_values": micro}).pooler_output
+
+
+def logit_scale(model: Any) -> Tensor:
+    return wide(model.logit_scale).exp()
+
+
+def logit_bias(model: Any) -> Tensor:
+    return wide(model.logit_bias)
+
+
+def reader(name: str, value: Learned) -> Callable[[Any], Tensor | float]:
+    if isinstance(value, Tensor):  # Its graph would serve one pass, and under FSDP2 it would be a shard.
+        raise TypeError(f"{name} must be a number, or a function of the model such as `lambda model: model.{name}`.")
+    return value if callable(value) else lambda _: value
+
+
+def unit(vectors: Any) -> Tensor:
+    if not isinstance(vectors, Tensor) or vectors.ndim != 2:
+        found = f"shape {list(vectors.shape)}" if isinstance(vectors, Tensor) else f"a {type(vectors).__name__}"
+        raise ValueError(f"A tower must return one vector per row, but one returned {found}.")
+    return F.normalize(wide(vectors), dim=1)
+
+
+def require(batch: Any, names: Sequence[str]) -> None:
+    if not isinstance(batch, Mapping) or any(name not in batch for name in names):
+        found = sorted(batch) if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise ValueError(f"This loss needs the streams {list(names)}, but the batch has {found}.")
+
+
+def places(batch: Mapping[str, Any], images: int) -> tuple[Tensor, Tensor]:
+    """Where each row's caption is in the stream `caption`, and where its `images` are in the stream `image`."""
+    require(batch, ["caption", "image", "caption_id", "image_id", "row_ids"])
+    if (wanted := batch["row_ids"]).shape[1:] != (1 + images,):
+        raise ValueError(f"row_ids must have shape [rows, {1 + images}], not {list(wanted.shape)}.")
+    return _find(batch["caption_id"], wanted[:, 0]), _find(batch["image_id"], wanted[:, 1:])
+
+
+def _find(ids: Tensor, wanted: Tensor) -> Tensor:
+    ordered, order = ids.sort(stable=True)
+    at = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ids) - 1)
+    if not len(ids) or not torch.equal(ordered[at], wanted):
+        raise ValueError("row_ids names a caption or an image that is not in caption_id or image_id.")
+    return order[at]
+
+
+def by_row(batch: Mapping[str, Any], images: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """Each row's unit vectors, from an encoded batch: [rows, width] for captions, and [rows, images, width]."""
+    if "row_ids" in batch:
+        caption_at, image_at = places(batch, len(images))
+        for name in ("caption", "image"):
+            if len(batch[name]) != len(ids := batch[f"{name}_id"]):
+                raise ValueError(f"The stream {name!r} has {len(batch[name])} rows but {len(ids)} ids.")
+        return unit(batch["caption"])[caption_at], unit(batch["image"])[image_at]
+    require(batch, ["caption", *images])
+    if len(set((sizes := {name: len(batch[name]) for name in ["caption", *images]}).values())) > 1:
+        raise ValueError(f"These streams must have equally many rows, but have {sizes}.")
+    return unit(batch["caption"]), torch.stack([unit(batch[name]) for name in images], 1)
+
+
+class Matching(Objective):
+    """A coupled loss on the stream `caption` and some streams of images. `part` and `count` are as in `Coupled`."""
+
+    def __init__(
+        self,
+        encode_caption: Callback,
+        encode_image: Callback,
+        images: Sequence[str],
+        part: Callable[[Any, Any, Mapping[str, slice]], Tensor],
+        count: Callable[[Any], Any],
+    ) -> None:
+        self._encoders = {"caption": encode_caption, **dict.fromkeys(["image", *images], encode_image)}
+        self._part, self._count = part, count
+
+    def bind(self, probe: Probe) -> Coupled:
+        coupled = self.plain(probe)
+        if can_trim(probe, "caption", self._encoders["caption"]):
+            coupled.layouts = {"caption": Layout("trimmed", trim)}
+        return coupled
+
+    def plain(self, probe: Probe) -> Coupled:
+        everything = dict.fromkeys(["caption", "label", "row_ids"], slice(None))
+        coupled = Coupled(self._encoders, partial(self._part, own=everything))  # type: ignore[call-arg]
+        coupled.part, coupled.count, coupled.optional = self._part, self._count, frozenset(self._encoders) - {"caption"}
+        return coupled
