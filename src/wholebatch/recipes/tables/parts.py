@@ -4,7 +4,7 @@ import glob
 import hashlib
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +57,14 @@ class Part:
     def row(self, index: int) -> Row | BadRow:
         return self._rows(self._data[index : index + 1])[0]
 
-    def chunks(self) -> Iterator[list[Row | BadRow]]:
-        """All rows in order, a few megabytes at a time."""
+    @property
+    def arrow(self) -> pa.Table:
+        return self._data.data.table
+
+    def chunks(self, columns: Collection[str] | None = None) -> Iterator[list[Row | BadRow]]:
+        """All rows in order, a few megabytes at a time. With `columns`, others may be left out."""
         for start in range(0, len(self), scratch.CHUNK_ROWS):
-            pending = [self._data[start : start + scratch.CHUNK_ROWS]]
+            pending = [self._only(self._data[start : start + scratch.CHUNK_ROWS], columns)]
             while pending:
                 chunk = pending.pop()
                 if len(chunk) > 1 and chunk.nbytes > scratch.CHUNK_BYTES:
@@ -68,9 +72,12 @@ class Part:
                 else:
                     yield self._rows(chunk)
 
+    def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
+        return chunk.select(list(columns)) if columns else chunk
+
     def _rows(self, chunk: pa.Table) -> list[Row | BadRow]:
         rows = chunk.to_pylist()
-        for name in self._json_columns:
+        for name in set(self._json_columns).intersection(chunk.column_names):
             for row in rows:
                 row[name] = self._data.features.decode_column([row[name]], name)[0]
         return rows
@@ -106,6 +113,9 @@ class TextPart(Part):
 
     def digest(self) -> bytes:
         return self._digest
+
+    def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
+        return chunk
 
     def _rows(self, chunk: pa.Table) -> list[Row | BadRow]:
         stored = zip(chunk["json"].to_pylist(), chunk["fault"].to_pylist(), strict=True)

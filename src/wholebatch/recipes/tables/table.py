@@ -11,7 +11,7 @@ from typing import Any
 from datasets import Dataset, Features, Value
 
 from wholebatch._errors import InputError, notice
-from wholebatch.recipes.tables import roles, scratch
+from wholebatch.recipes.tables import pages, roles, scratch
 from wholebatch.recipes.tables.parts import Part, Row
 from wholebatch.recipes.tables.values import BadRow
 
@@ -56,6 +56,10 @@ class Table:
         """The folder that relative paths in this row start from."""
         return self._locate(index)[0].folder
 
+    def release(self) -> None:
+        """Stop what has been read from counting as this process's memory."""
+        pages.release(part.arrow for part in self._parts)
+
     def roles(
         self, usual: Mapping[str, Sequence[str]], chosen: str | None, required: Collection[str]
     ) -> dict[str, str]:
@@ -72,19 +76,24 @@ class Table:
         *,
         skip_bad_rows: bool = False,
         finish: Callable[[list[Row]], Sequence[Row | None]] | None = None,
+        columns: Collection[str] | None = None,
     ) -> Dataset:
         """`[{**fn(row), "row": i} for i, row in enumerate(self)]`, as a memory-mapped data set with `features`.
 
         `fn` returns None to leave a row out, which the caller should count, and raises `BadRow` for a faulty one.
         `finish` gets `fn`'s results a chunk at a time and returns one result, or None, for each.
+        `columns` are the only ones that `fn` needs, so that others, such as images, need not be read.
         """
         bad = 0
         shown: list[str] = []
 
+        def read(part: Part) -> Iterator[list[Row | BadRow]]:
+            return part.chunks(columns and [name for name in part.columns if self._spelling[name] in columns])
+
         def chunks() -> Iterator[list[Row]]:
             nonlocal bad
             indices = itertools.count()
-            for chunk in itertools.chain.from_iterable(part.chunks() for part in self._parts):
+            for chunk in itertools.chain.from_iterable(map(read, self._parts)):
                 kept = {}
                 for row, index in zip(chunk, indices, strict=False):
                     try:
