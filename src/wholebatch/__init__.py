@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from wholebatch.batching.shares import Rows
     from wholebatch.objectives import Coupled, Mean
     from wholebatch.parallel.launch import init
+    from wholebatch.recipes.prefer.scoring import Scorer, score
     from wholebatch.step import Step
 
-__all__ = ["Batches", "Coupled", "Mean", "Notice", "Rows", "Step", "init", "losses", "windows"]
+__all__ = ["Batches", "Coupled", "Mean", "Notice", "Rows", "Scorer", "Step", "init", "losses", "score", "windows"]
 
 # Names load on first use, so that the command line can answer without importing torch.
 _HOMES = {
@@ -21,8 +22,10 @@ _HOMES = {
     "Mean": "objectives",
     "Notice": "_errors",
     "Rows": "batching.shares",
+    "Scorer": "recipes.prefer.scoring",
     "Step": "step",
     "init": "parallel.launch",
+    "score": "recipes.prefer.scoring",
     "windows": "batching.sampling",
 }
 

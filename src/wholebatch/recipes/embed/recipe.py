@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
+from wholebatch._errors import InputError, notice
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.objectives import Objective
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes.embed.data import read_pairs, turn
+from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
+from wholebatch.recipes.vision.towers import KINDS, model_kind
 
 _CHARACTERS_PER_TOKEN = 4
 _SURVEY_ROWS = 20_000  # Of a larger data set, cut texts are counted in a sample.
@@ -25,6 +28,9 @@ _EVAL_CHUNK = 16_384  # Texts that are tokenised at a time.
 
 
 def choose(settings: EmbedSettings) -> type[Recipe]:
+    with suppress(InputError):  # sentence-transformers knows other layouts, and says what is wrong with the rest.
+        if model_kind(settings.model) in KINDS:
+            return PairsRecipe
     return EmbedRecipe
 
 
@@ -32,6 +38,8 @@ class EmbedRecipe(Recipe):
     settings: EmbedSettings
 
     def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
+        if settings.freeze:
+            raise InputError(f"--freeze is for CLIP and SigLIP models, and {settings.model} is neither.")
         super().__init__(settings, peers)
         read = partial(read_pairs, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows)
         self.dataset = read(self.table)

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from wholebatch.recipes.settings import Settings, setting
+from wholebatch.recipes.settings import setting
+from wholebatch.recipes.vision.settings import VisionSettings
 
 
 @dataclass(kw_only=True)
-class EmbedSettings(Settings):
-    """Train an embedding model, with every other candidate of the global batch as a negative."""
+class EmbedSettings(VisionSettings):
+    """Train an embedding model, with every other candidate of the global batch as a negative.
+
+    A CLIP or SigLIP model trains on pairs of a caption and an image, with its own loss.
+    """
 
     command: ClassVar[str] = "embed"
 

@@ -1,0 +1,103 @@
+"""`wholebatch embed` for pairs of a caption and an image: a CLIP or SigLIP model with its own loss."""
+
+import json
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Value
+from torch import Tensor
+
+from wholebatch._errors import InputError
+from wholebatch.losses.image_text import clip, clip_total, siglip, siglip_total
+from wholebatch.losses.towers import logit_bias, logit_scale
+from wholebatch.objectives import Objective
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.embed.ranking import ranking_metrics
+from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.recipe import Evaluator, Example, Share
+from wholebatch.recipes.settings import flag
+from wholebatch.recipes.tables import Table, as_text
+from wholebatch.recipes.vision.album import Album
+from wholebatch.recipes.vision.recipe import Data, VisionRecipe
+from wholebatch.recipes.vision.settings import VisionSettings
+
+_USUAL = {
+    "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
+    "image": ["image", "jpg", "png", "img", "image_path", "file_name", "filepath", "path"],
+}
+_MODALITIES = ("text", "image")
+
+
+class PairsRecipe(VisionRecipe):
+    def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
+        shared = {item.name for item in fields(VisionSettings)}
+        for item in fields(settings):
+            if item.name not in shared and getattr(settings, item.name) != item.default:
+                raise InputError(f"{flag(item.name)} is for text models, and {settings.model} has an image tower.")
+        super().__init__(settings, peers)
+
+    def read(self, table: Table, workers: Executor) -> Data:
+        roles, skip = table.roles(_USUAL, self.settings.columns, required=list(_USUAL)), self.settings.skip_bad_rows
+        caption, album = roles["caption"], Album(table, [roles["image"]], workers)
+
+        def convert(row: Mapping[str, Any]) -> dict[str, str]:
+            return {"caption": as_text(row[caption], caption)}
+
+        rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip, columns=[caption])
+        rows, sound = album.checked(rows, self.peers, skip)
+        return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), album)
+
+    def objective(self) -> Objective:
+        loss = siglip if self.towers.kind == "siglip" else clip
+        return loss(self.towers.encode_caption, self.towers.encode_image)
+
+    def share(self, examples: list[Example], epoch: int) -> Share:
+        inputs = self.inputs(examples)
+        return Share(inputs.streams(), inputs.tokens)
+
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """Each distinct caption ranks all distinct images, and back. The loss is over batches in file order."""
+        assert self.eval_data is not None
+        sigmoid = self.towers.kind == "siglip"
+        readers = [logit_scale, logit_bias] if sigmoid else [logit_scale]
+        numbers = evaluator.call(lambda model, _: [read(model).item() for read in readers], None)
+        total, captions, images, ids = 0.0, [], [], []
+        for batch in self.encoded(evaluator, self.eval_data):
+            captions.append(batch.captions)
+            images.append(batch.images[:, 0])
+            ids.append(batch.ids)
+            total += (siglip_total if sigmoid else clip_total)(captions[-1], images[-1], *numbers).item()
+        caption_ids, image_ids = torch.cat(ids).T
+        (texts, text_at), (pictures, picture_at) = _distinct(captions, caption_ids), _distinct(images, image_ids)
+        forth = ranking_metrics(texts, pictures, torch.stack([text_at, picture_at], 1))
+        back = ranking_metrics(pictures, texts, torch.stack([picture_at, text_at], 1))
+        return {"loss": total / len(text_at), **forth, "image_to_text_mrr": back["mrr"]}
+
+    def save(self, folder: Path) -> None:
+        self.towers.save(folder)
+        _describe_for_sentence_transformers(folder, self.towers.kind)
+
+
+def _describe_for_sentence_transformers(folder: Path, kind: str) -> None:
+    """Left to itself it pads to the longest caption, which moves the last position, where SigLIP reads a text."""
+    module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"}
+    methods = {name: {"method": f"get_{name}_features", "method_output_name": "pooler_output"} for name in _MODALITIES}
+    options = {
+        "modality_config": methods,
+        "module_output_name": "sentence_embedding",
+        "processing_kwargs": {"text": {"padding": "max_length"}} if kind == "siglip" else {},
+    }
+    (folder / "modules.json").write_text(json.dumps([module], indent=2))
+    (folder / "sentence_bert_config.json").write_text(json.dumps(options, indent=2))
+
+
+def _distinct(vectors: list[Tensor], ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The first vector with each id, and where each row's is among those."""
+    found, places = ids.unique(return_inverse=True)
+    rows = torch.arange(len(ids), device=ids.device)
+    first = torch.zeros_like(found).scatter_reduce(0, places, rows, "amin", include_self=False)
+    return torch.cat(vectors)[first], places

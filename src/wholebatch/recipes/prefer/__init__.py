@@ -1,0 +1,1 @@
+"""`wholebatch prefer` and `wholebatch score`."""

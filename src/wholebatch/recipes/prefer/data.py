@@ -1,0 +1,74 @@
+"""Rows in Pick-a-Pic's columns: a caption, two images, and how much each was preferred."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from datasets import List, Value
+
+from wholebatch._errors import InputError, notice
+from wholebatch.losses.identity import text_id
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.settings import Settings
+from wholebatch.recipes.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
+from wholebatch.recipes.vision.album import Album
+from wholebatch.recipes.vision.recipe import Data
+
+_COUNT = "num_example_per_prompt"
+_USUAL = {
+    "caption": ["caption", "prompt", "text"],
+    "jpg_0": ["jpg_0", "image_0"],
+    "jpg_1": ["jpg_1", "image_1"],
+    "label_0": ["label_0"],
+    "label_1": ["label_1"],
+    _COUNT: [_COUNT],
+    "has_label": ["has_label"],
+}
+_FEATURES = {
+    "caption": Value("string"),
+    "caption_id": Value("int64"),
+    "label": List(Value("float64")),
+    "count": Value("float64"),
+}
+_ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
+
+
+def read_choices(table: Table, settings: Settings, peers: Peers, workers: Executor) -> Data:
+    """Rows with `caption`, `label` and `weight`."""
+    roles = table.roles(_USUAL, settings.columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
+    album = Album(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
+    unlabelled = 0
+
+    def convert(row: Mapping[str, Any]) -> dict[str, Any] | None:
+        nonlocal unlabelled
+        given = {role: (row[column], column) for role, column in roles.items()}
+        optional = {role: cell for role, cell in given.items() if not is_blank(cell[0])}
+        if "has_label" in optional and not as_flag(*optional["has_label"]):
+            unlabelled += 1
+            return None
+        caption = as_text(*given["caption"])
+        count = as_number(*optional[_COUNT]) if _COUNT in optional else None
+        if count is not None and count < 1:
+            raise BadRow(f"{roles[_COUNT]!r} must be at least 1, but is {count:g}")
+        label = _label(given["label_0"], given["label_1"])
+        return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count or 0.0}
+
+    rows = table.convert(convert, _FEATURES, skip_bad_rows=settings.skip_bad_rows, columns=roles.values())
+    if not len(rows):
+        raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in {unlabelled:,}.")
+    if unlabelled:
+        notice(f"{unlabelled:,} of {len(table):,} rows in {table.source} have no label, and are left out.")
+    rows, sound = album.checked(rows, peers, settings.skip_bad_rows)
+    _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
+    stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
+    rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))
+    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), album)
+
+
+def _label(first: tuple[Any, str], second: tuple[Any, str]) -> list[float]:
+    label = [as_number(*first), as_number(*second)]
+    if min(label) < 0 or abs(sum(label) - 1) > _ROUNDING:
+        wanted = "must not be negative" if min(label) < 0 else "must sum to 1"
+        raise BadRow(f"{first[1]!r} and {second[1]!r} {wanted}, but are {label[0]:g} and {label[1]:g}")
+    return [part / sum(label) for part in label]

@@ -1,0 +1,130 @@
+"""`wholebatch prefer`: PickScore's loss on a CLIP or SigLIP model."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from wholebatch.losses.preference import in_batch_total, pair_scores, pairwise_total, preference
+from wholebatch.losses.towers import logit_scale
+from wholebatch.objectives import Objective
+from wholebatch.recipes.outputs import Outputs
+from wholebatch.recipes.prefer.accuracy import accuracy, best_threshold, margin, tie_aware_accuracy
+from wholebatch.recipes.prefer.data import read_choices
+from wholebatch.recipes.prefer.settings import PreferSettings
+from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
+from wholebatch.recipes.tables import Table
+from wholebatch.recipes.vision.recipe import Data, VisionRecipe
+
+_SHOWN_PAIRS = 6
+_THUMBNAIL = 320
+
+
+def choose(settings: PreferSettings) -> type[Recipe]:
+    return PreferRecipe
+
+
+class PreferRecipe(VisionRecipe):
+    settings: PreferSettings
+    best = "accuracy"
+    _judged: tuple[Tensor, Tensor] | None = None
+    """The scores and labels of the last evaluation."""
+
+    def read(self, table: Table, workers: Executor) -> Data:
+        return read_choices(table, self.settings, self.peers, workers)
+
+    def load(self, device: torch.device) -> nn.Module:
+        model = super().load(device)
+        if self.towers.kind == "siglip":
+            self.towers.model.logit_bias.requires_grad_(False)  # It cancels in every softmax.
+        return model
+
+    def objective(self) -> Objective:
+        towers = self.towers
+        return preference(
+            towers.encode_caption, towers.encode_image, in_batch_negatives=self.settings.in_batch_negatives
+        )
+
+    def share(self, examples: list[Example], epoch: int) -> Share:
+        inputs, columns = self.inputs(examples), _judgements(examples)
+        batch = inputs.streams() | columns if self.settings.in_batch_negatives else inputs.rows(columns)
+        return Share(batch, inputs.tokens)
+
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        assert self.eval_data is not None
+        loss, scores, label = self._score(evaluator, self.eval_data)
+        self._judged = scores, label
+        threshold, tie_aware = best_threshold(scores, label)
+        metrics = {"accuracy": accuracy(scores, label), "tie_aware_accuracy": tie_aware, "tie_threshold": threshold}
+        return {"loss": loss, **metrics}
+
+    def save(self, folder: Path) -> None:
+        # From the log, since a run that resumes after its last evaluation does not repeat it.
+        evaluations = Outputs(self.settings.out).evaluations.read()
+        self.towers.model.config.tie_threshold = evaluations[-1]["tie_threshold"] if evaluations else None
+        self.towers.save(folder)
+
+    def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
+        data = self.eval_data or Data(self.dataset.take(min(_SHOWN_PAIRS, len(self.dataset))), self.data.album)
+        scores, label = self._judged or self._score(evaluator, data)[1:]
+        section: dict[str, Any] = {"source": data.album.table.source, "threshold": None}
+        if self.eval_data:
+            threshold, best = best_threshold(scores, label)
+            grid = torch.tensor(sorted({threshold, *(step / 200 for step in range(201))}), dtype=torch.float64)
+            curve = zip(grid.tolist(), tie_aware_accuracy(scores, label, grid).tolist(), strict=True)
+            section |= {"threshold": threshold, "accuracy": best, "curve": list(curve)}
+        section["pairs"] = self.peers.lead(lambda: _pairs(data, scores, label, section["threshold"] or 0))
+        yield "preferences.html", section
+
+    def _score(self, evaluator: Evaluator, data: Data) -> tuple[float, Tensor, Tensor]:
+        """The loss, and each row's scores and label."""
+        scale = evaluator.call(lambda model, _: logit_scale(model), None).item()
+        total, weight, scores, labels = 0.0, 0.0, [], []
+        for batch in self.encoded(evaluator, data):
+            columns = _judgements(batch.examples)
+            scores.append(pair_scores(batch.captions, batch.images, scale).cpu())
+            labels.append(columns["label"])
+            if self.settings.in_batch_negatives:
+                total += in_batch_total(batch.captions, batch.images, columns["label"], columns["weight"], scale).item()
+            else:
+                total += pairwise_total(scores[-1], **columns).item()
+            weight += columns["weight"].sum().item()
+        return total / weight, torch.cat(scores), torch.cat(labels)
+
+
+def _judgements(examples: Sequence[Example]) -> dict[str, Tensor]:
+    label, weight = (torch.tensor([example[name] for example in examples]) for name in ("label", "weight"))
+    return {"label": label.view(-1, 2), "weight": weight}
+
+
+def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float) -> list[dict[str, Any]]:
+    """Rows at even distances through the data, so that they are not chosen by how well they went."""
+    places = torch.linspace(0, len(scores) - 1, min(_SHOWN_PAIRS, len(scores))).round().long().tolist()
+    examples, thumbnails = [data.rows[place] for place in places], {}
+
+    def keep(key: int, picture: Image.Image) -> None:
+        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        picture.info.clear()  # The page may be passed on, and a photograph's metadata with it.
+        picture.save(file := io.BytesIO(), "JPEG", quality=85)
+        thumbnails[key] = base64.b64encode(file.getvalue()).decode()
+
+    data.album.each({example["row"]: {0: 2 * at, 1: 2 * at + 1} for at, example in enumerate(examples)}, keep)
+    gaps, choices = margin(scores[places]), (label[places, 0] - label[places, 1]).sign()
+    return [
+        {
+            "caption": example["caption"],
+            "where": data.album.table.where(example["row"]),
+            "images": [thumbnails[2 * at], thumbnails[2 * at + 1]],
+            "scores": scores[place].tolist(),
+            "probabilities": scores[place].softmax(0).tolist(),
+            "predicted": (gaps[at].sign() * (gaps[at].abs() > threshold)).item(),
+            "chosen": choices[at].item(),
+        }
+        for at, (place, example) in enumerate(zip(places, examples, strict=True))
+    ]

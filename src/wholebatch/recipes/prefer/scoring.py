@@ -1,0 +1,101 @@
+"""Using a preference model. Only torch is imported until one is loaded."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from wholebatch._errors import InputError, notice
+from wholebatch.losses.towers import logit_scale, unit
+from wholebatch.recipes.prefer.accuracy import margin
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    Source = str | os.PathLike[str] | bytes | Image
+
+_IMAGES_PER_PASS = 16
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of some images, in the order in which they were given."""
+
+    scores: list[float]
+    """`exp(logit_scale) * cosine(caption, image)`."""
+    probabilities: list[float]
+    """The softmax of the scores."""
+    preferred: int | None
+    """The index of the best image, or None if it ties with the second best when those two are compared."""
+    tie_threshold: float
+    """The one that was saved with the model, or else 0."""
+
+
+class Scorer:
+    """A CLIP or SigLIP model, by folder or hub name, loaded once. Calling it equals `score` with that model."""
+
+    def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
+        from wholebatch.recipes.vision.towers import Towers
+
+        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._towers = Towers(os.fspath(model), dtype=torch.float32)
+        self._model = self._towers.model.to(self._device).eval()
+
+    @torch.no_grad()
+    def __call__(self, caption: str, images: "Sequence[Source]") -> Scores:
+        _check_arguments(caption, images)
+        towers = self._towers
+        if towers.count_cut([caption]):
+            notice(f"The caption is longer than {towers.max_length} tokens, and is cut.")
+        tokens = {key: value.to(self._device) for key, value in towers.tokenise([caption])[0].items()}
+        text = unit(towers.encode_caption(self._model, {"tokens": tokens}))
+        cosines = []
+        for start in range(0, len(images), _IMAGES_PER_PASS):
+            pixels = towers.blank(min(_IMAGES_PER_PASS, len(images) - start))
+            for offset in range(len(pixels)):
+                pixels.numpy()[offset] = towers.pixels(_picture(images, start + offset))
+            cosines.append((unit(towers.encode_image(self._model, pixels.to(self._device))) * text).sum(1))
+        scores = (logit_scale(self._model) * torch.cat(cosines)).cpu().double()
+        threshold = getattr(self._model.config, "tie_threshold", None) or 0.0
+        tie = len(scores) > 1 and bool(margin(scores.topk(2).values[None]) <= threshold)
+        return Scores(scores.tolist(), scores.softmax(0).tolist(), None if tie else int(scores.argmax()), threshold)
+
+
+def score(
+    model: str | os.PathLike[str], caption: str, images: "Sequence[Source]", *, device: str | torch.device | None = None
+) -> Scores:
+    """How well each image suits the caption. Images are paths, the contents of files, or Pillow images.
+
+    This loads the model. To score many captions, make one `Scorer`.
+    """
+    _check_arguments(caption, images)
+    for index in range(len(images)):
+        _picture(images, index, least=1)
+    return Scorer(model, device=device)(caption, images)
+
+
+def _check_arguments(caption: str, images: "Sequence[Source]") -> None:
+    if not isinstance(caption, str) or isinstance(images, str | bytes) or not isinstance(images, Sequence):
+        raise TypeError("Scoring takes one caption and a list of images.")
+    if not caption.strip() or not images:
+        raise InputError("There is no image to score." if caption.strip() else "The caption is empty.")
+    if any("\ud800" <= character <= "\udfff" for character in caption):
+        raise InputError("The caption is not valid Unicode text.")
+
+
+def _picture(sources: "Sequence[Source]", index: int, least: int | None = None) -> "Image":
+    from PIL.Image import Image
+
+    from wholebatch.recipes.vision import images
+
+    source = sources[index]
+    try:
+        if isinstance(source, Image):
+            return images.upright_rgb(source)
+        return images.decode(images.read(source, Path()), least)
+    except images.BadImage as why:
+        name = source if isinstance(source, str | os.PathLike) and str(source).strip() else f"Image {index}"
+        raise InputError(f"{name} {why}.") from None

@@ -1,0 +1,1 @@
+"""What the commands on captions and images share."""

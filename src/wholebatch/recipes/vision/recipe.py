@@ -1,0 +1,115 @@
+"""The part of a recipe that is the same for all rows of a caption and some images."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from wholebatch._errors import notice
+from wholebatch.losses.towers import by_row
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes import models
+from wholebatch.recipes.recipe import Evaluator, Example, Recipe
+from wholebatch.recipes.tables import Table
+from wholebatch.recipes.vision import images
+from wholebatch.recipes.vision.album import Album
+from wholebatch.recipes.vision.inputs import Inputs
+from wholebatch.recipes.vision.settings import VisionSettings
+from wholebatch.recipes.vision.towers import Towers
+
+_MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
+_SURVEY_ROWS = 20_000  # Of a larger data set, cut captions are counted in a sample.
+
+
+@dataclass(frozen=True)
+class Data:
+    rows: Dataset
+    album: Album
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A batch of all processes' rows, with unit vectors of shape [rows, width] and [rows, images, width]."""
+
+    examples: list[Example]
+    captions: Tensor
+    images: Tensor
+    ids: Tensor
+    """For each row, the ids of its caption and its images."""
+
+
+class VisionRecipe(Recipe):
+    settings: VisionSettings
+
+    def __init__(self, settings: VisionSettings, peers: Peers) -> None:
+        super().__init__(settings, peers)
+        images.raise_pillow_limit()
+        self._workers = ThreadPoolExecutor(settings.workers or _default_workers(), "wholebatch-images")
+        try:
+            self.data = self.read(self.table, self._workers)
+            self.eval_data = self.read(self.eval_table, self._workers) if self.eval_table else None
+        except BaseException:
+            self.close()
+            raise
+        self.dataset = self.data.rows
+
+    @abstractmethod
+    def read(self, table: Table, workers: Executor) -> Data:
+        """The table's sound rows, each with its `caption` and the ids from `Album.checked`."""
+
+    def load(self, device: torch.device) -> nn.Module:
+        settings = self.settings
+        self.towers = Towers(settings.model, settings.max_length, **models.load_options(settings, device))
+        self.towers.choose_trained(settings, settings.freeze)
+        if self.peers.rank == 0:
+            for data in filter(None, [self.data, self.eval_data]):
+                self._count_cut(data)
+        return self.towers.model
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def inputs(self, examples: Sequence[Example]) -> Inputs:
+        """Of training rows."""
+        return Inputs(examples, self.data.album, self.towers, self._with_dropout)
+
+    def encoded(self, evaluator: Evaluator, data: Data) -> Iterator[Encoded]:
+        """Batches in file order."""
+        size, peers = self.settings.batch_size, evaluator.peers
+        for start in range(0, len(data.rows), size):
+            examples = data.rows.__getitems__(list(range(start, min(start + size, len(data.rows)))))
+            with peers.together():
+                streams = Inputs(evaluator.mine(examples), data.album, self.towers).streams()
+                everyone = peers.exchange({name: ids for name, ids in streams.items() if isinstance(ids, Tensor)})
+            batch = {
+                "caption": evaluator.encode(self.towers.encode_caption, streams["caption"]),
+                "image": evaluator.encode(self.towers.encode_image, streams["image"]),
+            }
+            batch |= {
+                name: torch.cat([ids[name] for ids in everyone]).to(batch["image"].device) for name in everyone[0]
+            }
+            yield Encoded(examples, *by_row(batch, data.album.columns), batch["row_ids"])
+
+    @cached_property
+    def _with_dropout(self) -> set[str]:
+        """Not known in `load`, since the loop applies --dropout afterwards."""
+        return set(filter(self.towers.has_dropout, ["text", "image"]))
+
+    def _count_cut(self, data: Data) -> None:
+        stride = -(-len(data.rows) // _SURVEY_ROWS)
+        sample = data.rows.shard(stride, 0, contiguous=False)
+        if cut := sum(self.towers.count_cut(rows["caption"]) for rows in sample.iter(256)):
+            where = data.album.table.source if stride == 1 else f"a sample of {data.album.table.source}"
+            limit = self.towers.max_length
+            notice(f"{cut:,} of {len(sample):,} captions in {where} are longer than {limit} tokens, and are cut.")
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
