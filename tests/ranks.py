@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 
 
-def run(world, function, *args, timeout=120):
+def run(world, function, *args, timeout=120, barrier=True):
     """Call `function(*args)` on `world` forked gloo ranks. Any rank's error, or a hang, fails the test."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            context.Process(target=_rank, args=(rank, world, folder, timeout, function, args)) for rank in range(world)
+            context.Process(target=_rank, args=(rank, world, folder, timeout, barrier, function, args))
+            for rank in range(world)
         ]
         for process in processes:
             process.start()
@@ -38,7 +39,7 @@ def run(world, function, *args, timeout=120):
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world)]
 
 
-def _rank(rank, world, folder, timeout, function, args):
+def _rank(rank, world, folder, timeout, barrier, function, args):
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
@@ -46,7 +47,8 @@ def _rank(rank, world, folder, timeout, function, args):
             "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(0, timeout)
         )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        if barrier:
+            dist.barrier()
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)

@@ -101,7 +101,8 @@ def graph_bytes(model: nn.Module) -> Iterator[dict[int, int]]:
         address, size = _storage(tensor)
         if address not in weights and not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             storages[address] = size
-        return tensor.detach(), tensor._version
+        # A parameter stays itself, since an engine may free its data now and put it back for the backward pass.
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), tensor._version
 
     def unpack(packed: tuple[Tensor, int]) -> Tensor:
         tensor, version = packed

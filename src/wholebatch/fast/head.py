@@ -16,7 +16,8 @@ from wholebatch.fast.precision import compute_dtype
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
 CHUNK = {"cpu": 2**24, "other": 2**27}
 
-_CASTS = {"to", "float", "contiguous", "type_as"}
+# These leave the values as they are. ZeRO 3 detaches every module's output, inside a function that has a gradient.
+_CASTS = {"to", "float", "contiguous", "type_as", "detach"}
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ class Engine:
         own = [p for p in self.module.parameters() if p.requires_grad and self.replicated(p)] if train else []
         gradients = self._gradients = Gradients(own, self.peers, self._expected)
         try:
-            with nullcontext() if self.lockstep else self.peers.together(shrink), torch.set_grad_enabled(train):
+            with self._together(shrink), torch.set_grad_enabled(train):
                 yield
         except BaseException:
             gradients.restore()
@@ -117,7 +117,7 @@ class Engine:
             return
         assert self._gradients is not None
         with self.peers.meter("backward"), self._gradients.backward(last), without_autocast(loss.device):
-            self._backward(loss, last)
+            self._backward(loss)
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Tensor]]:
@@ -135,7 +135,11 @@ class Engine:
             for parameter, grad in earlier.items():
                 parameter.grad = grad
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
+    def _together(self, shrink: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Makes an error on one process an error on all."""
+        return self.peers.together(shrink)
+
+    def _backward(self, loss: Tensor) -> None:
         gain = self.gain
         (loss * (gain.to(loss.device) if isinstance(gain, Tensor) else gain)).backward()
 
@@ -145,3 +149,16 @@ class Engine:
 
 def without_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+@contextmanager
+def assigned(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes for the length of a block."""
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)

@@ -39,13 +39,16 @@ class Gradients:
     gradient that comes later than that is reduced separately, so the guess costs time at worst.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], peers: Peers, expected: Counter[int]) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], peers: Peers, expected: Counter[int], *, reduce: bool = True
+    ) -> None:
+        """Without `reduce` it only sums over passes, for parameters that an engine sums over processes."""
         self._parameters, self._peers, self._expected = parameters, peers, expected
         self._narrow = [parameter for parameter in parameters if parameter.dtype != _wide(parameter.dtype)]
         self._sums: dict[nn.Parameter, Tensor] = {}
         self._used: set[nn.Parameter] = set()
         self._sparse: set[nn.Parameter] = set()
-        self._buckets = _buckets(parameters) if peers.size > 1 else []
+        self._buckets = _buckets(parameters) if reduce and peers.size > 1 else []
         self._started: list[tuple[Tensor, Any]] = []
         self._reduced: dict[nn.Parameter, Tensor] = {}
         self._earlier = [parameter.grad for parameter in parameters]
@@ -116,6 +119,10 @@ class Gradients:
             elif new is not None and not new.is_sparse and new.stride() != parameter.stride():
                 new = torch.empty_like(parameter).copy_(new)  # Fused optimizers need the parameter's memory layout.
             parameter.grad = earlier if new is None else new.to(parameter.dtype)
+
+    def take(self) -> dict[nn.Parameter, Tensor]:
+        """Remove and return this process's sums, with zeros for the parameters that it did not use."""
+        return {parameter: self._dense(parameter) for parameter in self._parameters}
 
     def restore(self) -> None:
         """Leave `.grad` as it was before the step."""

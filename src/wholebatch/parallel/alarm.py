@@ -1,0 +1,81 @@
+"""Stopping every process when one fails in the middle of a pass that communicates."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from wholebatch._errors import InputError, RunError
+from wholebatch.parallel.peers import PeerError, Peers, out_of_memory
+
+GRACE_SECONDS = 2.0
+"""How long a process that has failed waits for the others to fail alike, which leaves their connections usable."""
+
+_UNSENT_TAG = 0x7762
+_KINDS = {kind.__name__: kind for kind in (InputError, RunError, torch.OutOfMemoryError, PeerError)}
+
+
+class Alarm:
+    """The others may be inside any collective, where no message reaches them. So the first error goes into the
+    rendezvous store, and the connections are closed: each process then fails in turn, and finds the cause there.
+    """
+
+    def __init__(self, peers: Peers, groups: Iterable[dist.ProcessGroup]) -> None:
+        self._peers, self._own = peers, peers.group or dist.group.WORLD
+        self._groups = list(dict.fromkeys([self._own, *groups]))
+        self._name, self._raised = peers.exchange(secrets.token_hex(8))[0], 0
+
+    def spread(self, error: Exception) -> Exception:
+        """Stop the others, and return what to raise: `error`, or the one on another process that caused it."""
+        if self._peers.size == 1:
+            return error
+        self._raised += 1
+        mine = json.dumps(_describe(error, self._peers.rank))
+        with suppress(RuntimeError):  # The store goes with the process that hosts it.
+            store = dist.PrefixStore(f"wholebatch/{self._name}/{self._raised}", self._own.get_group_store())
+            first = store.compare_set("first", "", mine).decode()
+            store.add("stopped", 1)
+
+            def all_stopped() -> bool:
+                return store.add("stopped", 0) == self._peers.size
+
+            _wait(lambda: all_stopped() or store.check(["closed"]))
+            if store.check(["closed"]) or not all_stopped():
+                store.set("closed", "")
+                for group in self._groups:
+                    _close(group)
+                _wait(all_stopped)
+                name, message = json.loads(first)
+                return error if first == mine else _KINDS[name](message)
+        return error
+
+
+def _describe(error: Exception, rank: int) -> tuple[str, str]:
+    if type(error) in (InputError, RunError):
+        return type(error).__name__, str(error)
+    kind = torch.OutOfMemoryError if out_of_memory(error) else PeerError
+    return kind.__name__, f"Rank {rank} failed: {type(error).__name__}: {error}"
+
+
+def _wait(done: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _close(group: dist.ProcessGroup) -> None:
+    if group.size() == 1:
+        return
+    with suppress(RuntimeError):
+        if "gloo" in dist.get_backend_config(group):
+            # Gloo ignores `abort`, but closes all its connections when a receive times out.
+            for rank in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([torch.zeros(1)], rank, _UNSENT_TAG).wait(timedelta(milliseconds=1))
+        else:
+            group.abort()

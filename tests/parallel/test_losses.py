@@ -1,0 +1,86 @@
+"""The built-in objectives on small Hugging Face models, fast paths included."""
+
+import language_models as lm
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+import transformers
+from parallel import engines
+
+import wholebatch as wb
+
+TOLERANCE = 1e-4  # fp32
+
+
+def layers(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("Layer")]
+
+
+def mine(rows, first):
+    return wb.Rows(rows[first:] if toys.place()[0] else rows[:first], lm.collate)
+
+
+def causal(engine, model, units=layers, plain=lm.per_row_loss):
+    rows = lm.examples()
+    held = engines.under(engine, model, units=units, **({"zero_optimization": ROOMY} if engine != "fsdp" else {}))
+    cases = [(mine(rows, first), lambda model: plain(model, rows)) for first in (6, 0)]
+    step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=64)
+    assert step.check(mine(rows, 3)).ok
+    return step._bound.paths
+
+
+ROOMY = {"reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 100}
+
+
+def tied_llama(engine):
+    assert causal(engine, lm.build("llama", tie_word_embeddings=True)) == lm.FAST
+
+
+def a_head_sharded_on_its_own(engine):
+    assert causal(engine, lm.build("gemma2", tie_word_embeddings=False), lambda m: [*layers(m), m.lm_head]) == lm.FAST
+
+
+def lora_with_checkpointing(engine):
+    model = lm.build("llama")
+    model.gradient_checkpointing_enable()
+    assert causal(engine, lm.adapt(model), lambda m: list(m.get_base_model().model.layers)) >= lm.FAST
+
+
+def experts_with_a_balance_loss(engine):
+    model = lm.build("mixtral", experts_implementation="eager")
+    causal(engine, model, plain=lambda model, rows: model(**lm.collate(rows)).loss)
+
+
+def info_nce(engine):
+    def encode(model, micro):
+        return model(input_ids=micro["input_ids"], attention_mask=micro["attention_mask"]).last_hidden_state[:, 0]
+
+    def plain(model):
+        query, positive = (F.normalize(encode(model, lm.collate(part)), dim=-1) for part in (rows[:3], rows[3:6]))
+        return F.cross_entropy(model.log_scale.exp() * query @ positive.T, torch.arange(3))
+
+    rows, model = lm.examples(), lm.build("bert", transformers.AutoModel)
+    model.log_scale = torch.nn.Parameter(torch.tensor([2.0]))
+    options = {"zero_optimization": ROOMY, "rate": 0.02} if engine != "fsdp" else {}
+    held = engines.under(engine, model, units=lambda model: list(model.encoder.layer), **options)
+    cases = [({"query": mine(rows[:3], n), "positive": mine(rows[3:6], n)}, plain) for n in (2, 0)]
+    objective = wb.losses.info_nce(encode, scale=lambda model: model.log_scale.exp())
+    engines.assert_exact(held, objective, cases, 1e-3, micro_rows=1)
+
+
+CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _imported_before_the_ranks_fork():
+    for name in ("llama", "gemma2", "mixtral", "bert"):
+        lm.build(name)
+    lm.adapt(lm.build("llama"))
+    wb.losses.causal_lm()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+def test_case(engine, case):
+    engines.passes(engine, case, CASES)
