@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _USABLE = {"cpu": 0.7, "cuda": 0.9}  # Of what is free. A host that runs out kills the process, so it gets more slack.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUPS = [
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
@@ -69,6 +70,18 @@ def _mallinfo() -> Any:
 def _idle_heap() -> int:
     """What glibc has kept of earlier graphs. It counts as resident, but the next graph reuses it."""
     return _mallinfo()().free if _mallinfo() else 0
+
+
+@cache
+def keep_heap() -> None:
+    """Make glibc keep the memory of a freed graph for the next one, as a GPU's allocator does.
+
+    Otherwise it goes back to the system after each pass, and faulting it in again takes up to a fifth of a step.
+    """
+    if _mallinfo() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it would have grown to on its own.
 
 
 def peak(device: torch.device) -> int:

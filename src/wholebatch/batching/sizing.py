@@ -76,6 +76,8 @@ class Sizer:
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept = None, 0.0
+        if self._fast is _HOST:
+            memory.keep_heap()
 
     def forget(self) -> None:
         """Drop what was learnt, because the model now builds other graphs."""
