@@ -68,6 +68,11 @@ def test_delimiters_titles_and_empty_rows(read, delimiter, above):
     [
         ('text\n"a, b"\nc; d\ne\n', [{"text": "a, b"}, {"text": "c; d"}, {"text": "e"}]),
         ("text\nGo; now.\nStay; here.\n", [{"text": "Go; now."}, {"text": "Stay; here."}]),
+        ("text\nYes, go\nNo, stay\n", [{"text": "Yes, go"}, {"text": "No, stay"}]),
+        ("My notes\n\ntext\na\n", [{"text": "a"}]),
+        ('My notes\n""\ntext\na\n', [{"text": "a"}]),
+        ("# Saved: today\ntext\na\n", [{"text": "a"}]),
+        ("a,b\n1\0,2\n", [{"a": "1\0", "b": "2"}]),
         ('a, b\n1, "2, 3"\n', [{"a": "1", "b": "2, 3"}]),
         ("a,b\n 1, 2\n", [{"a": " 1", "b": " 2"}]),
         ("a;b\nx, y;0,5\nz, w;1,5\n", [{"a": "x, y", "b": "0,5"}, {"a": "z, w", "b": "1,5"}]),

@@ -18,7 +18,11 @@ from wholebatch.recipes.tables.decoding import Record, lines, open_text
 from wholebatch.recipes.tables.values import show
 
 _DELIMITERS = ",\t;|"
+# Above a single column's name: comments, or lines of several words and then an empty one.
+_TITLE_BLOCK = re.compile(r'\n*(?:(?:#.*\n)+\n*|(?:(?=.* ).+\n){1,5}(?:(?:"")?\n)+)(?=\w+\n)')
 _SAMPLE_SIZE, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 20, 200, 20
+
+_Rows = Iterator[tuple[str, list[str] | str]]
 
 
 class _Layout(NamedTuple):
@@ -42,14 +46,20 @@ def records(path: Path, encoding: str) -> Iterator[Record]:
         )
         titles = list(itertools.islice(rows, layout.titles))
         for place, header in itertools.islice(rows, 1):
+            if isinstance(header, str):
+                raise InputError(f"{path}, {place}: {header}.")
             if titles:
                 notice(f"{path}: the header is taken from {place}, and the text above it is skipped as a title.")
             yield from _below(header, _names(header, f"{path}, {place}"), rows, path)
 
 
-def _below(
-    header: list[str] | str, names: list[str], rows: Iterator[tuple[str, list[str] | str]], path: Path
-) -> Iterator[Record]:
+def comma_separated(path: Path, encoding: str) -> _Rows:
+    """The place and the cells of every row, or why it has none, for a file that is known to lack a header."""
+    with open_text(path, encoding) as file:
+        yield from _rows(lines(file, path), path)
+
+
+def _below(header: list[str], names: list[str], rows: _Rows, path: Path) -> Iterator[Record]:
     for place, cells in rows:
         if isinstance(cells, str):
             yield Record(place, fault=cells)
@@ -63,7 +73,7 @@ def _below(
             yield Record(place, json.dumps(row, ensure_ascii=False))
 
 
-def _rows(source: Iterable[str], path: Path, **dialect: Any) -> Iterator[tuple[str, list[str] | str]]:
+def _rows(source: Iterable[str], path: Path, **dialect: Any) -> _Rows:
     """The place of each row that is not empty, and its cells or why they cannot be told apart."""
     first, size = 1, 0
 
@@ -90,9 +100,7 @@ def _rows(source: Iterable[str], path: Path, **dialect: Any) -> Iterator[tuple[s
                 yield f"line {first}", cells
 
 
-def _names(header: list[str] | str, where: str) -> list[str]:
-    if isinstance(header, str):
-        raise InputError(f"{where}: {header}.")
+def _names(header: list[str], where: str) -> list[str]:
     names = [cell.strip() for cell in header]
     while not names[-1]:
         names.pop()
@@ -109,32 +117,45 @@ def _filled(cells: list[str]) -> list[str]:
 
 def _layout(sample: str, usual: str) -> _Layout:
     """The delimiter under which the most rows are as wide as the header, else a single column."""
-    if declared := re.match(r'"?sep=(.)"?\n', sample):  # Excel's convention
-        delimiters, usual = declared[1], declared[1]
-    else:
-        delimiters = usual + _DELIMITERS.replace(usual, "")
-    best, best_score = _Layout(usual, titles=int(bool(declared))), (0.0, 0)
-    for delimiter in delimiters:
-        rows: list[list[str]] = []
-        with contextlib.suppress(csv.Error):
-            reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
-            rows.extend(itertools.islice(filter(_filled, reader), _SAMPLE_ROWS))
-        if not rows:
-            continue
-        width = statistics.median_high(len(_filled(row)) for row in rows)
-        titles = sum(1 for _ in itertools.takewhile(lambda row: _is_title(row, width), rows))  # noqa: B023
-        if titles >= min(len(rows), _TITLE_ROWS):
-            continue
-        header, below = rows[titles], rows[titles + 1 :]
-        agreement = sum(len(row) == len(header) for row in below) / len(below) if below else 0.0
-        named = all(len(cell) <= 64 and not set(cell) & set(_DELIMITERS + "\n") for cell in header)
-        # Commas in a single column of prose can look like a table under a title, but not one with a tidy header.
-        if titles and not (named and agreement >= 0.5 and not any(cell.endswith((".", "?", "!")) for cell in header)):
-            continue
-        if (score := (named + agreement + (titles == 0) / 2, len(header))) > best_score:
-            spaced = re.search(rf"^{re.escape(f'{delimiter} '.join(header))}$", sample.replace('"', ""), re.MULTILINE)
-            best, best_score = _Layout(delimiter, titles, spaced is not None), score
-    return best
+    declared = re.match(r'"?sep=(.)"?\n', sample)  # Excel's convention
+    delimiters = declared[1] if declared else usual + _DELIMITERS.replace(usual, "")
+    parsed = {delimiter: _sample_rows(sample, delimiter) for delimiter in delimiters}
+    tables = [table for delimiter, rows in parsed.items() if (table := _as_table(rows, delimiter))]
+    if tables:
+        return max(tables, key=lambda table: table[0])[1]
+    # A single column has no delimiter to detect, and its commas are text.
+    whole = (delimiter for delimiter, rows in parsed.items() if not any(_filled(row[1:]) for row in rows))
+    delimiter = next(whole, delimiters[0])
+    title = _TITLE_BLOCK.match(sample)
+    return _Layout(delimiter, len(_sample_rows(title[0], delimiter)) if title else int(bool(declared)))
+
+
+def _sample_rows(sample: str, delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with contextlib.suppress(csv.Error):
+        rows.extend(
+            itertools.islice(filter(_filled, csv.reader(io.StringIO(sample), delimiter=delimiter)), _SAMPLE_ROWS)
+        )
+    return rows
+
+
+def _as_table(rows: list[list[str]], delimiter: str) -> tuple[tuple[float, int], _Layout] | None:
+    """How much these rows look like a table of several columns, and its layout."""
+    if not rows:
+        return None
+    width = statistics.median_high(len(_filled(row)) for row in rows)
+    titles = next((number for number, row in enumerate(rows[:_TITLE_ROWS]) if not _is_title(row, width)), None)
+    if titles is None:
+        return None
+    header, below = rows[titles], rows[titles + 1 :]
+    agreement = sum(len(row) == len(header) for row in below) / max(len(below), 1)
+    named = all(len(cell) <= 64 and not set(cell) & set(_DELIMITERS + "\n") for cell in header)
+    spaced = all(cell.startswith(" ") for cell in header[1:])
+    # Commas in a single column of prose can look like a table under a title.
+    prose = any(cell.endswith((".", "?", "!")) for cell in header) or (spaced and rows[0][0].isidentifier())
+    if titles and (prose or not named or agreement < 0.5):
+        return None
+    return (named + agreement + (titles == 0) / 2, len(header)), _Layout(delimiter, titles, spaced)
 
 
 def _is_title(row: list[str], width: int) -> bool:

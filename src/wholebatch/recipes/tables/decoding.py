@@ -63,10 +63,11 @@ def find_encoding(path: Path) -> str:
         for mark, encoding in _MARKS.items():
             if block.startswith(mark):
                 return encoding
-        if b"\0" in (head := block[:64]):
-            even, odd = head[::2].count(0), head[1::2].count(0)
-            if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 16:
-                return "utf-16-be" if even > odd else "utf-16-le"
+        head = block[:64]
+        even, odd = head[::2].count(0), head[1::2].count(0)
+        if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 16:
+            return "utf-16-be" if even > odd else "utf-16-le"
+        if re.search(rb"[\x01-\x08\x0e-\x1a]", head) and b"\0" in head:
             raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, CSV, TSV or Parquet.")
         for _ in range(_BLOCKS_SEARCHED):
             if not block.isascii():
