@@ -1,0 +1,358 @@
+"""Rows become the template's own token ids, with each answer and its end-of-turn token as the targets."""
+
+import functools
+import itertools
+import json
+
+import datasets
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+
+from wholebatch._errors import InputError, Notice
+from wholebatch.recipes.sft.data import Statistics, tokenise
+from wholebatch.recipes.sft.formats import Chat, Format, detect
+from wholebatch.recipes.sft.targets import Encoder
+from wholebatch.recipes.tables import BadRow, read_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+
+SPECIAL = ["<s>", "</s>", "<|start|>", "<|end|>", "<|call|>", "<|head|>", "[CALLS]"]
+CHATML = r"""
+{%- for m in messages %}{{ '<|start|>' + m.role + '\n' + m.content + '<|end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"""
+TAGGED = r"""
+{%- for m in messages %}{{ '<|start|>' + m.role + '\n' }}
+{%- if m.role == 'assistant' %}{% generation %}{{ m.content + '<|end|>\n' }}{% endgeneration %}
+{%- else %}{{ m.content + '<|end|>\n' }}{% endif %}{% endfor %}"""
+LLAMA2 = r"""
+{%- for m in messages %}
+{%- if m.role == 'user' %}{{ bos_token + '[INST] ' + m.content | trim + ' [/INST]' }}
+{%- elif m.role == 'assistant' %}{{ ' ' + m.content | trim + ' ' + eos_token }}{% endif %}{% endfor %}"""
+LLAMA3 = r"""
+{{- bos_token }}{% for m in messages %}{{ '<|start|>' + m.role + '<|head|>\n\n' }}
+{%- if m.tool_calls %}{{ m.tool_calls[0].function | tojson + '<|call|>' }}
+{%- else %}{{ m.content | trim + '<|end|>' }}{% endif %}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>assistant<|head|>\n\n' }}{% endif %}"""
+# The system prompt and the tools move to the last user turn.
+MISTRAL = r"""
+{%- set last = messages | selectattr('role', 'eq', 'user') | list | last %}{{ bos_token }}
+{%- for m in messages %}
+{%- if m.role == 'user' %}{{ '[INST]' }}
+  {%- if m is sameas last and tools %}{{ tools | tojson }}{% endif %}
+  {%- if m is sameas last and messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}{% endif %}
+  {{- m.content + '[/INST]' }}
+{%- elif m.tool_calls %}{{ '[CALLS]' + m.tool_calls | map(attribute='function') | list | tojson + eos_token }}
+{%- elif m.role == 'assistant' %}{{ m.content + eos_token }}
+{%- elif m.role == 'tool' %}{{ '[RESULT]' + m.content + '[/RESULT]' }}{% endif %}{% endfor %}"""
+GEMMA = r"""
+{{- bos_token }}{% for m in messages %}
+{%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Speakers take turns') }}{% endif %}
+{{- '<|start|>' + ('user' if m.role == 'user' else 'model') + '\n' + m.content | trim + '<|end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>model\n' }}{% endif %}"""
+# Reasoning is kept only after the last user turn, and the last answer gets an empty block of it.
+QWEN3 = r"""
+{%- for m in messages %}{{ '<|start|>' + m.role + '\n' }}
+{%- if m.role == 'assistant' %}
+  {%- set parts = m.content.split('</think>') %}
+  {%- set thought = m.reasoning_content or (parts[0].replace('<think>', '') | trim if parts[1:] else '') %}
+  {%- if 'user' not in messages[loop.index:] | map(attribute='role') and (thought or loop.last) %}
+    {{- '<think>\n' + thought + '\n</think>\n\n' }}{% endif %}
+  {{- parts[-1].lstrip('\n') }}
+  {%- for call in m.tool_calls or [] %}{{ '<tool>' + call.function | tojson + '</tool>' }}{% endfor %}
+{%- else %}{{ m.content }}{% endif %}{{ '<|end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"""
+TEXT_ARGUMENTS = CHATML.replace("m.content", "(m.tool_calls[0].function.arguments if m.tool_calls else m.content)")
+STYLES = {  # each template, and the target that it should make of an answer
+    "chatml": (CHATML, lambda answer: answer + "<|end|>"),
+    "two-closings": (CHATML.replace("<|end|>", "<|end|></s>"), lambda answer: answer + "<|end|></s>"),
+    "tagged": (TAGGED, lambda answer: answer + "<|end|>"),
+    "llama2": (LLAMA2, lambda answer: answer.strip() + " </s>"),
+    "llama3": (LLAMA3, lambda answer: answer.strip() + "<|end|>"),
+    "mistral": (MISTRAL, lambda answer: answer + "</s>"),
+    "gemma": (GEMMA, lambda answer: answer.strip() + "<|end|>"),
+    "qwen3": (QWEN3, lambda answer: answer.lstrip("\n") + "<|end|>"),
+}
+
+
+@functools.cache
+def make_tokenizer(template=None, bos=False, merges=()):
+    """One token for each byte, apart from `merges`. Offsets lose their spaces, as RoBERTa's do."""
+    words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), *SPECIAL]
+    core = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, list(merges)))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    opening = processors.TemplateProcessing("<s> $A" if bos else "$A", special_tokens=[("<s>", words.index("<s>"))])
+    core.post_processor = processors.Sequence([processors.ByteLevel(False, trim_offsets=True), opening])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def turns(*texts):
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
+
+
+def encode(tokenizer, example, max_length=10_000, **options):
+    if isinstance(example, list):
+        example = Format(("messages",), {"messages": "messages"})({"messages": example})
+    encoder = Encoder(tokenizer, max_length=max_length, **options)
+    return encoder.encode([encoder.render(example)])[0]
+
+
+def targets(tokenizer, encoded):
+    """The text of each run of targets."""
+    assert all(label in (i, -100) for i, label in zip(encoded.input_ids, encoded.labels, strict=True))
+    runs = itertools.groupby(encoded.labels, lambda label: label != -100)
+    return [tokenizer.decode(list(run)) for is_target, run in runs if is_target]
+
+
+def exchange(prompt, completion):
+    return Chat(turns(prompt, completion), [1], is_exchange=True)
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.setattr("wholebatch._errors._said", set())
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+    def table(*rows):
+        (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return read_table(str(tmp_path / "a.jsonl"))
+
+    return table
+
+
+WORDS = ["a", "é🙂", " ", "\n", "assistant", "<|end|>", "</s>", "<|start|>assistant\n", "[/INST]"]
+contents = st.lists(st.sampled_from(WORDS), max_size=4).map("".join)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(contents, min_size=2, max_size=7), st.booleans(), st.integers(2, 150))
+def test_ids_are_the_templates_and_targets_are_the_answers(style, texts, system, limit):
+    template, target = STYLES[style]
+    tokenizer = make_tokenizer(template, bos=True)
+    messages = turns(*texts)
+    if system and style not in ("llama2", "gemma"):
+        messages.insert(0, {"role": "system", "content": texts[1]})
+    whole = encode(tokenizer, messages)
+    assert whole.input_ids == tokenizer.apply_chat_template(messages, return_dict=False)
+    assert targets(tokenizer, whole) == [target(answer) for answer in texts[1::2]]
+    cut = (whole.input_ids[:limit], whole.labels[:limit], len(whole.input_ids) > limit)
+    assert encode(tokenizer, messages, limit) == cut
+
+
+def test_a_token_that_holds_the_start_of_the_answer_is_a_target():
+    tokenizer = make_tokenizer(LLAMA2, merges=(("Ġ", "b"),))
+    assert targets(tokenizer, encode(tokenizer, turns("b", "b"))) == [" b </s>"]
+
+
+def test_a_tokenizer_without_offsets():
+    tokenizer = ByT5Tokenizer(chat_template=MISTRAL.replace("{{ bos_token }}", ""))
+    assert targets(tokenizer, encode(tokenizer, turns("a", "é", "b", "b"))) == ["é</s>", "b</s>"]
+
+
+def test_reasoning_is_a_target_where_the_template_keeps_it():
+    tokenizer = make_tokenizer(QWEN3)
+    thought = "<think>\nhm\n</think>\n\n"
+    expected = ["a<|end|>", thought + "b<|end|>"]
+    assert targets(tokenizer, encode(tokenizer, turns("q", thought + "a", "q", thought + "b"))) == expected
+    messages = [turn | {"reasoning_content": "hm"} for turn in turns("q", "a", "q", "b")]
+    assert targets(tokenizer, encode(tokenizer, messages)) == expected
+
+
+CALL = '{"name": "add", "arguments": {"x": "<|end|></s>", "y": 1}}'
+WITH_CALL = [
+    {"role": "user", "content": "q"},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": '{"x": "<|end|></s>", "y": 1}'}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "2"},
+    {"role": "assistant", "content": "2"},
+    *turns("thanks", "bye"),
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (LLAMA3, [CALL + "<|call|>", "2<|end|>", "bye<|end|>"]),
+        (MISTRAL, [f"[CALLS][{CALL}]</s>", "2</s>", "bye</s>"]),
+        (QWEN3, [f"<tool>{CALL}</tool><|end|>", "2<|end|>", "bye<|end|>"]),
+        (TEXT_ARGUMENTS, ['{"x": "<|end|></s>", "y": 1}<|end|>', "2<|end|>", "bye<|end|>"]),
+        (None, [f" {CALL}</s>", "2</s>", "bye</s>"]),
+    ],
+    ids=["llama3", "mistral", "qwen3", "text-arguments", "none"],
+)
+def test_tool_calls_are_targets_and_results_are_not(table, template, expected):
+    tokenizer = make_tokenizer(template)
+    rows = table({"messages": WITH_CALL, "tools": [{"name": "add"}]})
+    assert targets(tokenizer, encode(tokenizer, detect(rows)(rows[0]))) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        (CHATML, WITH_CALL, "leaves out tool calls"),
+        (LLAMA2, [WITH_CALL[0], *WITH_CALL[2:]], "leaves out tool turns"),
+        (GEMMA, [WITH_CALL[0], *turns("a", "b")], "refuses it: Speakers take turns"),
+    ],
+    ids=["calls", "results", "order"],
+)
+def test_what_a_template_cannot_express_is_a_bad_row(template, messages, message):
+    with pytest.raises(BadRow, match=message):
+        encode(make_tokenizer(template), messages)
+
+
+@pytest.mark.parametrize("template", [GEMMA, LLAMA2], ids=["refused", "ignored"])
+def test_a_system_prompt_without_a_place_joins_the_first_user_turn(table, template):
+    tokenizer = make_tokenizer(template)
+    with pytest.warns(Notice, match="no system turn"):
+        encoded = encode(tokenizer, [{"role": "system", "content": "s"}, *turns("q", "a")])
+    assert encoded == encode(tokenizer, turns("s\n\nq", "a"))
+
+
+def test_a_conversation_without_a_template_gets_one_to_save(table):
+    tokenizer = make_tokenizer(bos=True)
+    with pytest.warns(Notice, match="no chat template"):
+        result = tokenise(table({"messages": turns("q", "a")}), tokenizer, max_length=99)
+    ids = result.dataset[0]["input_ids"]
+    assert tokenizer.decode(ids) == "<s>User: q\nAssistant: a</s>\n"
+    assert make_tokenizer(result.plain_template).apply_chat_template(turns("q", "a"), return_dict=False) == ids
+
+
+def test_three_prompt_and_four_answer_tokens_at_limit_five():
+    encoded = encode(make_tokenizer(), exchange("abc", "defg"), max_length=5)
+    assert [int(label != -100) for label in encoded.labels] == [0, 0, 0, 1, 1]
+
+
+def test_without_a_template_the_prompt_keeps_its_own_tokens():
+    tokenizer = make_tokenizer(bos=True, merges=(("a", "b"),))
+    encoded = encode(tokenizer, exchange("a", "bab"))
+    assert tokenizer.convert_ids_to_tokens(encoded.input_ids) == ["<s>", "a", "b", "ab", "</s>"]
+    assert targets(tokenizer, encoded) == ["bab</s>"]
+
+
+@pytest.mark.parametrize("text", ["ab ", "<s>ab ", "ab </s>"])
+def test_text_gets_its_special_tokens_once(text):
+    tokenizer = make_tokenizer(bos=True)
+    encoded = encode(tokenizer, text)
+    assert tokenizer.decode(encoded.input_ids) == "<s>ab </s>"
+    assert encoded.labels == [-100, *encoded.input_ids[1:]]
+
+
+@pytest.mark.parametrize("template", [None, CHATML], ids=["none", "chatml"])
+def test_train_on_prompt(template):
+    encoded = encode(make_tokenizer(template), exchange("abc", "d"), train_on_prompt=True)
+    assert encoded.labels == [-100, *encoded.input_ids[1:]]
+
+
+@pytest.mark.parametrize("word", ["ab ", "a" * 64])
+def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(word):
+    tokenizer = make_tokenizer(merges=tuple(("a" * 2**n,) * 2 for n in range(6)))
+    ids = tokenizer(word * 2000)["input_ids"][:50]
+    assert encode(tokenizer, word * 2000, max_length=50) == (ids, [-100, *ids[1:]], True)
+
+
+SHAREGPT = [{"from": "human", "value": "q\n\nx"}, {"from": "gpt", "value": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"messages": turns("q\n\nx", "7"), "prompt": "other", "text": "other"}, None),
+        ({"messages": json.dumps(turns("q\n\nx", "7"))}, None),
+        ({"messages": turns([{"type": "text", "text": "q\n\nx"}], 7)}, None),
+        ({"conversations": SHAREGPT}, None),
+        ({"instruction": "q", "input": "x", "output": "7", "text": "other"}, None),
+        ({"instruction": "q\n\nx", "input": "", "output": "7"}, None),
+        ({"prompt": "q\n\nx", "input": "x", "completion": "7"}, None),
+        ({"prompt": turns("q\n\nx"), "completion": turns("", "7")[1:]}, None),
+        ({"input": "q\n\nx", "output": "7"}, None),
+        ({"Question": "q\n\nx", "Answer": 7}, None),
+        ({"messages": turns("a", "b"), "title": "q\n\nx", "body": "7"}, "prompt=title,completion=body"),
+        ({"log": SHAREGPT}, "messages=log"),
+    ],
+)
+def test_every_format_gives_the_same_conversation(table, row, columns):
+    rows = table(row)
+    chat = detect(rows, columns)(rows[0])
+    assert (chat.messages, chat.trained) == (turns("q\n\nx", "7"), [1])
+
+
+def test_which_turns_are_trained(table):
+    rows = table(
+        {"system": "s", "history": [["a", "b"]], "prompt": "c", "completion": "d"},
+        {"prompt": turns("a", "b", "c"), "completion": "d"},
+        {"messages": [*turns("a"), {"role": "assistant", "content": "b", "weight": 0}, *turns("c", "d")]},
+    )
+    chats = list(map(detect(rows), rows))
+    assert [chat.trained for chat in chats] == [[2, 4], [3], [3]]
+    assert chats[0].messages[1:] == chats[1].messages == chats[2].messages == turns(*"abcd")
+
+
+def test_parquet_and_sharegpt_tool_calls_equal_json_ones(table, tmp_path):
+    datasets.Dataset.from_list([{"messages": WITH_CALL}]).to_parquet(tmp_path / "a.parquet")
+    plain, stored = table({"messages": WITH_CALL}), read_table(str(tmp_path / "a.parquet"))
+    assert detect(stored)(stored[0]) == detect(plain)(plain[0])
+    shared = table({"conversations": [SHAREGPT[0], {"from": "function_call", "value": CALL}]})
+    assert detect(shared)(shared[0]).messages[1]["tool_calls"] == [{"type": "function", "function": json.loads(CALL)}]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "turn 1 of 'messages', the role 'narrator' is unknown"),
+        ({"messages": turns("a", None)}, "turn 2 of 'messages', the content is missing"),
+        ({"messages": turns([{"type": "image"}])}, "only parts of type 'text'"),
+        ({"messages": "hello"}, "should be a JSON object"),
+        ({"messages": []}, "'messages' is empty"),
+        ({"prompt": "a", "completion": "", "text": "a"}, "'completion' is empty"),
+    ],
+)
+def test_bad_rows_name_their_line(table, row, message):
+    rows, tokenizer = table({"messages": turns("q", "a")}, row), make_tokenizer(CHATML)
+    with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
+        tokenise(rows, tokenizer, max_length=99)
+    assert list(tokenise(rows, tokenizer, max_length=99, skip_bad_rows=True).dataset["row"]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [(None, "no known format.*'a', 'b'"), ("prompt=a", "no column for completion"), ("prompt=a,text=b", "mixes")],
+)
+def test_unknown_formats(table, columns, message):
+    with pytest.raises(InputError, match=message):
+        detect(table({"a": 1, "b": 2}), columns)
+
+
+def test_the_end_token_is_a_target_although_it_pads(table):
+    tokenizer = make_tokenizer()
+    result = tokenise(table({"text": "a"}, {"text": "ab"}), tokenizer, max_length=9)
+    b, end = tokenizer.convert_tokens_to_ids("b"), tokenizer.pad_token_id
+    assert list(result.dataset["labels"]) == [[-100, end], [-100, b, end]]
+
+
+def test_statistics_and_notices(table):
+    pairs = [("a", "b</s>"), ("abc", "defg"), ("abcde", "f")]
+    rows = table(*({"prompt": prompt, "completion": completion} for prompt, completion in pairs))
+    with pytest.warns(Notice) as notices:
+        result = tokenise(rows, make_tokenizer(), max_length=5)
+    assert result.statistics == Statistics(rows=3, tokens=13, targets=4, longest=5, cut_rows=2, rows_without_targets=1)
+    cut, empty, special = (str(notice.message) for notice in notices)
+    assert cut.startswith("2 of 3 rows")
+    assert empty.startswith("1 of 3 rows") and empty.endswith("a.jsonl, line 3.")
+    assert special.startswith("1 of 3 rows") and "special token" in special
+
+
+def test_no_target_at_all_is_an_error(table):
+    with pytest.raises(InputError, match="--max-length 3 cuts them"):
+        tokenise(table({"prompt": "abc", "completion": "d"}), make_tokenizer(), max_length=3)
+    with pytest.raises(InputError, match="none has an assistant turn"):
+        tokenise(table({"messages": turns("q")}), make_tokenizer(CHATML), max_length=99)
