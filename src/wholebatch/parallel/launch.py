@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 
 import torch
 import torch.distributed as dist
@@ -21,9 +23,35 @@ def init() -> torch.device:
         torch.cuda.set_device(device)
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized():
         # Gloo beside NCCL carries the small control messages, which then do not wait for the GPU.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+            dist.init_process_group(backend)
+        else:
+            store, rank, size = next(dist.rendezvous("env://"))
+            dist.init_process_group(backend, store=_fresh(store, rank, size), rank=rank, world_size=size)
         atexit.register(_leave)
     return device
+
+
+def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the launcher's store that no earlier attempt has used.
+
+    The store outlives a restart, and a process that reads a dead one's address from it hangs. Machines count restarts
+    differently, so the first process makes up a name, and sends it to whoever asks with a token of their own.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"wholebatch/asks/{rank}", name)
+        name = store.get(f"wholebatch/answer/{name}").decode()
+        store.set(f"{name}/joined/{rank}", "")
+    waiting, deadline = list(range(1, size)) if rank == 0 else [], time.monotonic() + store.timeout.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"{name}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"Ranks {waiting} did not join.")
+        for other in waiting:
+            store.set(f"wholebatch/answer/{store.get(f'wholebatch/asks/{other}').decode()}", name)
+        time.sleep(0.02)
+    return dist.PrefixStore(name, store)
 
 
 def _leave() -> None:
