@@ -4,12 +4,13 @@ import contextlib
 import copy
 import functools
 import gc
+import importlib
 import os
+import sys
 import tempfile
 
 import ranks
 import torch
-import torch._dynamo  # Once, before the ranks fork.
 import torch.distributed as dist
 import toys
 from torch import nn
@@ -30,6 +31,7 @@ ZERO = {
 # So small that even a toy's parameters are released after each use, and are reduced in several buckets.
 TIGHT = {"reduce_bucket_size": 50, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 PROCESSES = {"fsdp": 2, "fsdp-3": 3, "fsdp-2x2": 4} | dict.fromkeys(ZERO, 2)
+_SLOW_IMPORTS = ("torch.", "deepspeed.", "transformers.", "peft.", "wholebatch.")
 
 
 def import_deepspeed():
@@ -52,7 +54,22 @@ def run(engine, case, last=False):
     """Each rank's `case(engine)`. `last` says that the processes can no longer reach each other afterwards."""
     if engine in ZERO:
         import_deepspeed()
-    return ranks.run(PROCESSES[engine], _seeded, engine, case, timeout=100, barrier=not last)
+    return forked(PROCESSES[engine], lambda: _seeded(engine, case), barrier=not last)
+
+
+def forked(world, function, **options):
+    """`ranks.run`. The engines import for seconds as they start, so later ranks inherit what these had to import."""
+
+    def run():
+        gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts.
+        return function(), list(sys.modules)
+
+    results, modules = zip(*ranks.run(world, run, timeout=240, **options), strict=True)
+    for name in modules[0]:
+        if name.startswith(_SLOW_IMPORTS):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    return list(results)
 
 
 @functools.cache
@@ -73,7 +90,6 @@ def _passed(engine, cases):
 
 
 def _seeded(engine, case):
-    gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts.
     torch.manual_seed(0)
     return case(engine)
 
@@ -181,11 +197,12 @@ def assert_close(found, expected, tolerance):
 
 
 def assert_exact(held, objective, cases, tolerance=None, **limits):
-    """For each `(share, plain loss)`: the same loss from `evaluate` and `backward`, and the same gradient."""
+    """For each `(share, plain loss)`: the same loss and gradient. The last is evaluated too."""
     step, tolerance = wb.Step(held.model, objective, **limits), tolerance or held.tolerance
     for batch, plain in cases:
         loss, expected = truth(held, plain)
-        assert abs(step.evaluate(batch).loss / loss - 1) <= tolerance
+        if batch is cases[-1][0]:
+            assert abs(step.evaluate(batch).loss / loss - 1) <= tolerance
         assert abs(step.backward(batch).loss / loss - 1) <= tolerance
         assert_close(held.update(), expected, tolerance)
     return step

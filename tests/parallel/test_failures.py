@@ -11,6 +11,7 @@ import toys
 from parallel import engines
 
 import wholebatch as wb
+from wholebatch.parallel import alarm
 
 
 def exhaust(_=None):
@@ -29,7 +30,7 @@ def failing(engine, fault, phase):
         return model.head(model.mix(states)).sum()
 
     step = wb.Step(engines.under(engine, toys.Tagger()).model, wb.Mean(total, toys.tagging_count), micro_rows=2)
-    start = time.monotonic()
+    start, alarm.GRACE_SECONDS = time.monotonic(), 0.3
     with pytest.raises(Exception) as caught:
         step.backward(toys.collate(toys.examples(random.Random(0), 4)))
     return caught.type, str(caught.value), time.monotonic() - start

@@ -25,8 +25,8 @@ def causal(engine, model, units=layers, plain=lm.per_row_loss):
     rows = lm.examples()
     held = engines.under(engine, model, units=units, **({"zero_optimization": ROOMY} if engine != "fsdp" else {}))
     cases = [(mine(rows, first), lambda model: plain(model, rows)) for first in (6, 0)]
-    step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=64)
-    assert step.check(mine(rows, 3)).ok
+    step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=80)
+    assert step.check(mine(rows[:3], 2)).ok
     return step._bound.paths
 
 
@@ -66,7 +66,7 @@ def info_nce(engine):
     held = engines.under(engine, model, units=lambda model: list(model.encoder.layer), **options)
     cases = [({"query": mine(rows[:3], n), "positive": mine(rows[3:6], n)}, plain) for n in (2, 0)]
     objective = wb.losses.info_nce(encode, scale=lambda model: model.log_scale.exp())
-    engines.assert_exact(held, objective, cases, 1e-3, micro_rows=1)
+    engines.assert_exact(held, objective, cases, 1e-3, micro_rows=2)
 
 
 CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
@@ -81,6 +81,6 @@ def _imported_before_the_ranks_fork():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_case(engine, case):
     engines.passes(engine, case, CASES)

@@ -70,7 +70,7 @@ def test_fsdp(case):
 
 def twice_before_a_step(engine, tolerance, **config):
     held = engines.under(engine, toys.Towers(), rate=0.01, **config)
-    step = wb.Step(held.model, toys.matching(), micro_rows=2)
+    step = wb.Step(held.model, toys.matching(), micro_rows=5)
     (first, one), (second, two) = cases()
     for _ in range(2):
         _, expected = engines.truth(held, lambda model: one(model) + two(model))

@@ -31,7 +31,7 @@ def share(pattern, rows):
 
 
 def mean(pattern, generator):
-    rows = toys.examples(generator, 8)
+    rows = toys.examples(generator, 10)
     return share(pattern, rows), toys.plain_tagging(rows)
 
 
@@ -51,7 +51,7 @@ def cell(kind, pattern, engine):
     build, objective, case = OBJECTIVES[kind]
     generator = random.Random(0)
     cases = [case(pattern, generator) for _ in range(3)]
-    engines.assert_exact(engines.under(engine, build()), objective(), cases, micro_rows=3)
+    engines.assert_exact(engines.under(engine, build()), objective(), cases, micro_rows=4)
 
 
 CELLS = {(kind, pattern): partial(cell, kind, pattern) for kind in OBJECTIVES for pattern in PATTERNS}

@@ -53,11 +53,14 @@ class Trainee:
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         """Clip a gradient of finite `norm` to `max_norm`, unless that is 0, apply it and clear it."""
         if max_norm and norm > max_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.module.parameters(), max_norm, torch.tensor(norm))
+            self._clip(max_norm / (norm + 1e-6))
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
         self.discard(measured=True)
+
+    def _clip(self, factor: float) -> None:
+        torch._foreach_mul_([p.grad for p in self.module.parameters() if p.grad is not None], factor)
 
     def discard(self, measured: bool) -> None:
         """Clear the gradient. `measured` says that `gradient_norm` has seen it."""

@@ -16,7 +16,6 @@ from wholebatch.batching.sampling import Batches
 from wholebatch.fast.patch import swapped
 from wholebatch.parallel.launch import init
 from wholebatch.parallel.peers import Peers, out_of_memory
-from wholebatch.parallel.training import Trainee
 from wholebatch.recipes import files, models, report
 from wholebatch.recipes.checkpoints import Checkpoints
 from wholebatch.recipes.console import Console
@@ -36,7 +35,9 @@ _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
 
 def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
     """Run a recipe to its end, or to a signal, and return the exit code."""
-    device, peers = init(), Peers()
+    device = init()
+    models.spread(settings).prepare(device)
+    peers = Peers()
     if settings.precision is None:
         settings.precision = (
             "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
@@ -79,7 +80,8 @@ class Run:
             model = recipe.load(device).train()
             peers.exchange(None)
         self.stored_rates = models.set_dropout(model, settings.dropout)
-        self.trainee = Trainee(model, partial(make_optimizer, settings), device, settings.precision or "", peers)
+        optimizer = partial(make_optimizer, settings)
+        self.trainee = models.spread(settings).trainee(model, optimizer, device, settings.precision or "", peers)
         self.step = Step(
             self.trainee.model,
             recipe.objective(),

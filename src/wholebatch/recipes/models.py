@@ -1,8 +1,9 @@
 """Loading Hugging Face models for training: precision, quantisation, LoRA, dropout and checkpointing."""
 
 import copy
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import nn
 from wholebatch._errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.patch import Swap
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.spread import Spread
 from wholebatch.recipes.int8 import keep_inputs_whole
 from wholebatch.recipes.settings import Settings
 
@@ -35,6 +38,10 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"--model {name} cannot be loaded: {reason}") from None
 
 
+def spread(settings: Settings) -> Spread:
+    return Spread(settings.engine, settings.zero_stage or 3, settings.offload)
+
+
 def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
     """Arguments for `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
     compute = DTYPES[settings.precision or "fp32"]
@@ -43,6 +50,13 @@ def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
         require("peft", "--lora-rank")
     if settings.bits:
         require("bitsandbytes", "--bits")
+    if spread(settings).shards_weights:
+        _refuse_stored_quantised(settings)
+        # Kernels from the hub are chosen by the device that a model loads on, and all processes must run alike.
+        options["use_kernels"], device = False, torch.device("cpu")
+        if Peers().rank:
+            return options | {"device_map": {"": torch.device("meta")}}
+    if settings.bits:
         from transformers import BitsAndBytesConfig
 
         options["device_map"] = {"": device}
@@ -54,6 +68,17 @@ def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
             bnb_4bit_compute_dtype=compute,
         )
     return options
+
+
+def _refuse_stored_quantised(settings: Settings) -> None:
+    from transformers import PreTrainedConfig
+
+    with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
+        if PreTrainedConfig.get_config_dict(os.path.expanduser(settings.model))[0].get("quantization_config"):
+            raise InputError(
+                f"--model {settings.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
+                "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
+            )
 
 
 def add_lora(model: Any, settings: Settings, **options: Any) -> Any:

@@ -95,8 +95,12 @@ class Settings:
 
     nproc: int | None = setting(None, least=1, free=True)
     """Processes on this machine. Default: one per GPU, or one. Several machines use torchrun."""
-    engine: Literal["ddp"] = setting("ddp", free=True)
-    """How the model is spread over the processes."""
+    engine: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", free=True)
+    """ddp gives each process the whole model. fsdp and deepspeed shard it, with its gradient and optimizer."""
+    zero_stage: Literal[1, 2, 3] | None = setting(None, free=True)
+    """What deepspeed shards: 1 the optimizer, 2 the gradient too, 3 the weights too. Default: 3."""
+    offload: bool = setting(False, free=True)
+    """Keep the shards of fsdp or deepspeed in the host's memory, and run the optimizer there."""
     micro_tokens: int | None = setting(None, least=1, free=True)
     """Most tokens in one pass. Default: a size that fits and is fast."""
     memory: str | None = setting(None, free=True)
@@ -124,6 +128,12 @@ class Settings:
             yield "--steps and --epochs both set the length of the run. Give one."
         if self.bits and not self.lora_rank:
             yield f"--bits {self.bits} freezes the model's weights, so nothing would train. Add --lora-rank 16."
+        if self.zero_stage and self.engine != "deepspeed":
+            yield "--zero-stage is for --engine deepspeed."
+        if self.offload and self.engine == "ddp":
+            yield "--offload needs --engine fsdp or --engine deepspeed."
+        if self.engine != "ddp" and self.optimizer not in ("adamw", "sgd"):
+            yield f"--optimizer {self.optimizer} cannot run on the shards of --engine {self.engine}. Use adamw or sgd."
         if self.memory is not None and not (self.memory_bytes or 0) >= 1e6:
             yield f"--memory must be a size such as 16GB or 800MB, not {self.memory!r}."
         if self.out.exists() and not self.out.is_dir():

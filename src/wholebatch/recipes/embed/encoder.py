@@ -29,7 +29,8 @@ class Encoder:
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
         options = models.load_options(settings, device)
         with models.loading(settings.model):
-            model = SentenceTransformer(settings.model, device=None if settings.bits else "cpu", model_kwargs=options)
+            host = None if "device_map" in options else "cpu"
+            model = SentenceTransformer(settings.model, device=host, model_kwargs=options)
         self.model, self._settings = model, settings
         self._transformer = getattr(model[0], "auto_model", None)
         if self._transformer is None or getattr(model, "tokenizer", None) is None:

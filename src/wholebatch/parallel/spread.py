@@ -1,0 +1,53 @@
+"""Choosing the engine of a training command."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from wholebatch._errors import InputError
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.training import MakeOptimizer, Trainee
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a run's model is spread over its processes."""
+
+    engine: str
+    stage: int
+    offload: bool
+
+    def __post_init__(self) -> None:
+        if self.engine == "deepspeed" and find_spec("deepspeed") is None:
+            raise InputError("--engine deepspeed needs DeepSpeed. Install the extra: wholebatch[deepspeed].")
+
+    @property
+    def shards_weights(self) -> bool:
+        """If so, only the first process loads the weights, on the host. The others load onto the meta device."""
+        return self.engine == "fsdp" or (self.engine == "deepspeed" and self.stage == 3)
+
+    def prepare(self, device: torch.device) -> None:
+        """Call this before loading a model, which may import DeepSpeed."""
+        if self.engine != "ddp" and not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        if self.engine == "deepspeed":
+            os.environ.setdefault("DS_ACCELERATOR", device.type)
+            os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+
+    def trainee(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, device: torch.device, precision: str, peers: Peers
+    ) -> Trainee:
+        if self.engine == "fsdp":
+            from wholebatch.parallel.fsdp_training import FullyShardedTrainee
+
+            return FullyShardedTrainee(model, make_optimizer, device, precision, peers, offload=self.offload)
+        if self.engine == "deepspeed":
+            from wholebatch.parallel.zero_training import ZeroTrainee
+
+            return ZeroTrainee(model, make_optimizer, device, precision, peers, stage=self.stage, offload=self.offload)
+        return Trainee(model, make_optimizer, device, precision, peers)

@@ -1,0 +1,149 @@
+"""A training command's model under DeepSpeed's ZeRO."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, empty
+
+from wholebatch.parallel import zero_internals as internals
+from wholebatch.parallel.engine import assigned
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.training import MakeOptimizer, Stored, Trainee
+from wholebatch.parallel.weights import Weights
+
+_BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
+_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
+
+
+class ZeroTrainee(Trainee):
+    """DeepSpeed runs in fp32, under the same autocast as the other engines, so that it trains the same weights.
+
+    Its checkpoints are those of the others too: DeepSpeed's own hold code, and load on one number of processes only.
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        make_optimizer: MakeOptimizer,
+        device: torch.device,
+        precision: str,
+        peers: Peers,
+        *,
+        stage: int,
+        offload: bool,
+    ) -> None:
+        self.module, self.device, self.precision, self.peers, self.scaler = model, device, precision, peers, None
+        self.optimizer = make_optimizer(model)  # First, because partitioning takes the parameters' shapes away.
+        self._scale, self._good_steps = _FIRST_SCALE if precision == "fp16" else 1.0, 0
+        self._weights: Weights | None = None
+        config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
+        deepspeed.logger.setLevel(logging.ERROR)
+        internals.skip_compiling()
+        if stage == 3:
+            self._weights = Weights(model, device, peers)
+            internals.partition((p for each in model.parameters() for p in self._weights.receive([each])), config)
+        else:
+            self._place(model)
+        self.model = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
+        self.model.optimizer.override_loss_scale(self._scale)
+
+    def gradient_norm(self) -> float:
+        self._norm = internals.gradient_norm(self.model) / self._scale
+        return self._norm
+
+    def update(self, lr: float, norm: float, max_norm: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.model.optimizer.clip_grad = max_norm if norm > max_norm else 0.0
+        self.model.step()
+        self._rescale(overflow=False)
+
+    def discard(self, measured: bool) -> None:
+        with assigned(self.optimizer, step=lambda: None):  # Only its step makes DeepSpeed let go of a gradient.
+            self.model.step()
+        if measured:
+            self._rescale(overflow=not self._norm < float("inf"))
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        with self._weights.whole(_gather) if self._weights else nullcontext():
+            yield
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, (step, keys) = self._model_state(), internals.optimizer_state(self.model)
+        for name, parameter in self._trained().items():
+            tensors[f"model/{name}"] = self._shard(safe_get_full_fp32_param(parameter))
+            for key in keys:
+                tensors[f"optimizer/{key}/{name}"] = self._shard(safe_get_full_optimizer_state(parameter, key))
+            if step is not None:
+                tensors[f"optimizer/step/{name}"] = torch.tensor(step)
+        scaler = torch.amp.GradScaler("cpu", self._scale, enabled=self.precision == "fp16").state_dict()
+        return tensors, {"scaler": scaler and scaler | {"_growth_tracker": self._good_steps}, "optimizer": {}}
+
+    def load_state(self, stored: Stored) -> None:
+        trained, tensors = self._trained(), self._model_state()
+        for label, (shape, dtype) in stored.shapes.items():
+            if label.startswith("optimizer/") or label.removeprefix("model/") in trained:
+                sharded = {"device_mesh": self._mesh, "placements": [Shard(0)]}
+                tensors[label] = empty(shape, dtype=dtype, **sharded) if shape else torch.empty((), dtype=dtype)
+        stored.read(tensors)
+        if steps := [tensors.pop(label).item() for label in list(tensors) if label.startswith("optimizer/step/")]:
+            keys = {label.split("/")[1] for label in tensors if label.startswith("optimizer/")}
+            internals.start_optimizer(self.model, max(steps), sorted(keys))
+        for label in list(tensors):
+            _, *key, name = label.split("/")
+            if name in trained:
+                tensor = tensors.pop(label)
+                whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                internals.assign(self.model, trained[name], whole, *key)
+        if scaler := stored.values["scaler"]:
+            self._scale, self._good_steps = scaler["scale"], scaler["_growth_tracker"]
+            self.model.optimizer.override_loss_scale(self._scale)
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
+        """On the host, where a second copy of the state costs least."""
+        return init_device_mesh("cpu", (self.peers.size,))
+
+    def _shard(self, whole: Tensor) -> Tensor:
+        if whole.ndim == 0:
+            return whole.cpu()
+        return distribute_tensor(whole.cpu(), self._mesh, [Shard(0)], src_data_rank=None).clone()
+
+    def _rescale(self, overflow: bool) -> None:
+        if self.precision == "fp16":
+            self._good_steps = 0 if overflow else (self._good_steps + 1) % _GROWTH_INTERVAL
+            self._scale *= 0.5 if overflow else 1 if self._good_steps else 2
+            self.model.optimizer.override_loss_scale(self._scale)
+
+
+def _gather(parameter: nn.Parameter) -> Tensor:
+    with internals.gathered([parameter]):
+        return parameter.data.clone()
+
+
+def _config(stage: int, offload: bool, device: torch.device, trained: int) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": max(1, min(_BUCKET, trained // 8))}
+    if stage == 3:
+        # By default up to a billion weights stay gathered between their uses, which for most models is all.
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": zero["reduce_bucket_size"]}
+    if offload:
+        host = {"device": "cpu", "pin_memory": device.type != "cpu"}
+        zero |= {"offload_optimizer": host} | ({"offload_param": host} if stage == 3 else {})
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # Required, and never used.
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": zero,
+    }
