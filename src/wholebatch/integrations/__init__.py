@@ -1,0 +1,1 @@
+"""The exact step inside other frameworks. Each module imports only its own."""

@@ -1,0 +1,80 @@
+"""A step for frameworks that want a loss tensor, and call `backward` on it themselves."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch.objectives import Objective
+from wholebatch.step import Step
+from wholebatch.terms import Result
+
+
+def refuse_deepspeed(model: nn.Module) -> None:
+    if any(type(module).__name__ == "DeepSpeedEngine" for module in model.modules()):
+        raise TypeError("This drop-in does not run under DeepSpeed. wholebatch.Step and the Trainer drop-in do.")
+
+
+class Deferred:
+    """Runs a step at once, and holds its gradient back until the loss that it returns is differentiated."""
+
+    def __init__(self, model: nn.Module, objective: Objective, **options: Any) -> None:
+        refuse_deepspeed(model)
+        self._model, self._gain = model, _Gain()
+        self.step = Step(model, objective, scaler=self._gain, **options)  # type: ignore[arg-type]
+
+    def loss(self, batch: Any, factor: float = 1) -> tuple[Tensor, Result]:
+        """A scalar that equals the loss of the global batch, and has `factor` times its gradient."""
+        if not torch.is_grad_enabled():
+            result = self.step.evaluate(batch)
+            return scalar(self._model, result.loss), result
+        earlier = {parameter: parameter.grad for parameter in self._model.parameters()}
+        for parameter in earlier:
+            parameter.grad = None
+        try:
+            result = self.step.backward(batch)
+            grads = {parameter: parameter.grad for parameter in earlier if parameter.grad is not None}
+        finally:
+            for parameter, grad in earlier.items():
+                parameter.grad = grad
+        value = scalar(self._model, result.loss).requires_grad_()
+        return _Held.apply(value, list(grads.values()), factor, self._gain, *grads), result
+
+
+def scalar(model: nn.Module, value: float) -> Tensor:
+    """On the model's device, in at least fp32."""
+    parameters = list(model.parameters())
+    dtype = reduce(torch.promote_types, {p.dtype for p in parameters if p.is_floating_point()}, torch.float32)
+    return torch.tensor(value, dtype=dtype, device=parameters[0].device)
+
+
+class _Gain:
+    """Stands in for the framework's loss scaler, whose factor shows only in the backward pass.
+
+    A step is scaled by the factor of the step before, which keeps fp16 gradients from underflowing.
+    """
+
+    def __init__(self) -> None:
+        self.value: Tensor | float = 1.0
+
+    def scale(self, tensor: Tensor) -> Tensor:
+        return tensor * self.value
+
+
+class _Held(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, grads: list[Tensor], factor: float, gain: _Gain, *_: Tensor) -> Tensor:
+        ctx.grads, ctx.factor, ctx.gain, ctx.used = grads, factor, gain, gain.value
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.grads is None:
+            raise RuntimeError("This loss has given up its gradient, and cannot be differentiated a second time.")
+        grads, ctx.grads = ctx.grads, None  # Autograd copies a gradient that anything else refers to.
+        wanted = incoming * ctx.factor
+        # A power of two, so that scaling rounds nothing.
+        ctx.gain.value = wanted.float().abs().nan_to_num(1, 1).clamp(min=1).log2().round().exp2()
+        ratio = (wanted / ctx.used).item()
+        return None, None, None, None, *(grad if ratio == 1 else grad.mul_(ratio) for grad in grads)

@@ -1,0 +1,166 @@
+"""Loaders that are split by process, without the rows that frameworks repeat to make the shares equal."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from wholebatch.batching import shares
+from wholebatch.batching.plan import runs
+from wholebatch.batching.sampling import windows
+from wholebatch.batching.shares import Window
+from wholebatch.parallel.engine import assigned
+from wholebatch.parallel.peers import Peers
+
+_WORKER_SETTINGS = (
+    "collate_fn",
+    "multiprocessing_context",
+    "num_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+)
+
+
+class Unrepeated:
+    """This process's batches from a loader, such that all processes together see each row once.
+
+    Some processes may get one batch fewer than others. The length is the most that any of them gets.
+    """
+
+    def __init__(self, loader: Any, skip: int = 0) -> None:
+        self.loader, self._skip = loader, skip
+        self._lengths: list[int | None] = []
+        if dist.is_initialized():  # Later, a progress bar may ask on one process alone.
+            self._agree_on_length()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        self._agree_on_length()
+        if None in self._lengths:
+            raise TypeError("The loader has no length.")
+        return max(filter(None, self._lengths), default=0) - self._skip
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self.loader
+        if _is(loader, "DataLoaderShard") and not isinstance(loader.dataset, IterableDataset):
+            return _sharded(loader, self._skip)
+        batches: Iterable[Any] = loader
+        if _is(loader, "DataLoaderDispatcher") and Peers().size > 1:
+            batches = _epoch(loader, _dispatched(loader))
+        elif _is(loader, "DataLoaderShard") and _is(loader.dataset, "IterableDatasetShard"):
+            own = _OwnRows(loader.dataset, loader.batch_size)
+            batches = _epoch(loader, _like(loader, own, batch_size=loader.batch_size, drop_last=loader.drop_last))
+        elif ends_with_repeat(loader):
+            indices = list(loader.batch_sampler)
+            indices[-1].pop()
+            batches = _like(loader, loader.dataset, batch_sampler=list(filter(None, indices)))
+        return islice(batches, self._skip, None)
+
+    def _agree_on_length(self) -> None:
+        if not self._lengths:
+            try:
+                length = len(self.loader)
+            except (TypeError, NotImplementedError):
+                length = None
+            self._lengths = Peers().exchange(length)
+
+
+class Windows:
+    """Equals `wholebatch.windows(loader, n)` in every epoch, without repeated rows. It has a length if `loader` has."""
+
+    def __init__(self, loader: Iterable[Any], n: int) -> None:
+        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+            raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
+        self._batches, self._n = Unrepeated(loader), n
+
+    @property
+    def sampler(self) -> Any:
+        """Where trainers look for `set_epoch`."""
+        return getattr(self._batches, "sampler", None)
+
+    def __len__(self) -> int:
+        return -(-len(self._batches) // self._n)
+
+    def __iter__(self) -> Iterator[Window]:
+        return windows(self._batches, self._n)
+
+
+def ends_with_repeat(loader: Any) -> bool:
+    """Whether this process's last row of an epoch is one that a `DistributedSampler` added to fill its share."""
+    sampler = loader.sampler if isinstance(loader, DataLoader) and loader.batch_size else None
+    if not isinstance(sampler, DistributedSampler) or (loader.drop_last and len(sampler) % loader.batch_size):
+        return False
+    return sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= len(sampler.dataset) > 0  # type: ignore[arg-type]
+
+
+def _is(value: Any, name: str) -> bool:
+    """`isinstance(value, accelerate.data_loader.name)`, without needing that package."""
+    return isinstance(value, getattr(sys.modules.get("accelerate.data_loader"), name, ()))
+
+
+def _like(loader: Any, dataset: Any, **batching: Any) -> DataLoader[Any]:
+    return DataLoader(dataset, **{name: getattr(loader, name) for name in _WORKER_SETTINGS}, **batching)
+
+
+def _epoch(loader: Any, batches: Iterable[Any]) -> Iterator[Any]:
+    """Count epochs as a prepared loader does when it is iterated itself."""
+    loader.set_epoch(loader.iteration)
+    yield from batches
+    loader.iteration += 1
+
+
+def _sharded(loader: Any, skip: int) -> Iterator[Any]:
+    from accelerate import skip_first_batches
+
+    batches = skip_first_batches(loader, skip) if skip else loader
+    shard = next((s for s in (loader.batch_sampler, loader.sampler) if _is(s, "BatchSamplerShard")), None)
+    if shard is None:
+        yield from batches
+        return
+    # Knowing a batch size, the shard drops every round whose last batch is shorter.
+    size = shard.batch_size if shard.split_batches else None
+    with assigned(shard, even_batches=False, batch_size=size):
+        yield from batches
+
+
+def _dispatched(loader: Any) -> Iterator[Any]:
+    """The first process reads for all. Batches travel one by one, so they need not be equally wide."""
+    peers = Peers()
+    source = iter(loader.base_dataloader if peers.rank == 0 else ())
+    while True:
+        dealt: list[Any] = []
+        with peers.together():
+            dealt = list(islice(source, 1 if loader.split_batches else peers.size))
+            if loader.split_batches and dealt:
+                part = shares.Collated(dealt[0])
+                dealt = [part.take(rows) for rows in runs(part.size, peers.size) if rows]
+            count = peers.exchange(len(dealt))[0]
+        if count:
+            mine = [None]
+            dist.scatter_object_list(mine, dealt + [None] * (peers.size - len(dealt)), src=0)
+        if peers.rank < count:
+            yield mine[0]
+        if count < peers.size:
+            return
+
+
+class _OwnRows(IterableDataset[Any]):
+    """The rows of an `IterableDatasetShard` without its filling."""
+
+    def __init__(self, shard: Any, run: int) -> None:
+        self._shard, self._run = shard, run
+
+    def __iter__(self) -> Iterator[Any]:
+        shard = self._shard
+        for index, row in enumerate(shard.dataset):
+            if index // self._run % shard.num_processes == shard.process_index:
+                yield row

@@ -1,0 +1,27 @@
+"""Drawing the same random numbers again."""
+
+from typing import Any
+
+from torch import Tensor
+
+from wholebatch._state import RandomState
+from wholebatch.batching import nest
+
+
+class RandContext:
+    """Inside the block, the host and the devices of `tensors` draw what they drew after this object was made.
+
+    Afterwards the generators go on from where they were before the block.
+    """
+
+    def __init__(self, *tensors: Any) -> None:
+        self._devices = {leaf.device for leaf in nest.leaves(tensors).values() if isinstance(leaf, Tensor)}
+        self._recorded = RandomState(self._devices)
+        self._outside: list[RandomState] = []
+
+    def __enter__(self) -> None:
+        self._outside.append(RandomState(self._devices))
+        self._recorded.restore()
+
+    def __exit__(self, *error: object) -> None:
+        self._outside.pop().restore()

@@ -1,0 +1,81 @@
+"""Gradient caching as decorators, for a loop that runs the passes itself."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._state import Snapshot, with_statistics
+from wholebatch.batching import nest
+from wholebatch.integrations.grad_cache._gather import gather_rows
+from wholebatch.integrations.grad_cache.context_managers import RandContext
+from wholebatch.parallel.engine import without_autocast
+
+__all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
+
+
+def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, Callable[[Any], None]]]:
+    """Make a call of a model return `(representations, closure)`, without keeping a graph.
+
+    The representations are leaves. Once a loss has been differentiated, `closure(representations)` repeats the call
+    with the same random numbers and sends their gradient into the model. The result may be a tensor or a tuple.
+    """
+
+    @wraps(func)
+    def first_pass(*args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], None]]:
+        models = [value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)]
+        parameters = [parameter for model in models for parameter in model.parameters()]
+        random = RandContext(*args, *kwargs.values(), *parameters)
+        with torch.no_grad():
+            value = func(*args, **kwargs)
+        torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
+
+        def closure(representations: Any) -> None:
+            statistics = Snapshot([], [layer for model in models for layer in with_statistics(model)])
+            with random, torch.enable_grad():
+                outputs = _tensors(func(*args, **kwargs))
+            pairs = zip(outputs, _tensors(representations), strict=True)
+            used = [(output, leaf.grad) for output, leaf in pairs if output.requires_grad and leaf.grad is not None]
+            if not any(leaf.grad is not None for leaf in _tensors(representations)):
+                raise RuntimeError("The representations have no gradient. Call backward on the loss first.")
+            if used:
+                with without_autocast(outputs[0].device):
+                    torch.autograd.backward(*zip(*used, strict=True))
+            statistics.restore()
+
+        return nest.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf), closure
+
+    return first_pass
+
+
+def cat_input_tensor(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a loss function take a list of tensors wherever it takes a tensor, and join their rows."""
+
+    def join(value: Any) -> Any:
+        tensors = isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value)
+        return torch.cat(value) if tensors else value
+
+    return _with_arguments(func, join)
+
+
+def gather_input_tensor(func: Callable[..., Any], axis: int = 0) -> Callable[..., Any]:
+    """Make a loss function see each tensor argument joined with those of all processes. Scalars stay as they are."""
+    return _with_arguments(func, lambda value: gather_rows(value, axis) if isinstance(value, Tensor) else value)
+
+
+def _with_arguments(func: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
+    @wraps(func)
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        return func(*map(change, args), **{name: change(value) for name, value in kwargs.items()})
+
+    return changed
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in nest.leaves(tree).values() if isinstance(leaf, Tensor)]

@@ -1,0 +1,140 @@
+"""The exact step for a `LightningModule`, on one device or under the DDP strategy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from wholebatch import step
+from wholebatch._errors import notice
+from wholebatch.batching import nest
+from wholebatch.batching.shares import Window
+from wholebatch.diagnose.check import Report
+from wholebatch.integrations._deferred import Deferred, refuse_deepspeed, scalar
+from wholebatch.integrations._loaders import Windows, ends_with_repeat
+from wholebatch.integrations._require import require
+from wholebatch.objectives import Objective
+from wholebatch.terms import Result
+
+require("lightning", "lightning", "pytorch_lightning")
+
+__all__ = ["Step", "windows"]
+
+windows = Windows
+
+
+class Step:
+    """`wholebatch.Step` for a module that Lightning trains. The objective's callbacks get that module.
+
+        def __init__(self):
+            self.step = Step(self, objective)
+
+        def training_step(self, batch, index):
+            return self.step.loss(batch)
+
+    `limits` are `wholebatch.Step`'s `micro_rows`, `micro_tokens`, `memory` and `fast`.
+    """
+
+    def __init__(self, module: Any, objective: Objective, **limits: Any) -> None:
+        if not hasattr(module, "automatic_optimization"):
+            raise TypeError(f"The first argument must be the LightningModule, not {type(module).__name__}.")
+        self._module, self._objective, self._limits = module, objective, limits
+        self._run: _Run | None = None
+        self.result: Result | None = None
+        """Of the latest whole training batch."""
+
+    def loss(self, batch: Any) -> Tensor:
+        """What `training_step` returns under automatic optimisation. It must be the only source of gradients.
+
+        The global batch is that of `accumulate_grad_batches` calls on all processes. Until the last of them, the
+        value is the loss of the batch before, and has no gradient.
+        """
+        run, trainer = self._current(), self._module.trainer
+        if not trainer.training:
+            return scalar(self._module, self.evaluate(batch).loss)
+        if run.deferred is None:
+            raise RuntimeError("Under manual optimisation, call `backward(batch)` and then step the optimizer.")
+        run.window.append(_unrepeated(trainer, batch))
+        if isinstance(run.wrapper, DistributedDataParallel):
+            run.wrapper.require_backward_grad_sync = False  # The step has reduced the gradient.
+        if _accumulating(trainer):
+            return scalar(self._module, self.result.loss if self.result else 0.0).requires_grad_()
+        window, run.window = run.window, Window()
+        # Lightning divides whatever is returned by the number of accumulated batches.
+        loss, self.result = run.deferred.loss(window, factor=trainer.accumulate_grad_batches)
+        return loss
+
+    __call__ = loss
+
+    def backward(self, batch: Any) -> Result:
+        """Under manual optimisation, add the gradient of the whole global batch to every parameter."""
+        if self._module.automatic_optimization:
+            raise RuntimeError(
+                "Lightning would clear this gradient. Return `step.loss(batch)` from training_step, or set "
+                "`self.automatic_optimization = False` and step the optimizer yourself."
+            )
+        self.result = self._current().step.backward(_unrepeated(self._module.trainer, batch))
+        return self.result
+
+    def evaluate(self, batch: Any) -> Result:
+        """The loss of one batch of every process, without gradients."""
+        with torch.inference_mode(False):  # What a step prepares at its first use must serve for training too.
+            return self._current().step.evaluate(_unrepeated(self._module.trainer, batch))
+
+    def check(self, batch: Any) -> Report:
+        """As `wholebatch.Step.check`."""
+        return self._current().step.check(batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Modules get pickled and copied, which process groups cannot be."""
+        return vars(self) | {"_run": None}
+
+    def _current(self) -> "_Run":
+        """Only now is the module on its device and in its process group."""
+        trainer = self._module.trainer
+        if self._run is None or self._run.trainer is not trainer or self._run.wrapper is not trainer.strategy.model:
+            self._run = _Run(self._module, self._objective, self._limits)
+        return self._run
+
+
+class _Run:
+    """What lasts as long as one trainer's set-up of the module."""
+
+    def __init__(self, module: Any, objective: Objective, limits: dict[str, Any]) -> None:
+        self.trainer, self.wrapper = module.trainer, module.trainer.strategy.model
+        refuse_deepspeed(self.wrapper)
+        self.window = Window()
+        self.deferred = Deferred(self.wrapper, objective, **limits) if module.automatic_optimization else None
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self.step = self.deferred.step if self.deferred else step.Step(self.wrapper, objective, scaler=scaler, **limits)
+
+
+def _unrepeated(trainer: Any, batch: Any) -> Any:
+    """`batch` without the row that the distributed sampler repeats at the end of an epoch."""
+    loader, batches_seen = _position(trainer)
+    if not ends_with_repeat(loader) or batches_seen != len(loader):
+        return batch
+    rows = (len(loader.sampler) - 1) % loader.batch_size + 1
+    columns = nest.by_row(batch)
+    if rows == 1:
+        return Window()
+    if columns and all(len(column) == rows for column in columns.values()):
+        return nest.select(batch, columns, range(rows - 1))
+    notice(
+        "The distributed sampler repeats an example in the last batch, whose rows cannot be told from the others. "
+        "Return wholebatch.Batches from train_dataloader, which repeats none."
+    )
+    return batch
+
+
+def _position(trainer: Any) -> tuple[Any, int]:
+    """The loader in use, and how many batches it has given in this epoch."""
+    if trainer.training:
+        return trainer.train_dataloader, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    return (None, 0) if trainer.predicting else (loader, trainer._evaluation_loop.batch_progress.current.ready)
+
+
+def _accumulating(trainer: Any) -> bool:
+    return trainer.fit_loop._should_accumulate()

@@ -1,0 +1,135 @@
+"""A loss over the embeddings of text columns as a `Coupled` step, behind the interface of a loss module."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from sentence_transformers.base.losses.gradcache import _create_minibatch, _minibatch_ranges
+from sentence_transformers.base.model import BaseModel
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from wholebatch._errors import notice
+from wholebatch.batching import nest
+from wholebatch.batching.layout import Layout
+from wholebatch.batching.shares import Piece, Window
+from wholebatch.fast.patch import swapped
+from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.integrations._deferred import Deferred
+from wholebatch.objectives import Coupled, Objective, Probe
+from wholebatch.parallel.peers import ALONE, Peers
+
+Features = dict[str, Any]
+
+_LABELS = "labels"
+_UNPLANNED_ROWS = 32
+
+
+class Caching:
+    """A mixin for loss modules. A subclass says what a pass yields, and what the loss of all passes is."""
+
+    model: Any
+    gather_across_devices: bool
+    _limits: dict[str, Any]
+    _steps: dict[tuple[Any, ...], Deferred]
+
+    def _encode(self, model: nn.Module, features: Features) -> dict[str, Any]:
+        return {"embedding": model(features)["sentence_embedding"]}
+
+    def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Tensor:
+        """The loss on one device, from what `_encode` gave for each column."""
+        raise NotImplementedError
+
+    def _limit(self, rows: int | None, tokens: int | None, memory: float | None) -> None:
+        """As in the stock losses, a limit on tokens takes the place of one on rows."""
+        self._limits = {"micro_rows": None if tokens else rows, "micro_tokens": tokens, "memory": memory}
+        self._steps = {}
+
+    def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
+        columns = list(sentence_features)
+        batch: dict[str, Any] = {str(index): self._share(column) for index, column in enumerate(columns)}
+        if labels is not None:
+            batch[_LABELS] = labels
+        wrapper = getattr(self.model, "_orig_mod", self.model)
+        if not self.gather_across_devices and Peers().size > 1:
+            notice(
+                "Each process has only its own rows as negatives, so the loss depends on the number of processes. "
+                "Pass gather_across_devices=True to use the whole batch.",
+                once=True,
+            )
+            if isinstance(wrapper, DistributedDataParallel) and not self._own_parameters():
+                # DDP reduces as it does for the stock loss, so other processes may be running other losses.
+                loss = self._step(len(columns), ALONE).loss(batch)[0]
+                with swapped([(wrapper.module, "forward", lambda loss: loss)]):
+                    return wrapper(loss)
+        return self._step(len(columns), getattr(wrapper, "process_group", None)).loss(batch)[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Modules get pickled and copied, which process groups cannot be."""
+        return super().__getstate__() | {"_steps": {}}  # type: ignore[operator]
+
+    def _step(self, columns: int, group: Any) -> Deferred:
+        """The trainer replaces `model` when it wraps it or builds it anew."""
+        key = (id(self.model), columns, id(group))
+        if key not in self._steps:
+            self._steps = {other: step for other, step in self._steps.items() if other[0] == key[0]}
+            trained = nn.ModuleDict({"model": self.model, "own": nn.ParameterList(self._own_parameters())})
+            self._steps[key] = Deferred(trained, _Columns(self, columns), group=group, **self._limits)
+        return self._steps[key]
+
+    def _own_parameters(self) -> list[nn.Parameter]:
+        """Those that the loss trains besides the model's. A guide is not trained."""
+        assert isinstance(self, nn.Module)
+        guide = [module.guide for module in self.modules() if isinstance(getattr(module, "guide", None), nn.Module)]
+        others = {parameter for module in [self.model, *guide] for parameter in module.parameters()}
+        return [parameter for parameter in self.parameters() if parameter.requires_grad and parameter not in others]
+
+    def _share(self, features: Features) -> Any:
+        """Flattened texts and images have no row in each tensor, and only sentence-transformers can cut them."""
+        features = dict(features)
+        if "cu_seq_lens_q" not in features and not any("pixel" in name for name in features):
+            return features if len(set(map(len, nest.by_row(features).values()))) == 1 else Piece(features)
+        rows, tokens = self._limits["micro_rows"] or _UNPLANNED_ROWS, self._limits["micro_tokens"]
+        return Window(Piece(_create_minibatch(features, *run)) for run in _minibatch_ranges(features, rows, tokens))
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """The first sentence-transformers model in a module, without its wrappers."""
+    found = next((module for module in model.modules() if isinstance(module, BaseModel)), None)
+    if found is None:
+        raise TypeError(f"{type(model).__name__} holds no sentence-transformers model.")
+    return found
+
+
+class _Columns(Objective):
+    def __init__(self, loss: Caching, columns: int) -> None:
+        self._loss, self._names = loss, [str(index) for index in range(columns)]
+        self._model = bare(loss.model)
+
+    def bind(self, probe: Probe) -> Coupled:
+        coupled = Coupled(dict.fromkeys(self._names, self._encode), partial(self._whole, own=slice(None)))
+        trimmed = [name for name in self._names if can_trim(probe, name, self._embed)]
+        coupled.layouts = dict.fromkeys(trimmed, Layout("trimmed", trim))
+        if not self._loss.gather_across_devices:
+            coupled.part = self._part
+        return coupled
+
+    def _embed(self, _: nn.Module, features: Features) -> Tensor:
+        return self._model(features)["sentence_embedding"]
+
+    def _encode(self, _: nn.Module, features: Features) -> dict[str, Any]:
+        return self._loss._encode(self._model, features)
+
+    def _part(self, model: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor | float:
+        """The loss of this process's rows among themselves, weighted by their number."""
+        rows = own[self._names[0]]
+        share = (rows.stop - rows.start) / len(batch[self._names[0]]["embedding"])
+        return self._whole(model, batch, rows) * share if share else 0.0
+
+    def _whole(self, _: nn.Module, batch: Mapping[str, Any], own: slice) -> Tensor:
+        batch = nest.rebuild(batch, lambda _, leaf: leaf[own] if isinstance(leaf, Tensor) and leaf.ndim else leaf)
+        assert isinstance(self._loss, nn.Module)
+        # The rows are gathered already.
+        gathering = [module for module in self._loss.modules() if "gather_across_devices" in vars(module)]
+        with swapped([(module, "gather_across_devices", False) for module in gathering]):
+            return self._loss._score([batch[name] for name in self._names], batch.get(_LABELS))

@@ -1,0 +1,30 @@
+"""The trainer, for runs on several processes that must not lose the last rows of an epoch."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sentence_transformers
+from transformers.training_args import ParallelMode
+
+from wholebatch.integrations.sentence_transformers._caching import Caching
+from wholebatch.integrations.transformers._feeding import EachRowOnce
+from wholebatch.parallel.engine import assigned
+
+
+class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTransformerTrainer):
+    """Trains on the short last batch, which the stock trainer drops whenever there are several processes.
+
+    Its loss must be one of this module's with `gather_across_devices=True`, since a process may have no rows.
+    """
+
+    def _loading(self) -> AbstractContextManager[Any]:
+        forced = self.args.parallel_mode is ParallelMode.DISTRIBUTED
+        parts = [] if isinstance(self.loss, dict) else self.loss.modules()
+        if self.args.world_size > 1 and not any(
+            isinstance(part, Caching) and part.gather_across_devices for part in parts
+        ):
+            raise ValueError(
+                "On several processes this trainer needs one cached loss from wholebatch, with "
+                "gather_across_devices=True. The losses also work in the stock trainer."
+            )
+        return assigned(self.args, dataloader_drop_last=self.args.dataloader_drop_last and not forced)

@@ -1,0 +1,63 @@
+"""Feeding a Trainer's loop from shares that are not equally long."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from wholebatch.batching import nest
+from wholebatch.fast.patch import swapped
+from wholebatch.integrations._loaders import Unrepeated
+from wholebatch.parallel.peers import Peers
+
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    raise ImportError(f"This drop-in needs transformers 5.27 or later, but this is {transformers.__version__}.")
+
+
+class NoRows(dict[str, Any]):
+    """Stands for the batch that a process lacks at the end of an epoch. It has the keys of a real one."""
+
+
+class EachRowOnce:
+    """A mixin for trainers. No row is repeated, and the loop still runs equally often on every process."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        make = self.get_train_dataloader  # type: ignore[attr-defined]
+
+        def unrepeated() -> Unrepeated:
+            with self._loading():
+                return Unrepeated(make())
+
+        # On the instance, so that it also surrounds a subclass's own loader.
+        with swapped([(self, "get_train_dataloader", unrepeated)]):
+            return super().train(*args, **kwargs)  # type: ignore[misc]
+
+    def get_resumed_dataloader(self, dataloader: Unrepeated, num_batches: int) -> Unrepeated:
+        return Unrepeated(dataloader.loader, skip=num_batches)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        peers = Peers()
+        with peers.together():
+            batches = list(islice(epoch_iterator, num_batches))
+            lengths = peers.exchange(len(batches))
+        if min(lengths) < max(lengths):
+            with peers.together():
+                blanks = peers.exchange(_blank(batches[-1]) if batches else None)
+            batches += [NoRows(blanks[lengths.index(max(lengths))]) for _ in range(max(lengths) - len(batches))]
+        return batches, None
+
+    def _loading(self) -> AbstractContextManager[Any]:
+        """Surrounds the making of a loader."""
+        return nullcontext()
+
+
+def _blank(batch: Any) -> Any:
+    empty = {
+        path: torch.empty(0, *column.shape[1:], dtype=column.dtype) if isinstance(column, Tensor) else []
+        for path, column in nest.by_row(batch).items()
+    }
+    return nest.fill(batch, empty) if hasattr(batch, "keys") else {}

@@ -1,0 +1,63 @@
+"""A trainer's `compute_loss` as a `Mean`, and the denominators that it may have."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch.batching import shares
+from wholebatch.batching.layout import Layout
+from wholebatch.fast.patch import swapped
+from wholebatch.objectives import Mean
+from wholebatch.parallel.engine import without_autocast
+
+IGNORE = -100
+
+Count = Callable[[Mapping[str, Any]], Any]
+
+
+def rows(batch: Mapping[str, Any]) -> int:
+    for name in ("labels", "input_ids"):  # Other inputs, such as flattened patches, need not have one entry per row.
+        if isinstance(batch.get(name), Tensor | list):
+            return len(batch[name])
+    return shares.Piece(batch).size
+
+
+def labels(batch: Mapping[str, Any]) -> Tensor:
+    return (batch["labels"] != IGNORE).sum()
+
+
+def next_labels(batch: Mapping[str, Any]) -> Tensor:
+    return (batch.get("shift_labels", batch["labels"][..., 1:]) != IGNORE).sum()
+
+
+def tokens(batch: Mapping[str, Any]) -> Tensor:
+    return (batch["attention_mask"] != 0).sum()
+
+
+def next_tokens(batch: Mapping[str, Any]) -> Tensor:
+    return (batch["attention_mask"][:, 1:] != 0).sum()
+
+
+def own_loss(trainer: Any, count: Count, *, custom: bool) -> Mean:
+    """`compute_loss` on each pass as if that were a whole batch on one device, times the pass's count.
+
+    `custom` says that it is not `Trainer`'s own, so that it may want `num_items_in_batch` and may communicate.
+    """
+
+    def total(model: nn.Module, micro: Any) -> Tensor:
+        weight, device = count(micro), trainer.args.device
+        alone = [
+            (trainer.args, "average_tokens_across_devices", False),
+            (trainer, "current_gradient_accumulation_steps", 1),
+        ]
+        # The prepared model turns autocast on for its own forward pass only.
+        with swapped(alone), without_autocast(device), trainer.compute_loss_context_manager():
+            items = trainer._get_num_items_in_batch([micro], device) if custom else None
+            loss = trainer.compute_loss(model, micro, num_items_in_batch=items)
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean() * weight
+
+    objective = Mean(total, count)
+    objective.layout = Layout(lockstep=custom)
+    return objective

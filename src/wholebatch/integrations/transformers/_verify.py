@@ -1,0 +1,136 @@
+"""Finding the denominator of a loss that is not known, by comparing gradients on rows of the first batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._state import mixes_rows
+from wholebatch.batching import nest, shares
+from wholebatch.fast.patch import swapped
+from wholebatch.integrations.accelerate import Step
+from wholebatch.integrations.transformers import _own_loss as counts
+from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
+from wholebatch.objectives import Mean
+from wholebatch.parallel.peers import Peers
+
+_ROWS = 4
+_CLASSES = 8
+_ADVICE = (
+    "Pass objective=wholebatch.Mean(total, count) for a sum over rows divided by a count, or "
+    "objective=wholebatch.Coupled(encoders, loss) for a loss in which rows see each other."
+)
+
+
+class UnknownLoss(ValueError):
+    """The whole batch's loss cannot be put together from those of its parts."""
+
+
+def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
+    """The trainer's loss with the count for which single rows add up to the gradient of one pass over them."""
+    sample = _sample(batches)
+    if sample is None:
+        raise UnknownLoss(
+            f"The denominator of this loss is not known, and its batch cannot be cut to find it. {_ADVICE}"
+        )
+    probes, candidates = [*_contrived(sample, trainer.model), sample], _candidates(sample)
+    # Every process has the same rows, so their mean is that of one.
+    step = Step(
+        trainer.accelerator,
+        trainer.model_wrapped,
+        own_loss(trainer, lambda batch: candidates[0](batch), custom=custom),
+        micro_rows=1,
+        fast=False,
+    )
+    with _rows_apart(trainer.model):
+        while candidates and not _holds(step, probes):
+            candidates.pop(0)
+    if not candidates:
+        raise UnknownLoss(
+            "On the first batch, this loss is not a mean over rows, labels or tokens: cutting the batch changes its "
+            f"gradient. {_ADVICE}"
+        )
+    return own_loss(trainer, candidates[0], custom=custom)
+
+
+def _holds(step: Step, probes: list[Any]) -> bool:
+    """A probe may be refused, by a loss that takes no ignored labels or for having no labels, but not all may."""
+    errors = []
+    for probe in probes:
+        try:
+            if not step.check(probe).ok:
+                return False
+        except (ValueError, IndexError, RuntimeError) as error:
+            errors.append(error)
+    if len(errors) < len(probes):
+        return True
+    raise UnknownLoss(f"This loss could not be verified on the first batch: {errors[-1]} {_ADVICE}") from errors[-1]
+
+
+def _candidates(sample: Mapping[str, Any]) -> list[Count]:
+    """The likeliest first."""
+    found: list[Count] = []
+    if (labels := _classes(sample)) is not None:
+        found += [counts.labels, counts.next_labels] if labels.ndim > 1 else [counts.labels]
+    found.append(counts.rows)
+    return found if _mask(sample) is None else [*found, counts.tokens, counts.next_tokens]
+
+
+def _sample(batches: list[Any]) -> Any:
+    """At least two rows as one batch, the same on every process. None if batches are not row-aligned mappings."""
+    peers, rows = Peers(), []
+    with peers.together():
+        for batch in batches:
+            if isinstance(batch, Mapping) and aligned(batch):
+                part = shares.Collated(batch)
+                rows += [part.take([row]) for row in range(min(part.size, _ROWS - len(rows)))]
+        everyone = peers.exchange([nest.fresh(row, torch.device("cpu")) for row in rows])
+    rows = [row for theirs in everyone for row in theirs][:_ROWS]
+    if not rows:
+        return None
+    rows *= 2 if len(rows) == 1 else 1
+    if _classes(rows[0]) is None:
+        return nest.concat(rows)
+    joined = nest.concat([{**row, "labels": row["labels"].long() - IGNORE} for row in rows])  # It pads with zeros.
+    return joined | {"labels": joined["labels"] + IGNORE}
+
+
+def _contrived(sample: Mapping[str, Any], model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Batches on which the candidates differ widely, since on the data they may be equal by chance."""
+    labels, mask, columns = _classes(sample), _mask(sample), nest.by_row(sample)
+    pair = dict(nest.select(sample, columns, [0, 1]))
+    if mask is not None and mask.shape[1] >= 4:
+        pair["attention_mask"] = (torch.arange(mask.shape[1]) < torch.tensor([[2], [8]])).to(mask.dtype)
+    if labels is not None and labels.ndim == 2 and labels.shape[1] >= 4:
+        used = labels[labels != IGNORE]
+        used = used.unique() if len(used) else labels.new_zeros(1)
+        pair["labels"] = torch.full_like(labels[:2], IGNORE)
+        pair["labels"][0, :2], pair["labels"][1, 1:4] = used[0], used[-1]
+    yield pair
+    if labels is not None and labels.ndim == 1:  # Class weights show only where classes differ.
+        classes = max(2, int(labels.max()) + 1, getattr(getattr(model, "config", None), "num_labels", 0))
+        spread = torch.linspace(0, classes - 1, min(classes, _CLASSES)).long()
+        yield {**nest.select(sample, columns, [row % len(labels) for row in range(len(spread))]), "labels": spread}
+
+
+def aligned(batch: Any) -> bool:
+    return len({len(column) for column in nest.by_row(batch).values()}) == 1
+
+
+def _classes(batch: Mapping[str, Any]) -> Tensor | None:
+    labels = batch.get("labels")
+    return labels if isinstance(labels, Tensor) and labels.dtype in (torch.int64, torch.int32) else None
+
+
+def _mask(batch: Mapping[str, Any]) -> Tensor | None:
+    mask = batch.get("attention_mask")
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+@contextmanager
+def _rows_apart(model: nn.Module) -> Iterator[None]:
+    """BatchNorm would fail every candidate. The step gives its own notice about it."""
+    with swapped([(module, "training", False) for module in model.modules() if mixes_rows(module)]):
+        yield

@@ -1,0 +1,123 @@
+"""The Lightning drop-in against one plain pass, under automatic and manual optimisation."""
+
+import copy
+
+import lightning
+import pytest
+import torch
+import toys
+from integrations import kit
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+import wholebatch as wb
+from wholebatch.integrations.lightning import Step, windows
+
+
+def total(module, micro):
+    return toys.tagging_total(module.tagger, micro)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, loader, automatic=True):
+        super().__init__()
+        self.tagger, self.unused = toys.Tagger(), torch.nn.Linear(1, 1)
+        self.loader, self.automatic_optimization = loader, automatic
+        self.step = Step(self, wb.Mean(total, toys.tagging_count))
+        self.states, self.losses = [], []
+
+    def train_dataloader(self):
+        return self.loader()
+
+    def training_step(self, batch, index):
+        if self.automatic_optimization:
+            return self.step.loss(batch)
+        self.step.backward(batch)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+    def validation_step(self, batch, index):
+        result = self.step.evaluate(batch)
+        self.log("validation", result.loss, batch_size=result.counts["loss"])
+
+    def on_before_optimizer_step(self, optimizer):
+        self.states.append(kit.state(self.tagger))
+        self.losses.append(self.step.result.loss)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def trainer(**options):
+    world = toys.place()[1]
+    strategy = DDPStrategy(cluster_environment=LightningEnvironment()) if world > 1 else "auto"
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    return lightning.Trainer(accelerator="cpu", devices=world, strategy=strategy, max_epochs=2, **quiet | options)
+
+
+def fit(loader, batches, automatic=True, accumulate=1):
+    module, rows = Module(loader, automatic), kit.tagged()
+    made = trainer(accumulate_grad_batches=accumulate)
+    made.fit(module, val_dataloaders=DataLoader(rows, 4, collate_fn=toys.collate))
+    losses = kit.assert_exact(toys.Tagger(), module.states, batches, kit.tagging, 1e-9)
+    assert module.losses == pytest.approx(losses)
+    assert made.callback_metrics["validation"].item() == pytest.approx(kit.tagging(module.tagger, rows).item())
+    return module
+
+
+def loops():
+    rank, world = toys.place()
+    rows = kit.tagged()
+    batches = kit.global_batches(rows, 6 * world, epochs=2)
+
+    def unshuffled(rows, size):
+        # Lightning would give an unshuffled loader a shuffling sampler.
+        sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
+        return DataLoader(rows, size, sampler=sampler, collate_fn=toys.collate)
+
+    fit(lambda: unshuffled(rows, 2), batches, accumulate=3)
+    fit(lambda: DataLoader(rows, 20, collate_fn=toys.collate), [rows, rows])
+    mine = [rows[:15], rows[15:]][rank]
+    uneven = [rows[:6] + rows[15:] * (world - 1), rows[6:12], rows[12:15]] * 2
+    for automatic in (True, False):
+        fit(lambda: unshuffled(rows, 6), batches, automatic)
+        fit(lambda: windows(unshuffled(rows, 2), 3), batches, automatic)
+        fit(lambda: wb.Batches(rows, 6 * world, toys.collate, shuffle=False), batches, automatic)
+        fit(lambda: windows(DataLoader(mine, 2, collate_fn=toys.collate), 3), uneven, automatic)
+        module = fit(lambda: windows(DataLoader(kit.Stream(mine), 2, collate_fn=toys.collate), 3), uneven, automatic)
+    module.trainer = None
+    twin = copy.deepcopy(module)
+    assert twin.step._module is twin
+
+
+@kit.WORLDS
+def test_each_optimizer_step_equals_one_plain_pass(world):
+    kit.run(world, loops)
+
+
+def scaled():
+    rows = kit.tagged()
+    for automatic in (True, False):
+        module = Module(lambda: wb.Batches(rows, 6, toys.collate, shuffle=False), automatic).float()
+        precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+        trainer(plugins=[precision], limit_val_batches=0).fit(module)
+        kit.assert_exact(toys.Tagger().float(), module.states, kit.global_batches(rows, 6, 2), kit.tagging, 2e-2)
+
+
+def test_fp16_gradients_are_scaled_once():
+    kit.run(2, scaled)
+
+
+def misuse():
+    class Backward(Module):
+        def training_step(self, batch, index):
+            self.step.backward(batch)
+
+    with pytest.raises(RuntimeError, match="automatic_optimization = False"):
+        trainer(limit_val_batches=0).fit(Backward(lambda: wb.Batches(kit.tagged(), 6, toys.collate)))
+
+
+def test_backward_under_automatic_optimisation_is_refused():
+    kit.run(1, misuse)

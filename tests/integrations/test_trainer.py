@@ -1,0 +1,243 @@
+"""The Trainer drop-in against one plain pass: stock heads, custom losses, loaders and settings."""
+
+import copy
+
+import language_models
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import toys
+import transformers
+from integrations import heads, kit
+
+import wholebatch as wb
+from wholebatch.integrations.transformers import Trainer, WholeBatchMixin
+
+
+def trainer(model, rows, kind=Trainer, arguments=None, **options):
+    settings = {"data_collator": heads.collate, "train_dataset": rows, "eval_dataset": rows}
+    return kind(model, kit.arguments(**arguments or {}), **settings | options)
+
+
+def stock_heads():
+    for name, (build, target) in heads.HEADS.items():
+        rows = heads.rows(target)
+        made = trainer(build(), rows, arguments={"num_train_epochs": 1})
+        try:
+            kit.assert_trains_exactly(made, rows, heads.loss)
+            if name != "experts":  # Its balance term belongs to a batch, not to a data set.
+                assert made.evaluate()["eval_loss"] == pytest.approx(heads.loss(made.model, rows).item(), rel=1e-5)
+        except Exception as error:
+            raise AssertionError(name) from error
+
+
+@kit.WORLDS
+def test_stock_heads_are_exact_and_report_true_means(world):
+    kit.run(world, stock_heads)
+
+
+def overriding(loss):
+    class Custom(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            self.accelerator.gather(torch.ones(1))  # Metrics are often gathered here.
+            outputs = model(**inputs)
+            return (loss(outputs.logits, labels), outputs) if return_outputs else loss(outputs.logits, labels)
+
+    return Custom
+
+
+def per_token(logits, labels):
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=0.1)
+
+
+def per_row(logits, labels):
+    losses = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+    return (losses.sum(1) / (labels[:, 1:] != -100).sum(1)).mean()
+
+
+def on_logits(loss):
+    def whole(model, rows):
+        batch = heads.collate(rows)
+        labels = batch.pop("labels")
+        return loss(model(**batch).logits, labels)
+
+    return whole
+
+
+def custom_losses():
+    # The first global batch has rows alike, on which every denominator would do.
+    rows = [{"input_ids": [5 + row] * 6, "labels": [9 + row] * 6} for row in range(12)] + heads.rows("words")
+    for loss in (per_token, per_row):
+        made = trainer(heads.llama(), rows, overriding(loss), {"num_train_epochs": 1})
+        kit.assert_trains_exactly(made, rows, on_logits(loss))
+        assert made.evaluate()["eval_loss"] == pytest.approx(on_logits(loss)(made.model, rows).item(), rel=1e-5)
+
+    def summed(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].transpose(1, 2)
+        return F.cross_entropy(logits, labels[:, 1:], label_smoothing=0.1, reduction="sum") / num_items_in_batch
+
+    rows = heads.rows("words")
+    kit.assert_trains_exactly(trainer(heads.llama(), rows, compute_loss_func=summed), rows, on_logits(per_token))
+    smoothed = trainer(heads.llama(), rows, arguments={"label_smoothing_factor": 0.1})
+    kit.assert_trains_exactly(smoothed, rows, on_logits(per_token))
+
+
+@kit.WORLDS
+def test_the_denominator_of_a_custom_loss_is_verified(world):
+    kit.run(world, custom_losses)
+
+
+def unknown_losses():
+    weights = torch.tensor([1.0, 1.0, 5.0], dtype=torch.float64)
+    losses = [
+        lambda logits, labels: F.cross_entropy(logits, labels, weights),
+        lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum"),
+        lambda logits, labels: F.cross_entropy(logits @ logits.T, torch.arange(len(logits))),
+    ]
+    rows = [row | {"labels": 0} for row in heads.rows("class")]  # The weights do not show on these.
+    for loss in losses:
+        with pytest.raises(ValueError, match="objective="):
+            trainer(heads.classifier(), rows, overriding(loss), {"per_device_train_batch_size": 1}).train()
+
+
+@kit.WORLDS
+def test_a_loss_that_is_not_a_mean_asks_for_an_objective(world):
+    kit.run(world, unknown_losses)
+
+
+def coupled():
+    def collate(rows):
+        return {side: toys.collate([row[side] for row in rows]) for side in ("query", "doc")}
+
+    def loss(model, batch):
+        scores = model.scale.exp() * batch["query"] @ batch["doc"].T
+        targets = torch.arange(len(scores))
+        return {"loss": F.cross_entropy(scores, targets), "accuracy": (scores.argmax(1) == targets).double().mean()}
+
+    def whole(model, rows):
+        return loss(model, {side: model(side, batch) for side, batch in collate(rows).items()})["loss"]
+
+    texts = kit.tagged(2 * kit.ROWS)
+    rows = [{"query": query, "doc": doc} for query, doc in zip(texts[::2], texts[1::2], strict=True)]
+    objective = wb.Coupled(toys.matching().encoders, loss, weights={"accuracy": 0})
+    made = trainer(toys.Towers(), rows, objective=objective, data_collator=collate, micro_rows=1)
+    kit.assert_trains_exactly(made, rows, whole, 1e-6)
+    assert all(0 <= entry["accuracy"] <= 1 for entry in made.state.log_history if "loss" in entry)
+    batches = kit.global_batches(rows, 2 * toys.place()[1])
+    expected = sum(whole(made.model, batch).item() * len(batch) for batch in batches) / len(rows)
+    assert made.evaluate()["eval_loss"] == pytest.approx(expected)
+
+
+@kit.WORLDS
+def test_all_accumulated_batches_of_all_processes_are_negatives(world):
+    kit.run(world, coupled)
+
+
+def loaders():
+    rank, world = toys.place()
+    rows = heads.rows("words")
+    batches = kit.global_batches(rows, 6 * world, epochs=2)
+    for config in ({}, {"dispatch_batches": False}):
+        arguments = {"max_steps": len(batches), "accelerator_config": config, "include_num_input_tokens_seen": "all"}
+        made = trainer(heads.llama(), kit.Stream(rows), arguments=arguments)
+        twin, states, _ = kit.train(made)
+        kit.assert_exact(twin, states, batches, heads.loss)
+        assert made.evaluate()["eval_loss"] == pytest.approx(heads.loss(made.model, rows).item(), rel=1e-5)
+
+    class OwnLoader(Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader([rows[:15], rows[15:]][rank], 2, collate_fn=heads.collate)
+
+    arguments = {"num_train_epochs": 1, "include_num_input_tokens_seen": "non_padding"}
+    made = trainer(heads.llama(), rows, OwnLoader, arguments)
+    twin, states, _ = kit.train(made)
+    kit.assert_exact(twin, states, [rows[:6] + rows[15:] * (world - 1), rows[6:12], rows[12:15]], heads.loss)
+    assert made.state.num_input_tokens_seen == sum(len(row["input_ids"]) for row in rows[: 15 if world == 1 else None])
+
+
+@kit.WORLDS
+def test_unsized_and_uneven_loaders_give_each_row_once(world):
+    kit.run(world, loaders)
+
+
+def predictions():
+    rows = heads.rows("class")
+    made = trainer(heads.classifier(), rows, compute_metrics=lambda found: {"rows": len(found.predictions)})
+    expected = pytest.approx(heads.loss(made.model, rows).item(), rel=1e-6)
+    metrics = made.evaluate()
+    assert (metrics["eval_loss"], metrics["eval_rows"]) == (expected, len(rows))
+    assert made.predict(rows).metrics["test_loss"] == expected
+    unlabelled = made.predict([{"input_ids": row["input_ids"]} for row in rows])
+    assert "test_loss" not in unlabelled.metrics and len(unlabelled.predictions) == len(rows)
+    kit.assert_trains_exactly(made, rows, heads.loss)
+
+
+@kit.WORLDS
+def test_metrics_and_predictions_keep_working(world):
+    kit.run(world, predictions)
+
+
+def resumed(folder):
+    def run(**options):
+        arguments = {"output_dir": folder, "save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 2}
+        arguments |= {"train_sampling_strategy": "random", "optim": "adamw_torch", "lr_scheduler_type": "linear"}
+        made = trainer(heads.classifier(hidden_dropout_prob=0.1), heads.rows("class"), arguments=arguments)
+        made.train(**options)
+        dist.barrier()
+        return kit.state(made.model)[0], made.state.global_step
+
+    unbroken, steps = run()
+    again, _ = run(resume_from_checkpoint=f"{folder}/checkpoint-{steps - 2}")
+    torch.testing.assert_close(again, unbroken, rtol=1e-9, atol=1e-12)
+
+
+@kit.WORLDS
+def test_a_run_resumed_in_its_second_epoch_equals_an_unbroken_one(world, tmp_path):
+    kit.run(world, resumed, str(tmp_path))
+
+
+def mixed_precision():
+    def cast(loss):
+        def whole(model, rows):
+            with torch.autocast("cpu", torch.bfloat16):
+                return loss(model, rows)
+
+        return whole
+
+    arguments = {"bf16": True, "activation_checkpointing": True, "num_train_epochs": 1}
+    rows = heads.rows("words")
+    made = trainer(heads.llama().float(), rows, arguments=arguments)
+    seen = set()
+    made.model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    kit.assert_trains_exactly(made, rows, cast(heads.loss), 5e-2)
+    assert seen == {torch.bfloat16}
+    made = trainer(heads.classifier().float(), heads.rows("class"), overriding(F.cross_entropy), arguments)
+    kit.assert_trains_exactly(made, heads.rows("class"), cast(heads.loss), 1e-1)
+
+
+def test_bf16_and_activation_checkpointing():
+    kit.run(2, mixed_precision)
+
+
+def without_targets():
+    rows = [row | {"labels": [-100] * len(row["labels"])} for row in heads.rows("words", 4)]
+    made = trainer(heads.llama(), rows, arguments={"optim": "adamw_torch", "weight_decay": 0.5})
+    before = copy.deepcopy(made.model.state_dict())
+    with language_models.notices() as said:
+        made.train()
+    torch.testing.assert_close(made.model.state_dict(), before, rtol=0, atol=0)
+    assert any("no gradient" in message for message in said)
+
+
+def test_a_step_without_targets_changes_nothing():
+    kit.run(1, without_targets)
+
+
+def test_the_mixin_says_when_it_would_be_bypassed_or_would_bypass():
+    with pytest.raises(TypeError, match="before the trainer"):
+        type("Late", (transformers.Trainer, WholeBatchMixin), {})
+    own = type("Own", (transformers.Trainer,), {"training_step": lambda self: None})
+    with pytest.warns(wb.Notice, match="Own.training_step"):
+        type("Mixed", (WholeBatchMixin, own), {})
