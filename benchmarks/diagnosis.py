@@ -24,7 +24,7 @@ from wholebatch.diagnose.doctor import diagnose
 EXAMPLES = Path(__file__).parents[1] / "examples" / "diagnosis"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 SLOW_LINK = ["sh", str(EXAMPLES / "slow_link.sh"), "100mbit", sys.executable]
-WARM_UP, STEPS = 3, 12
+WARM_UP, STEPS, SECONDS = 2, 20, 6
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,11 @@ def step_seconds(command: list[str]) -> float:
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         lines = (time.perf_counter() for line in process.stdout if line.startswith(b"step"))
-        times = list(itertools.islice(lines, WARM_UP, WARM_UP + STEPS + 1))
+        times = []
+        for moment in itertools.islice(lines, WARM_UP, WARM_UP + STEPS + 1):
+            times.append(moment)
+            if moment - times[0] > SECONDS:
+                break
         for member in [process, *process.children(recursive=True)]:
             member.kill()
     return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
@@ -66,7 +70,7 @@ def measure(name: str) -> str:
     before = diagnose(faulty).summary
     finding = next(finding for finding in before.findings if finding.id == complaint.finding)
     flags = complaint.flags(re.search(complaint.setting, finding.fix)[1])
-    after = diagnose([*faulty, *flags]).summary
+    after = diagnose([*faulty, *flags], steps=4).summary
     slow, fast = step_seconds(faulty), step_seconds([*faulty, *flags])
     gain = slow / fast * after.global_batch / before.global_batch
     cells = [
@@ -74,6 +78,7 @@ def measure(name: str) -> str:
         ", ".join(finding.id for finding in before.findings),
         " ".join(flags),
         ", ".join(finding.id for finding in after.findings) or "none",
+        f"{before.step_seconds * 1e3:.0f} ms",
         f"{slow * 1e3:.0f} → {fast * 1e3:.0f} ms",
         f"{finding.speedup:.2f}×",
         f"{gain:.2f}×",
@@ -83,6 +88,7 @@ def measure(name: str) -> str:
 
 
 if __name__ == "__main__":
-    rows = [measure(name) for name in sys.argv[1:] or COMPLAINTS]
-    print("| Complaint | Findings | Fix | Findings after | Step | Predicted gain | Measured gain | Off by |")
-    print("| --- " * 8 + "|", *rows, sep="\n")
+    print("| Complaint | Findings | Fix | Findings after | Watched step | Step | Predicted | Measured | Off by |")
+    print("| --- " * 9 + "|")
+    for name in sys.argv[1:] or COMPLAINTS:
+        print(measure(name), flush=True)

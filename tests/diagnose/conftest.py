@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import sys
 import textwrap
 from pathlib import Path
@@ -28,6 +29,16 @@ def doctor(tmp_path):
         return {**found, "code": code, "ids": [finding["id"] for finding in found["findings"]]}
 
     return run
+
+
+@pytest.fixture
+def two_ranks():
+    """What `torchrun --nproc-per-node 2` does, without the seconds that its own import of torch takes."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    shared = ["WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}", "OMP_NUM_THREADS=1"]
+    return [*shared, "sh", "-c", 'RANK=1 LOCAL_RANK=1 python "$@" & RANK=0 LOCAL_RANK=0 python "$@" && wait $!', "sh"]
 
 
 @pytest.fixture

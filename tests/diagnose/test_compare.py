@@ -1,5 +1,6 @@
-import functools
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,47 +13,55 @@ LAYOUTS = str(Path(__file__).with_name("layouts.py"))
 TRAINER = Path(__file__).parents[2] / "examples" / "diagnosis" / "healthy" / "trainer.py"
 
 
-@functools.cache
-def layout(*arguments):
-    return snapshot(["python", LAYOUTS, *arguments])
+@pytest.fixture(scope="module")
+def runs():
+    """Each layout once, two at a time: nearly all of their time is start-up."""
+    layouts = ["1", "4 temperature", "4 means", "1 seed rows dropout"]
+    lines = {layout: [sys.executable, LAYOUTS, *layout.split()] for layout in layouts}
+    lines |= {f"causal {count}": [sys.executable, str(TRAINER), "--accumulate", count] for count in "14"}
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(lines, pool.map(snapshot, lines.values()), strict=True))
 
 
 def oks(comparison):
     return {name: check.ok for name, check in comparison.checks.items()}
 
 
-@pytest.mark.parametrize(
-    ("task", "code", "pattern", "factor"), [("classify", 1, "constant-factor", 4), ("causal", 0, "same", None)]
-)
-def test_trainer_under_accumulation(tmp_path, task, code, pattern, factor):
-    command, report = f"python {TRAINER} --task {task}", tmp_path / "report.json"
-    assert commands.compare(["--no-dropout", "--json", str(report), command, f"{command} --accumulate 4"]) == code
+def test_accumulation_multiplies_the_gradient_of_trainers_bert_classifier(tmp_path):
+    command, report = f"python {TRAINER} --task classify", tmp_path / "report.json"
+    assert commands.compare(["--no-dropout", "--json", str(report), command, f"{command} --accumulate 4"]) == 1
     found = json.loads(report.read_text())
-    assert (found["pattern"], found["factor"]) == (pattern, factor and pytest.approx(factor, rel=1e-3))
+    assert (found["pattern"], found["factor"]) == ("constant-factor", pytest.approx(4, rel=1e-3))
     assert all(check["ok"] for check in found["checks"].values())
-    assert ("accumulation count" in found["verdict"]) == bool(factor)
+    assert "accumulation count" in found["verdict"]
 
 
-def test_a_factor_on_some_parameters_shows_before_clipping_and_despite_other_padding():
-    comparison = compare(layout("1"), layout("4", "temperature"))
+def test_trainers_causal_lm_passes(runs):
+    comparison = compare(runs["causal 1"], runs["causal 4"])
+    assert (comparison.pattern, comparison.exit_code) == ("same", 0)
+    assert "4 passes" in comparison.layouts[1]
+
+
+def test_a_factor_on_some_parameters_shows_before_clipping_and_despite_other_padding(runs):
+    comparison = compare(runs["1"], runs["4 temperature"])
     assert (comparison.pattern, oks(comparison)) == ("partial-factor", {"weights": True, "rows": True, "dropout": True})
     assert sorted(item.factor for item in comparison.parameters) == pytest.approx([1, 1, 1, 2], rel=1e-4)
 
 
-def test_a_mean_of_means_reweights_rows():
-    comparison = compare(layout("1"), layout("4", "means"))
+def test_a_mean_of_means_reweights_rows(runs):
+    comparison = compare(runs["1"], runs["4 means"])
     assert comparison.pattern == "reweighted-rows"
     # Of 45 targets, the four micro-batches hold 5, 7, 15 and 18.
     assert f"between {45 / 4 / 18:.3g} and {45 / 4 / 5:.3g} times" in comparison.verdict
 
 
-def test_other_weights_rows_and_dropout_make_a_difference_mean_nothing():
-    comparison = compare(layout("1"), layout("1", "seed", "rows", "dropout"))
+def test_other_weights_rows_and_dropout_make_a_difference_mean_nothing(runs):
+    comparison = compare(runs["1"], runs["1 seed rows dropout"])
     assert (comparison.pattern, comparison.exit_code) == ("inconclusive", 1)
     assert oks(comparison) == {"weights": False, "rows": False, "dropout": False}
 
 
-def test_gradients_that_were_never_reduced():
-    two = snapshot(["torchrun", "--standalone", "--nproc-per-node", "2", LAYOUTS, "1", "unreduced"])
-    comparison = compare(layout("1"), two)
+def test_gradients_that_were_never_reduced(runs, two_ranks):
+    two = snapshot([*two_ranks, LAYOUTS, "1", "unreduced"])
+    comparison = compare(runs["1"], two)
     assert (comparison.pattern, oks(comparison)["rows"]) == ("ranks-disagree", True)

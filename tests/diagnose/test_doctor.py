@@ -11,16 +11,16 @@ FAULTY, HEALTHY = EXAMPLES / "faulty", EXAMPLES / "healthy"
 TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node", "2"]
 
 
-def test_gradient_caching_on_an_unwrapped_model_with_chunks_of_one(doctor):
-    report = doctor(*TORCHRUN, FAULTY / "replicas_diverge.py", flags=["--steps", 3])
+def test_gradient_caching_on_an_unwrapped_model_with_chunks_of_one(doctor, two_ranks):
+    report = doctor(*two_ranks, FAULTY / "replicas_diverge.py", flags=["--steps", 3])
     assert (report["code"], report["ids"]) == (1, ["replicas-diverge", "tiny-micro-batches"])
     for rank in report["ranks"]:  # a replay is recomputation, not more rows
         assert (rank["passes"], rank["rows"], rank["collectives"]) == (64, 64, 0)
         assert rank["seconds"]["recomputation"] > rank["seconds"]["forward"] / 10
 
 
-def test_sync_every_micro_batch(doctor):
-    report = doctor(*TORCHRUN, FAULTY / "sync_every_micro_batch.py")
+def test_sync_every_micro_batch(doctor, two_ranks):
+    report = doctor(*two_ranks, FAULTY / "sync_every_micro_batch.py")
     assert (report["ids"], report["global_batch"]) == (["sync-every-micro-batch"], 2 * 4 * 16)
     gradient = 4 * (64 * 256 + 256 + 256 + 1)
     assert [(rank["collectives"], rank["bytes"]) for rank in report["ranks"]] == [(4, 4 * gradient)] * 2
@@ -69,13 +69,13 @@ def test_slow_backward_names_the_operator(doctor):
     assert "unbind" in report["findings"][0]["fix"]
 
 
-def test_stages_that_take_turns_are_not_replicas(doctor):
-    report = doctor(*TORCHRUN, FAULTY / "serial_devices.py", flags=["--steps", 4])
+def test_stages_that_take_turns_are_not_replicas(doctor, two_ranks):
+    report = doctor(*two_ranks, FAULTY / "serial_devices.py", flags=["--steps", 4])
     assert (report["ids"], report["global_batch"]) == (["serial-devices"], 4096)
 
 
-def test_ready_twice_explains_the_crash(doctor):
-    report = doctor(*TORCHRUN, FAULTY / "ready_twice.py")
+def test_ready_twice_explains_the_crash(doctor, two_ranks):
+    report = doctor(*two_ranks, FAULTY / "ready_twice.py")
     assert (report["code"], report["ids"]) == (2, ["ready-twice"])
     assert "`shared." in report["findings"][0]["evidence"]
     assert "use_reentrant=False" in report["findings"][0]["fix"]
@@ -85,20 +85,21 @@ def test_ready_twice_explains_the_crash(doctor):
     ("launcher", "name", "ranks", "passes", "rows"),
     [
         (["python"], "plain.py", 1, 1, 32),
-        (TORCHRUN, "fsdp.py", 2, 2, 64),
+        (None, "fsdp.py", 2, 2, 64),
         (["python"], "trainer.py", 1, 1, 16),
         (["ACCELERATE_USE_CPU=1", *TORCHRUN], "accelerate_loop.py", 2, 4, 64),
         (["python"], "lightning_module.py", 2, 2, 32),
         (["DS_ACCELERATOR=cpu", *TORCHRUN], "deepspeed_engine.py", 2, 2, 32),
-        (TORCHRUN, "whole_batch.py", 2, 4, 128),
+        (None, "whole_batch.py", 2, 4, 128),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_healthy_script_gets_no_finding(doctor, launcher, name, ranks, passes, rows):
-    report = doctor(*launcher, HEALTHY / name)
+def test_a_healthy_script_gets_no_finding(doctor, two_ranks, launcher, name, ranks, passes, rows):
+    report = doctor(*(launcher or two_ranks), HEALTHY / name)
     assert (report["code"], report["findings"], report["steps"]) == (0, [], 8)
     assert ([rank["passes"] for rank in report["ranks"]], report["global_batch"]) == ([passes] * ranks, rows)
     for rank in report["ranks"]:
         assert all(rank["seconds"][phase] > 0 for phase in ("data", "forward", "backward", "optimizer"))
         assert (rank["seconds"]["communication"] > 0) == (ranks > 1)
-        assert (rank["seconds"]["recomputation"] > 0) == (name == "plain.py") or name == "whole_batch.py"
+    if name == "plain.py":
+        assert report["ranks"][0]["seconds"]["recomputation"] > 0

@@ -50,7 +50,8 @@ class Capture(Observer):
         if kwargs is None or (found := inputs.read(module, args, kwargs)) is None:
             return
         self.autocast |= torch.is_autocast_enabled(found.main.device.type)
-        record = {"model": list(self.models).index(id(module)), "rows": _rows(found), "fed": found.main.requires_grad}
+        rows = _rows(found)
+        record = {"model": list(self.models).index(id(module)), "rows": rows, "fed": found.main.requires_grad}
         self.passes.append(record)
 
         def note(gradient: Tensor) -> None:
@@ -58,7 +59,7 @@ class Capture(Observer):
             per_row = gradient.detach().reshape(len(gradient), -1, gradient.shape[-1])
             record["pulls"] = torch.stack([weights.sketch(row.sum(0), 31) for row in per_row])
 
-        if (activation := next((t for t in activations if len(t) == len(record["rows"])), None)) is not None:
+        if (activation := next((t for t in activations if len(t) == len(rows)), None)) is not None:
             activation.register_hook(note)
 
     def before_backward(self, roots: Any) -> None:

@@ -69,7 +69,7 @@ class Collectives:
 
     def _describe(self, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
-        channel = group.group_name
+        channel = str(group.group_name)
         if kind in ("send", "receive"):
             channel += f" {arguments.get('src', group.rank())}>{arguments.get('dst', group.rank())} {arguments['tag']}"
         self._issued[channel] += 1

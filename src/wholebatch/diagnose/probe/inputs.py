@@ -77,7 +77,8 @@ class Inputs:
 
 def read(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs | None:
     """The inputs of a call that starts a pass. None for one that continues from another module's output."""
-    names = _parameter_names(type(module))
+    kind: Any = type(module)
+    names = _parameter_names(kind)
     given = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | kwargs
     found = [(name, t) for name, t in tensors(given) if not t.is_nested and t.dim() and t.numel()]
     if not found or any(t.grad_fn is not None for _, t in found):

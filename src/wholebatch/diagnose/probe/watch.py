@@ -39,7 +39,7 @@ class Watch(Observer):
         self.trains = self.has_gradients = self.updated = self.reentrant = False
         self.graphless: Counter[tuple[int, bool]] = Counter()
         self.calls: dict[int, list[trial.Call]] = defaultdict(list)
-        self.previous_calls = self.calls
+        self.previous_calls: dict[int, list[trial.Call]] = {}
 
     def before_module(self, module: nn.Module) -> None:
         timeline = self.timeline
@@ -93,10 +93,13 @@ class Watch(Observer):
         if node is None:
             return
 
+        def stall() -> None:
+            timeline.begin("stall")
+
         def queue_first(gradients: Any) -> None:
             # DDP and FSDP wait for their reductions in callbacks that run after the graph. Ours is ahead of theirs.
             handle.remove()
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: timeline.begin("stall"))
+            torch.autograd.Variable._execution_engine.queue_callback(stall)
 
         handle = node.register_prehook(queue_first)
 
