@@ -15,7 +15,10 @@ _TRAINING_NEEDS = ["tyro", "rich", "jinja2", "yaml", "safetensors", "datasets", 
 
 # The module and function of each command, what it does, and the packages that it needs besides torch.
 _COMMANDS = {
+    "sft": ("recipes.commands:sft", "Fine-tune a language model", _TRAINING_NEEDS),
     "embed": ("recipes.commands:embed", "Train an embedding model", [*_TRAINING_NEEDS, "sentence_transformers"]),
+    "prefer": ("recipes.commands:prefer", "Train a model of which image people prefer", [*_TRAINING_NEEDS, "PIL"]),
+    "score": ("recipes.prefer.command:score", "Score images for a caption", ["tyro", "transformers", "PIL"]),
     "doctor": ("diagnose.commands:doctor", "Find out why a training script is slow or wrong", ["rich", "jinja2"]),
     "compare": ("diagnose.commands:compare", "Compare the gradients of two layouts of a script", ["rich", "jinja2"]),
 }

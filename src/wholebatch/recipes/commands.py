@@ -13,7 +13,9 @@ import yaml
 from wholebatch._errors import InputError
 from wholebatch.recipes import processes
 from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.prefer.settings import PreferSettings
 from wholebatch.recipes.settings import Settings, flag
+from wholebatch.recipes.sft.settings import SftSettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -22,9 +24,17 @@ def embed(argv: list[str]) -> int:
     return _train(EmbedSettings, argv)
 
 
+def sft(argv: list[str]) -> int:
+    return _train(SftSettings, ["--out=.", *argv] if "--dry-run" in argv else argv)  # A dry run writes nothing.
+
+
+def prefer(argv: list[str]) -> int:
+    return _train(PreferSettings, argv)
+
+
 def _train(kind: type[Settings], argv: list[str]) -> int:
     settings = parse(kind, argv)
-    if (count := processes.to_start(settings.nproc)) > 1:
+    if (count := processes.to_start(settings.nproc)) > 1 and not getattr(settings, "dry_run", False):
         return processes.launch(count, [settings.command, *argv])
     with processes.worker():
         from wholebatch.recipes.loop import train

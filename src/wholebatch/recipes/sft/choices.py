@@ -1,0 +1,145 @@
+"""Multiple-choice accuracy, on questions in MMLU's layout."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice, takewhile
+from pathlib import Path
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+import torch
+from datasets import List, Value
+from torch import Tensor
+
+from wholebatch._errors import InputError, notice
+from wholebatch.batching.shares import Rows
+from wholebatch.recipes.recipe import Evaluator, Example
+from wholebatch.recipes.sft.batches import chunks, padded
+from wholebatch.recipes.tables import BadRow, Table, as_list, as_text, csv_files, is_blank, read_table
+from wholebatch.recipes.tables.decoding import Record, find_encoding
+from wholebatch.recipes.tables.parts import Part, TextPart, open_file
+from wholebatch.recipes.tables.roles import listing, plain
+from wholebatch.recipes.tables.values import show
+
+_USUAL = {
+    "question": ["question", "input", "prompt"],
+    "choices": ["choices", "options"],
+    "answer": ["answer", "target", "label"],
+    **{letter: [letter] for letter in LETTERS},
+}
+_FEATURES = {"input_ids": List(Value("int32")), "letters": List(Value("int32")), "answer": Value("int64")}
+
+
+def read_questions(source: str) -> Table:
+    """A table with a question, its choices and its answer. CSV files may lack a header, as the original's do."""
+    table = read_table(source, split="eval", opener=_open)
+    roles = table.roles(_USUAL, None, required=())
+    if not ({"question", "answer"} <= roles.keys() and ("choices" in roles or {"A", "B"} <= roles.keys())):
+        raise InputError(
+            f"--choice-data {source} needs the columns question, choices (or A, B, ...) and answer, or CSV rows of a "
+            f"question, its choices and the answer's letter. Its columns are {listing(table.columns)}."
+        )
+    return table
+
+
+class Questions:
+    """A question counts as right if its answer's letter is the likeliest of its letters to follow "Answer:"."""
+
+    def __init__(self, table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool) -> None:
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._roles = table.roles(_USUAL, None, required=())
+        self._cut = 0
+        self._dataset = table.convert(self._convert, _FEATURES, skip_bad_rows=skip_bad_rows)
+        if self._cut:
+            notice(
+                f"{self._cut:,} of {len(self._dataset):,} questions in {table.source} are longer than {max_length} "
+                "tokens. They are cut on the left, so that the choices stay."
+            )
+
+    def accuracy(self, evaluator: Evaluator) -> float:
+        right = sum(
+            int(evaluator.encode(_is_right, Rows(mine, _collate)).sum()) for mine in chunks(self._dataset, evaluator)
+        )
+        return right / len(self._dataset)
+
+    def _convert(self, row: Mapping[str, Any]) -> Example:
+        cells = {role: row[column] for role, column in self._roles.items()}
+        choices = _choices(cells)
+        lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
+        prompt = "\n".join([as_text(cells["question"], "question").strip(), *lines, "Answer:"])
+        answer = _answer(cells["answer"], choices)
+        # A letter's token is the first in which the answered prompts differ: some tokenizers split off the space.
+        answered = self._tokenizer([f"{prompt} {letter}" for letter in LETTERS[: len(choices)]], verbose=False)
+        columns = zip(*answered["input_ids"], strict=False)
+        ids = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
+        letters = [token for whole in answered["input_ids"] for token in whole[len(ids) : len(ids) + 1]]
+        if len(set(letters)) < len(choices):
+            raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
+        self._cut += len(ids) > self._max_length
+        return {"input_ids": ids[-self._max_length :], "letters": letters, "answer": answer}
+
+
+def _choices(cells: Mapping[str, Any]) -> list[str]:
+    if not (items := as_list(cells.get("choices"), "choices")):
+        items = [cells[letter] for letter in takewhile(cells.__contains__, LETTERS)]
+        while items and is_blank(items[-1]):
+            items.pop()
+    if not 2 <= len(items) <= len(LETTERS):
+        raise BadRow(f"a question needs 2 to {len(LETTERS)} choices, and this one has {len(items)}")
+    return [as_text(item, "choices", blank_ok=True).strip() for item in items]
+
+
+def _answer(cell: Any, choices: list[str]) -> int:
+    text, letters = as_text(cell, "answer").strip(), list(LETTERS[: len(choices)])
+    if text.upper() in letters:
+        return letters.index(text.upper())
+    if (number := re.fullmatch(r"(\d\d?)(\.0+)?", text)) and int(number[1]) < len(choices):
+        return int(number[1])
+    raise BadRow(f"the answer {show(text)} is not a letter from A to {letters[-1]}, nor from 0 to {len(choices) - 1}")
+
+
+def _open(path: Path) -> Part:
+    if not path.name.lower().removesuffix(".gz").endswith(".csv"):
+        return open_file(path)
+    try:
+        encoding = find_encoding(path)
+        for _, cells in islice(csv_files.comma_separated(path, encoding), 1):
+            named = any(plain(cell) in _USUAL["question"] for cell in cells)
+            if isinstance(cells, list) and not named and re.fullmatch("[A-Z]", cells[-1].strip().upper()):
+                return TextPart(path, _headerless(path, encoding, len(cells)))
+    except (OSError, EOFError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return open_file(path)
+
+
+def _headerless(path: Path, encoding: str, width: int) -> Iterator[Record]:
+    for place, cells in csv_files.comma_separated(path, encoding):
+        if isinstance(cells, str):
+            yield Record(place, fault=cells)
+        elif len(cells) != width:
+            yield Record(place, fault=f"it has {len(cells)} cells and the first row has {width}")
+        else:
+            row = {"question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
+            yield Record(place, json.dumps(row, ensure_ascii=False))
+
+
+def _collate(examples: list[Example]) -> dict[str, Tensor]:
+    width = max(len(example["letters"]) for example in examples)
+    # A repeated letter cannot win, since `argmax` takes the first of equals.
+    letters = [example["letters"] + example["letters"][:1] * (width - len(example["letters"])) for example in examples]
+    answers = [example["answer"] for example in examples]
+    inputs = padded([example["input_ids"] for example in examples])
+    return inputs | {"letters": torch.tensor(letters), "answer": torch.tensor(answers)}
+
+
+def _is_right(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+
+    def last(states: Tensor) -> Tensor:
+        return states if states.shape[1] == 1 else states[torch.arange(len(ids)), mask.sum(1) - 1, None]
+
+    # The logits of all positions could take more memory than the model.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: (last(args[0]), *args[1:])):
+        logits = last(model(input_ids=ids, attention_mask=mask, use_cache=False).logits)[:, 0]
+    return (logits.gather(1, batch["letters"]).argmax(1) == batch["answer"]).long()

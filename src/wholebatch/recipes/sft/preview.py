@@ -1,0 +1,96 @@
+"""What `--dry-run` shows: rows with their targets marked, token statistics and the plan."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+from rich.console import Console
+from rich.text import Text
+
+from wholebatch._errors import printable
+from wholebatch.batching.plan import divide, plan
+from wholebatch.batching.sizing import Sizer
+from wholebatch.recipes.recipe import Example
+from wholebatch.recipes.sft.data import Tokenised
+from wholebatch.recipes.sft.model import LanguageModel
+from wholebatch.recipes.sft.settings import SftSettings
+from wholebatch.recipes.sft.targets import IGNORED
+from wholebatch.recipes.tables import Table
+
+_ROWS = 3
+_CHARACTERS = 600  # Of a longer stretch, only the two ends are shown.
+
+
+def show(settings: SftSettings, model: LanguageModel, sets: Sequence[tuple[Table, Tokenised]], processes: int) -> None:
+    """`sets` has the training data first."""
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def block(title: str, *lines: str | Text) -> None:
+        console.print(printable(title), style="bold")
+        console.print(*lines, sep="\n", end="\n\n")
+
+    table, data = sets[0]
+    for example in data.dataset.take(min(_ROWS, len(data.dataset))):
+        targets = sum(label != IGNORED for label in example["labels"])
+        title = f"{table.where(example['row'])}: {len(example['labels']):,} tokens, {targets:,} of them ⟦targets⟧"
+        block(title, _marked(example, model.tokenizer))
+    for table, tokenised in sets:
+        block(table.source, *_statistics(tokenised, model.max_length))
+    block("Plan", *_plan(settings, model.outline(), _lengths(data), processes))
+    console.print("This was a dry run: no weights were loaded, and nothing was written.")
+
+
+def _marked(example: Example, tokenizer: Any) -> Text:
+    text, end = Text(), 0
+    for target, run in groupby(label != IGNORED for label in example["labels"]):
+        start, end = end, end + len(list(run))
+        # After the token before it, because a stretch decoded alone can lose its leading space.
+        context = tokenizer.decode(example["input_ids"][max(0, start - 1) : start])
+        words = tokenizer.decode(example["input_ids"][max(0, start - 1) : end]).removeprefix(context)
+        if len(words) > _CHARACTERS:
+            words = f"{words[: _CHARACTERS // 2]} […] {words[-_CHARACTERS // 2 :]}"
+        text.append(printable(f"⟦{words}⟧" if target else words), "green" if target else "")
+    return text
+
+
+def _lengths(data: Tokenised) -> np.ndarray:
+    return pc.list_value_length(data.dataset.data.column("input_ids")).to_numpy()
+
+
+def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
+    counts = data.statistics
+    median, high = np.percentile(_lengths(data), [50, 95], method="inverted_cdf")
+    yield f"  rows     {counts.rows:,}, of them {counts.rows_without_targets:,} without a target"
+    yield f"  tokens   {counts.tokens:,}, with {counts.targets:,} targets ({counts.targets / counts.tokens:.0%})"
+    yield f"  lengths  median {median:,}, 95th percentile {high:,}, longest {counts.longest:,}"
+    yield f"  cut      {counts.cut_rows:,} of the rows, at {max_length:,} tokens"
+
+
+def _plan(settings: SftSettings, outline: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
+    batches = math.ceil(len(lengths) / settings.batch_size)
+    steps = settings.total_steps(batches)
+    trained = sum(parameter.numel() for parameter in outline.parameters() if parameter.requires_grad)
+    total = sum(parameter.numel() for parameter in outline.parameters())
+    method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "full fine-tuning"
+    base = {None: "", 4: f" on a base in 4 bits ({settings.quant_type})", 8: " on a base in 8 bits"}[settings.bits]
+    yield f"  weights  {trained:,} of {total:,} train: {method}{base}, computing in {settings.precision}"
+    yield f"  steps    {steps:,}, of {settings.batch_size:,} rows each; an epoch has {batches:,}"
+    yield f"  updates  {settings.optimizer}, rate {settings.lr:g}, {settings.schedule}, {settings.warmup} warm-up steps"
+
+    # Evenly spaced ranks of all the lengths make a typical batch.
+    size = min(settings.batch_size, len(lengths))
+    batch = np.sort(lengths)[(2 * np.arange(size) + 1) * len(lengths) // (2 * size)].tolist()
+    share = [batch[row] for row in divide(batch, processes)[0]]
+    sizer = Sizer(outline, None, settings.micro_tokens, None)
+    sizer.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
+    limits = sizer.limits("", counted=True)
+    passes = len(plan(share, limits, packed=settings.fast))
+    yield f"  a step   about {sum(batch):,} tokens, on {processes} process{'es' * (processes > 1)} ({settings.engine})"
+    yield (
+        f"  passes   about {passes} per process and step, of at most {limits.tokens:,.0f} tokens"
+        + ("; more if the model cannot be packed or memory is short" if settings.fast else ", padded")
+    )

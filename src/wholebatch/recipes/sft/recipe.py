@@ -1,0 +1,100 @@
+"""`wholebatch sft`: next-token cross-entropy on the target tokens of conversations and texts."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from wholebatch.batching.shares import Rows
+from wholebatch.losses.causal_lm import causal_lm
+from wholebatch.objectives import Objective
+from wholebatch.parallel.peers import Peers
+from wholebatch.recipes import processes
+from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
+from wholebatch.recipes.sft import batches, preview
+from wholebatch.recipes.sft.choices import Questions, read_questions
+from wholebatch.recipes.sft.data import Tokenised, tokenise
+from wholebatch.recipes.sft.formats import detect
+from wholebatch.recipes.sft.model import LanguageModel
+from wholebatch.recipes.sft.samples import Samples
+from wholebatch.recipes.sft.settings import SftSettings
+from wholebatch.recipes.tables import Table
+
+
+def choose(settings: SftSettings) -> type[Recipe]:
+    return SftRecipe
+
+
+class SftRecipe(Recipe):
+    settings: SftSettings
+    length = staticmethod(batches.length)
+
+    def __init__(self, settings: SftSettings, peers: Peers) -> None:
+        super().__init__(settings, peers)
+        tables = [table for table in (self.table, self.eval_table) if table]
+        for table in tables:
+            detect(table, settings.columns)  # A wrong file need not wait for the tokenizer to download.
+        choices = self.tables["choice_data"] = read_questions(settings.choice_data) if settings.choice_data else None
+        model = self._model = LanguageModel(settings)
+        self._sets = [(table, self._tokenise(table)) for table in tables]
+        self.dataset = self._sets[0][1].dataset
+        self._questions = None
+        if choices:
+            limit = min(model.max_length, model.positions or model.max_length)
+            self._questions = Questions(choices, model.tokenizer, limit, settings.skip_bad_rows)
+        self._samples = Samples(settings, model, *self._sets[-1])
+
+    def preview(self) -> bool:
+        if self.settings.dry_run and self.peers.rank == 0:
+            count = self.peers.size * processes.to_start(self.settings.nproc)
+            preview.show(self.settings, self._model, self._sets, count)
+        return self.settings.dry_run
+
+    def load(self, device: torch.device) -> nn.Module:
+        self._device = device
+        return self._model.load(device, self._samples.stops)
+
+    def objective(self) -> Objective:
+        return causal_lm(fast=self.settings.fast)
+
+    def share(self, examples: list[Example], epoch: int) -> Share:
+        return Share(Rows(examples, batches.collate), sum(map(batches.length, examples)))
+
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
+        metrics = {}
+        for _, data in self._sets[1:]:
+            shares = (Rows(mine, batches.collate) for mine in batches.chunks(data.dataset, evaluator))
+            results = [result for result in map(evaluator.step.evaluate, shares) if result.counts.get("loss")]
+            loss = sum(result.terms["loss"] * result.counts["loss"] for result in results) / data.statistics.targets
+            metrics = {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}
+        return metrics | ({"accuracy": self._questions.accuracy(evaluator)} if self._questions else {})
+
+    def save(self, folder: Path) -> None:
+        self._model.save(folder)
+
+    def exports(self) -> dict[str, Callable[[Path], None]]:
+        # One that an earlier part of the run wrote must not fall behind the adapter.
+        merge = self.settings.merge or self.peers.lead((self.settings.out / "merged").is_dir)
+        return super().exports() | ({"merged": self._model.save_merged} if merge and self.settings.lora_rank else {})
+
+    def baseline(self, evaluator: Evaluator) -> None:
+        self._before = self._samples.generate(evaluator, self._device)
+
+    def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
+        if after := self._samples.generate(evaluator, self._device):
+            yield "samples.html", self._samples.section(self._before, after)
+
+    def _tokenise(self, table: Table) -> Tokenised:
+        data = tokenise(
+            table,
+            self._model.tokenizer,
+            max_length=self._model.max_length,
+            columns=self.settings.columns,
+            train_on_prompt=self.settings.train_on_prompt,
+            skip_bad_rows=self.settings.skip_bad_rows,
+        )
+        self._model.admit(data, table.source)
+        return data
