@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import os
 import random
 import tempfile
@@ -19,6 +20,7 @@ ROWS = 17
 
 def run(world, function, *args):
     """Frameworks keep global state, so even one rank runs in a process of its own."""
+    importlib.import_module("deepspeed")  # Accelerate would import it in every rank.
     return ranks.run(world, _launched, function, args)
 
 

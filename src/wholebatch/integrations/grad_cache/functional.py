@@ -42,7 +42,7 @@ def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, Callable[[Any],
                 raise RuntimeError("The representations have no gradient. Call backward on the loss first.")
             if used:
                 with without_autocast(outputs[0].device):
-                    torch.autograd.backward(*zip(*used, strict=True))
+                    torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
             statistics.restore()
 
         return nest.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf), closure

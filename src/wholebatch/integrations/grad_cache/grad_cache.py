@@ -137,7 +137,8 @@ class _Runner:
         self._outsiders = Outsiders(self._peers)
 
     def run(self, inputs: Sequence[Any], loss_kwargs: Mapping[str, Any]) -> Tensor:
-        self._kwargs, self._loss = loss_kwargs, None
+        self._kwargs = loss_kwargs
+        self._loss: Tensor | None = None
         self._widths: dict[tuple[int, nest.Path], list[int]] = {}
         with self._peers.together():
             batch = {str(index): self._share(index, value) for index, value in enumerate(inputs)}

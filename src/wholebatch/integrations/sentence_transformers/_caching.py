@@ -80,8 +80,8 @@ class Caching:
     def _own_parameters(self) -> list[nn.Parameter]:
         """Those that the loss trains besides the model's. A guide is not trained."""
         assert isinstance(self, nn.Module)
-        guide = [module.guide for module in self.modules() if isinstance(getattr(module, "guide", None), nn.Module)]
-        others = {parameter for module in [self.model, *guide] for parameter in module.parameters()}
+        guides = [module for name, module in self.named_modules() if name.rpartition(".")[2] == "guide"]
+        others = {parameter for module in [self.model, *guides] for parameter in module.parameters()}
         return [parameter for parameter in self.parameters() if parameter.requires_grad and parameter not in others]
 
     def _share(self, features: Features) -> Any:

@@ -114,4 +114,4 @@ class Cached(Caching, nn.Module):
         # On the wrapper too, which must not take this for a forward pass that it has to reduce.
         with swapped([(model, "forward", look_up) for model in {self.model, bare(self.model)}]):
             value = self.loss([{**column["features"], _GIVEN: column["embedding"]} for column in columns], labels)
-        return sum(value.values()) if isinstance(value, dict) else value
+        return torch.stack(list(value.values())).sum() if isinstance(value, dict) else value

@@ -46,7 +46,7 @@ class EachRowOnce:
             lengths = peers.exchange(len(batches))
         if min(lengths) < max(lengths):
             with peers.together():
-                blanks = peers.exchange(_blank(batches[-1]) if batches else None)
+                blanks: list[Any] = peers.exchange(_blank(batches[-1]) if batches else {})
             batches += [NoRows(blanks[lengths.index(max(lengths))]) for _ in range(max(lengths) - len(batches))]
         return batches, None
 
@@ -56,7 +56,7 @@ class EachRowOnce:
 
 
 def _blank(batch: Any) -> Any:
-    empty = {
+    empty: dict[nest.Path, Any] = {
         path: torch.empty(0, *column.shape[1:], dtype=column.dtype) if isinstance(column, Tensor) else []
         for path, column in nest.by_row(batch).items()
     }

@@ -94,7 +94,8 @@ class WholeBatchMixin(EachRowOnce):
         for name, value in _extra_terms(result.terms).items():
             if result.counts[name]:
                 self._terms[name].append(value)
-        return torch.tensor(result.loss, device=self.args.device)
+        # Trainer leaves NaN out of the logged mean, in which a step without targets must not count as 0.
+        return torch.tensor(result.loss if any(result.counts.values()) else torch.nan, device=self.args.device)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

@@ -80,7 +80,8 @@ def _candidates(sample: Mapping[str, Any]) -> list[Count]:
 
 def _sample(batches: list[Any]) -> Any:
     """At least two rows as one batch, the same on every process. None if batches are not row-aligned mappings."""
-    peers, rows = Peers(), []
+    peers = Peers()
+    rows: list[Any] = []
     with peers.together():
         for batch in batches:
             if isinstance(batch, Mapping) and aligned(batch):
