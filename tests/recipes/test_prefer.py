@@ -385,3 +385,19 @@ def test_the_digits_example_learns(tmp_path):
     before, *_, after = tiny.lines(tmp_path / "run/eval.jsonl")
     assert before["accuracy"] < 0.6
     assert after["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_sharded_model_trains_alike(models, tmp_path, in_batch):
+    data, losses = parquet(tmp_path / "data.parquet", choices()), []
+    flags = ["--eval-data", data, "--batch-size", 5, "--optimizer", "sgd", "--lr", 0.1, "--micro-tokens", 40]
+    for engine, world in (("ddp", 1), ("fsdp", 2)):
+        out = tmp_path / engine
+        assert (
+            run(
+                models["clip"], data, out, *flags, "--engine", engine, *["--in-batch-negatives"] * in_batch, world=world
+            )
+            == 0
+        )
+        losses.append([line["loss"] for log in ("metrics.jsonl", "eval.jsonl") for line in tiny.lines(out / log)])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)

@@ -5,7 +5,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Flags:
     """Score images for a caption, with a model from `wholebatch prefer` or any CLIP or SigLIP model."""
 
-    images: tyro.conf.Positional[list[str]]
+    images: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="IMAGE ...", help_behavior_hint="")]
     """Image files."""
     model: str
     """Hub name or folder."""
