@@ -26,7 +26,7 @@ def load(options):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     rows = []
-    for line in random.Random(0).sample(options.data.read_text(encoding="utf-8").splitlines(), options.batch_size):
+    for line in random.Random(0).sample(options.data.read_bytes().splitlines(), options.batch_size):
         row = json.loads(line)
         turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
         prompt = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"])
