@@ -101,5 +101,5 @@ def test_a_healthy_script_gets_no_finding(doctor, two_ranks, launcher, name, ran
     for rank in report["ranks"]:
         assert all(rank["seconds"][phase] > 0 for phase in ("data", "forward", "backward", "optimizer"))
         assert (rank["seconds"]["communication"] > 0) == (ranks > 1)
-    if name == "plain.py":
+    if name in ("plain.py", "whole_batch.py"):
         assert report["ranks"][0]["seconds"]["recomputation"] > 0

@@ -1,4 +1,4 @@
-"""`wholebatch.Step` with in-batch negatives. It reduces the gradient itself, and may replay its forward passes.
+"""`wholebatch.Step` with in-batch negatives. It reduces the gradient itself, and replays its forward passes.
 
 torchrun --nproc-per-node 2 whole_batch.py
 """
@@ -22,7 +22,8 @@ def loss(model, batch):
     return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
 
-step = wb.Step(model, wb.Coupled({"query": encode, "doc": encode}, loss), micro_rows=16)
+# With no memory to spare it keeps no graph, as with a model that fills its device.
+step = wb.Step(model, wb.Coupled({"query": encode, "doc": encode}, loss), micro_rows=16, memory=1)
 for _ in range(100):
     step.backward({"query": torch.randn(32, 32), "doc": torch.randn(32, 32)})
     optimizer.step()

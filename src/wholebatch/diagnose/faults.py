@@ -104,7 +104,10 @@ def serial_ranks(traces: Sequence[Trace], ranks: Sequence[RankProfile], watched:
     turns = [_turns([within(spans, step.start, step.end) for spans in busy]) for step in steps]
     cost, at_once = low(cost for cost, _ in turns), -low(-at_once for _, at_once in turns)
     seconds = low(step.end - step.start for step in steps)
-    if cost < max(noise(ranks[0], collectives=ranks[0].collectives), 0.2 * seconds) or at_once > 0.6 * len(ranks):
+    lost = max(low(sum(s.delay for s in step.segments) for step in trace.steps[watched]) for trace in traces)
+    if cost < max(lost + noise(ranks[0], collectives=ranks[0].collectives), 0.2 * seconds):
+        return None
+    if at_once > 0.6 * len(ranks):
         return None
     if not all(rank.steady and rank.steady.waiting > cost / 4 for rank in ranks):
         return None
