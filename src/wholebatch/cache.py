@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -127,21 +127,20 @@ class Cache:
                 )
 
     def _surrogate(self, item: _Encoded) -> Tensor | None:
-        outputs, item.graph = item.graph, None
+        outputs, item.graph, first = item.graph, None, nest.by_row(item.value)
         if outputs is None:
             item.random.restore()
             outputs = nest.by_row(self._forward(item.micro, "recomputation"))
-            first = nest.by_row(item.value)
             self._drift.setdefault(item.micro.stream, []).extend(
                 _differs(outputs.get(path), first[path]).to(self._devices[0]) for path in self._grads[item.micro.stream]
             )
         total = None
         for path, grads in self._grads[item.micro.stream].items():
-            if _has_graph(output := outputs.get(path)) and output.shape == nest.by_row(item.value)[path].shape:
+            if _has_graph(output := outputs.get(path)) and output.shape == first[path].shape:
                 if item.micro.filler:
                     grad = torch.zeros_like(output)
                 else:
-                    grad = grads[(item.index, *nest.corner(output.shape[1:]))].to(output.device)
+                    grad = grads[nest.corner((len(grads), *output.shape[1:]))][item.index].to(output.device)
                 term = (output * grad.conj()).real.sum().to(self._devices[0])
                 total = term if total is None else total + term
         return total
@@ -164,7 +163,7 @@ def _any_column(tree: Any) -> Any:
     return next(iter(nest.by_row(tree).values()))
 
 
-def _has_graph(value: Any) -> bool:
+def _has_graph(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.requires_grad
 
 

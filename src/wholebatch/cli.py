@@ -43,7 +43,7 @@ def _command(name: str) -> Callable[[list[str]], int]:
     if name in ("-h", "--help", "help"):
         return lambda _: _usage(0)
     if name == "--version":
-        return lambda _: print(version("wholebatch")) or 0  # type: ignore[func-returns-value]
+        return _version
     if name not in _COMMANDS:
         close = difflib.get_close_matches(name, _COMMANDS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
@@ -53,6 +53,11 @@ def _command(name: str) -> Callable[[list[str]], int]:
         raise InputError(f"`wholebatch {name}` needs {', '.join(missing)}. Install the extra: wholebatch[all].")
     module, function = place.split(":")
     return getattr(import_module(f"wholebatch.{module}"), function)
+
+
+def _version(_: list[str]) -> int:
+    print(version("wholebatch"))
+    return 0
 
 
 def _usage(code: int) -> int:

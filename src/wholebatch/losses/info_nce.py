@@ -108,7 +108,8 @@ def info_nce_part(
 
     factor = scale(model) if callable(scale) else scale
     mine, terms = own["query"], {}
-    for dim in dims or [None]:
+    widths: Sequence[int | None] = dims or (None,)
+    for dim in widths:
         unit = partial(_unit, dim=dim)
         total = _picks(factor * unit(queries[mine]), unit(candidates), query_index, targets, mine)
         if symmetric:

@@ -8,6 +8,8 @@ import uuid
 import torch
 import torch.distributed as dist
 
+_JOIN_SECONDS = 1800  # As long as torch waits for a process.
+
 
 def init() -> torch.device:
     """Join the launcher's process group, if there is one, and return this process's device."""
@@ -22,8 +24,7 @@ def init() -> torch.device:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized():
-        # Gloo beside NCCL carries the small control messages, which then do not wait for the GPU.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        backend = _backend(device)
         if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
             dist.init_process_group(backend)
         else:
@@ -31,6 +32,18 @@ def init() -> torch.device:
             dist.init_process_group(backend, store=_fresh(store, rank, size), rank=rank, world_size=size)
         atexit.register(_leave)
     return device
+
+
+def require_group(device: torch.device) -> None:
+    """Give a lone process a group of its own, which sharding engines cannot do without."""
+    if not dist.is_initialized():
+        dist.init_process_group(_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_leave)
+
+
+def _backend(device: torch.device) -> str:
+    # Gloo beside NCCL carries the small control messages, which then do not wait for the GPU.
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
 def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
@@ -44,7 +57,7 @@ def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.set(f"wholebatch/asks/{rank}", name)
         name = store.get(f"wholebatch/answer/{name}").decode()
         store.set(f"{name}/joined/{rank}", "")
-    waiting, deadline = list(range(1, size)) if rank == 0 else [], time.monotonic() + store.timeout.total_seconds()
+    waiting, deadline = list(range(1, size)) if rank == 0 else [], time.monotonic() + _JOIN_SECONDS
     while waiting := [other for other in waiting if not store.check([f"{name}/joined/{other}"])]:
         if time.monotonic() > deadline:
             raise RuntimeError(f"Ranks {waiting} did not join.")

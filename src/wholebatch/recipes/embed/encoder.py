@@ -32,7 +32,7 @@ class Encoder:
             host = None if "device_map" in options else "cpu"
             model = SentenceTransformer(settings.model, device=host, model_kwargs=options)
         self.model, self._settings = model, settings
-        self._transformer = getattr(model[0], "auto_model", None)
+        self._transformer: Any = getattr(model[0], "auto_model", None)
         if self._transformer is None or getattr(model, "tokenizer", None) is None:
             raise InputError(f"--model {settings.model} does not begin with a transformer that reads text.")
         self._set_tokenizer()

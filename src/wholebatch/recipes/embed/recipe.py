@@ -58,7 +58,7 @@ class EmbedRecipe(Recipe):
     def objective(self) -> Objective:
         return info_nce(self._encoder.encode, **self._loss_options())
 
-    def length(self, example: Example) -> int:  # type: ignore[override]
+    def length(self, example: Example) -> int:
         most = self._encoder.model.max_seq_length * _CHARACTERS_PER_TOKEN
         return sum(min(len(text), most) for text in [example["query"], *self._candidates(example, 0)])
 
@@ -66,7 +66,7 @@ class EmbedRecipe(Recipe):
         queries = [example["query"] for example in examples]
         candidates = [self._candidates(example, epoch) for example in examples]
         documents = list(dict.fromkeys(text for texts in candidates for text in texts))
-        batch = {
+        batch: dict[str, Any] = {
             "query": self._encoder.rows(queries, "query"),
             "document": self._encoder.rows(documents, "document"),
             "query_id": _ids(queries),
