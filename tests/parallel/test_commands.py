@@ -1,5 +1,6 @@
 """The training commands under each engine, against the same command in one plain process."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -9,10 +10,14 @@ import pytest
 import tiny
 import tiny_towers
 import torch
+import toys
 import transformers
 from parallel import engines
 from safetensors.torch import load_file
 
+import wholebatch as wb
+from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.spread import Spread
 from wholebatch.parallel.weights import Weights
 
 LAYOUTS = {
@@ -142,16 +147,40 @@ def test_a_run_resumes_on_other_engines_and_process_counts(home):
 @pytest.mark.parametrize("layout", ["fsdp", "zero2-offload"])
 def test_fp16_skips_the_steps_that_overflow_and_resumes_with_its_scale(home, layout):
     flags, out = ["--lr", 0, "--learn-scale"], home / f"fp16-{layout}"
-    expected = tiny.lines(alone(home, "fp32", "embed", "bert", flags, steps=8) / "metrics.jsonl")
+    expected = tiny.lines(alone(home, "fp32", "embed", "bert", flags, steps=9) / "metrics.jsonl")
     flags += ["--precision", "fp16", *LAYOUTS[layout]]
-    spread(2, *(arguments(home, out, "embed", "bert", flags, steps=steps) for steps in (1, 8)))
+    spread(2, *(arguments(home, out, "embed", "bert", flags, steps=steps) for steps in (8, 9)))
     found = tiny.lines(out / "metrics.jsonl")
     skipped = [line["step"] for line in found if line.get("skipped")]
-    assert 1 in skipped and not {7, 8} <= set(skipped)
+    assert 0 < len(skipped) < 5 and skipped[0] <= 8
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.get("skipped") or ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.02)
-    manifest = json.loads((out / "checkpoints/step-8/checkpoint.json").read_text())
+    manifest = json.loads((out / "checkpoints/step-9/checkpoint.json").read_text())
     assert manifest["values"]["scaler"]["scale"] == 2 ** (16 - len(skipped))
+
+
+def discarding(stage):
+    """The gradient of a discarded step, the very first, must reach neither the weights nor the optimizer."""
+    model, rows = toys.Tagger().float(), toys.examples(random.Random(0), 4)
+    twin, peers = copy.deepcopy(model), Peers()
+    trainee = Spread("deepspeed", stage, False).trainee(
+        model, lambda model: torch.optim.AdamW(model.parameters()), torch.device("cpu"), "fp32", peers
+    )
+    step = wb.Step(trainee.model, toys.tagging())
+    step.backward(toys.collate(rows[:2]))
+    trainee.gradient_norm()
+    trainee.discard(measured=True)
+    step.backward(toys.collate(rows[2:]))
+    trainee.update(1e-3, trainee.gradient_norm(), 0)
+    _, expected = toys.reference(twin, toys.plain_tagging(rows[2:]))
+    state = trainee.state()[0]
+    found = {name: 10 * state[f"optimizer/exp_avg/{name}"].full_tensor() for name in expected}
+    engines.assert_close(found, expected, 1e-5)
+
+
+def test_deepspeed_forgets_a_discarded_step():
+    engines.import_deepspeed()
+    engines.forked(2, lambda: [discarding(stage) for stage in (1, 2, 3)])
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,29 @@ def test_an_error_before_the_first_pass_leaves_the_processes_connected():
     engines.run("fsdp", bad_count)
 
 
+def second_pass_fails(engine):
+    def total(model, micro):
+        passes.append(micro)
+        return toys.tagging_total(model, micro) / (len(passes) != 2 or {}["spam"])
+
+    held, passes = engines.under(engine, toys.Tagger()), []
+    step = wb.Step(held.model, wb.Mean(total, toys.tagging_count), micro_rows=2)
+    batch = toys.collate(toys.examples(random.Random(0), 4))
+    with pytest.raises(KeyError):
+        step.backward(batch)
+    assert all(grad is None or not grad.any() for grad in held.update().values())
+    if engine == "zero2":
+        with pytest.raises(RuntimeError, match="cannot be taken back"):
+            step.backward(batch)
+    else:
+        engines.assert_exact(held, toys.tagging(), [toys.mean_case(random.Random(0))])
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero2"])
+def test_a_part_of_a_failed_step_is_never_applied(engine):
+    engines.run(engine, second_pass_fails)
+
+
 def test_a_plain_model_imports_neither_engine():
     script = (
         "import sys, torch, wholebatch as wb\n"

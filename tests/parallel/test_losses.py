@@ -1,5 +1,7 @@
 """The built-in objectives on small Hugging Face models, fast paths included."""
 
+import tempfile
+
 import language_models as lm
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 import toys
 import transformers
 from parallel import engines
+from safetensors.torch import save_file
 
 import wholebatch as wb
 
@@ -52,6 +55,25 @@ def experts_with_a_balance_loss(engine):
     causal(engine, model, plain=lambda model, rows: model(**lm.collate(rows)).loss)
 
 
+def four_bit_base(engine):
+    """As users load it, with bitsandbytes' own layers."""
+
+    def load():
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
+        return lm.adapt(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=bits))
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain = lm.build("llama")
+        plain.config.save_pretrained(folder)
+        save_file(plain.state_dict(), f"{folder}/model.safetensors")
+        model, twin = load(), load()
+    rows = lm.examples()[:3]
+    lm.per_row_loss(twin, rows).backward()
+    held = engines.under(engine, model, units=lambda model: list(model.get_base_model().model.layers))
+    wb.Step(held.model, wb.losses.causal_lm(), micro_rows=1).backward(mine(rows, 2))
+    engines.assert_close(held.update(), toys.gradients(twin), TOLERANCE)
+
+
 def info_nce(engine):
     def encode(model, micro):
         return model(input_ids=micro["input_ids"], attention_mask=micro["attention_mask"]).last_hidden_state[:, 0]
@@ -70,6 +92,7 @@ def info_nce(engine):
 
 
 CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
+CASES += [four_bit_base]
 
 
 @pytest.fixture(scope="module", autouse=True)

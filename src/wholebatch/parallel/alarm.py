@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ class Alarm:
     """
 
     def __init__(self, peers: Peers, groups: Iterable[dist.ProcessGroup]) -> None:
-        self._peers, self._own = peers, peers.group or dist.group.WORLD
+        self._peers, self._own = peers, cast(dist.ProcessGroup, peers.group or dist.group.WORLD)
         self._groups = list(dict.fromkeys([self._own, *groups]))
         self._name, self._raised = peers.exchange(secrets.token_hex(8))[0], 0
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -93,4 +94,8 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _gather(parameter: nn.Parameter) -> Tensor:
     tensor = parameter.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return (
+        cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+        if isinstance(tensor, DTensor)
+        else tensor
+    )

@@ -1,7 +1,7 @@
 """What FSDP2 and ZeRO 2 and 3 have in common: passes that communicate, and so must be alike on every process."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -42,12 +42,12 @@ class Lockstep(Engine):
         super().__init__(module, peers, scaler)
         self._units, self._alarm = list(units), Alarm(peers, groups)
         self._called: set[nn.Module] = set()
-        self._taps: list[Tensor] = []
+        self._taps: list[Any] = []
         self._anchors: list[Tensor] = []
         self._recording = self._passing = False
 
     def call(self, callback: Callable[[Any, Any], Any], batch: Any) -> Any:
-        self._called, self._taps, self._anchors = set(), [], []
+        self._forget_pass()
         self._recording = self._passing = True
         self._zero = torch.zeros((), device=self.devices[0])
         try:
@@ -62,7 +62,7 @@ class Lockstep(Engine):
         with ExitStack() as hooks:
             for unit in self._units if train else []:
                 hooks.enter_context(unit.register_forward_hook(torch.compiler.disable(self._record)))
-            hooks.callback(lambda: (self._taps.clear(), self._anchors.clear()))
+            hooks.callback(self._forget_pass)
             with super().step(shrink, train):
                 yield
 
@@ -70,7 +70,7 @@ class Lockstep(Engine):
         parts = [loss] if loss is not None and loss.requires_grad else []
         taps, self._taps, anchors, self._anchors = self._taps, [], self._anchors, []
         reached = _reached(parts)
-        mine = {index for index, tap in enumerate(taps) if tap.grad_fn.next_functions[0][0] in reached}  # type: ignore[union-attr]
+        mine = {index for index, tap in enumerate(taps) if tap.grad_fn.next_functions[0][0] in reached}
         everyone = self.peers.exchange((bool(parts), len(taps), mine))
         if not any(has_loss for has_loss, _, _ in everyone):
             return
@@ -101,16 +101,19 @@ class Lockstep(Engine):
                 raise
             raise cause from error
 
-    def _as_forward(self) -> Any:
+    def _as_forward(self) -> AbstractContextManager[None]:
         """Surrounds a callback, so that the engine takes it for the model's forward pass."""
         raise NotImplementedError
 
-    def _evening_out(self, reached: set[Tensor]) -> Any:
+    def _evening_out(self, reached: set[Tensor]) -> AbstractContextManager[list[Tensor]]:
         """Surrounds a backward pass that will reach these parameters here, and others elsewhere.
 
         Yields scalars to add to the loss.
         """
         raise NotImplementedError
+
+    def _forget_pass(self) -> None:
+        self._called, self._taps, self._anchors = set(), [], []
 
     def _anchor(self) -> Tensor:
         """A zero for the engine to hang its backward hooks on."""

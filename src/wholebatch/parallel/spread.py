@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from wholebatch._errors import InputError
+from wholebatch.parallel.launch import require_group
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.training import MakeOptimizer, Trainee
 
@@ -32,11 +32,11 @@ class Spread:
 
     def prepare(self, device: torch.device) -> None:
         """Call this before loading a model, which may import DeepSpeed."""
-        if self.engine != "ddp" and not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        if self.engine != "ddp":
+            require_group(device)
+        # Under any engine, since transformers imports DeepSpeed as it saves, which would warn that it finds no GPU.
+        os.environ.setdefault("DS_ACCELERATOR", device.type)
         if self.engine == "deepspeed":
-            os.environ.setdefault("DS_ACCELERATOR", device.type)
             os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
 
     def trainee(

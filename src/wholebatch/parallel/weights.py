@@ -41,7 +41,7 @@ class Weights:
     @contextmanager
     def whole(self, gather: Callable[[nn.Parameter], Tensor]) -> Iterator[None]:
         """Inside, the first process's model has on its host what `gather` returns for each parameter."""
-        found = {}
+        found: dict[Tensor | None, Any] = {}
         for name, parameter in self._model.named_parameters():
             tensor = gather(parameter)
             if self._peers.rank == 0:
@@ -50,10 +50,10 @@ class Weights:
                 vars(found[parameter]).update(attributes)
         with ExitStack() as undo:
             for layer in self._model.modules():
-                for key, parameter in list(layer._parameters.items()):
-                    if parameter in found:
-                        layer._parameters[key] = found[parameter]
-                        undo.callback(layer._parameters.__setitem__, key, parameter)
+                for key, shard in list(layer._parameters.items()):
+                    if shard in found:
+                        layer._parameters[key] = found[shard]
+                        undo.callback(layer._parameters.__setitem__, key, shard)
             yield
 
     def _describe(self) -> dict[str, tuple[torch.Size, torch.dtype]]:

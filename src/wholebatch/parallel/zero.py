@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import reduce
 from operator import and_, or_
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from wholebatch.parallel.replicas import Gradients
 
 # For each engine, how often it had been stepped when it last got a gradient. Several steps may share an engine.
 _FED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_SPOILT: WeakSet[Any] = WeakSet()  # Those that have a part of the gradient of a step that failed.
 
 
 def zero_engine(deepspeed: Any, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> Engine:
@@ -63,14 +64,24 @@ class _Zero(Engine):
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         engine, real = self._deepspeed, train and not self._trying
+        if real and engine in _SPOILT:
+            raise RuntimeError(
+                "An earlier step failed after DeepSpeed had reduced a part of its gradient, which cannot be taken "
+                "back. Initialise a new engine."
+            )
         self._scale, self._fed = internals.loss_scale(engine) if real else 1.0, False
         try:
             with super().step(shrink, train):
                 yield
+            if self._fed:
+                _FED[engine] = engine.global_steps
+        except BaseException:
+            if self._fed:
+                _SPOILT.add(engine)
+                _FED.pop(engine, None)
+            raise
         finally:
             if real:
-                if self._fed:
-                    _FED[engine] = engine.global_steps
                 # Without a gradient, `engine.step()` must neither decay the weights nor count a step.
                 engine.set_gradient_accumulation_boundary(_FED.get(engine) == engine.global_steps)
 
@@ -84,6 +95,7 @@ class _Zero(Engine):
 
     def _feed(self, loss: Tensor, *, boundary: bool) -> None:
         """DeepSpeed's backward pass, which multiplies by the loss scale and averages over the processes."""
+        self._fed = True
         self._deepspeed.set_gradient_accumulation_boundary(boundary)
         internals.backward(self._deepspeed, loss)
 
@@ -102,6 +114,7 @@ class _Whole(_Zero):
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         owned = self._owned() if train and not self._trying else []
+        self._passed = False
         with ExitStack() as self._hidden:
             self._hidden.enter_context(internals.unwatched(self._owned()))
             self._local = Gradients(owned, self.peers, Counter(), reduce=False)
@@ -118,14 +131,14 @@ class _Whole(_Zero):
         assert self._local is not None
         with self._local.backward(last=False):
             super()._backward(loss)
-        self._fed = True
+        self._passed = True
 
     def _commit(self, gradients: Gradients) -> None:
         assert self._local is not None
         gradients.commit()
         sums = self._local.take()
         self._hidden.close()
-        self._fed = any(self.peers.exchange(self._fed))
+        self._fed = any(self.peers.exchange(self._passed)) and not self._trying
         if self._fed and sums:
             with self.peers.meter("communication"), torch.enable_grad():
                 self._feed(_Given.apply(list(sums.values()), self.peers.size, *sums), boundary=True)
@@ -178,13 +191,12 @@ class _Partitioned(_Zero, Lockstep):
         everyone = self.peers.exchange(sum(1 << index for index, p in enumerate(owned) if p in reached))
         uneven = reduce(or_, everyone) & ~reduce(and_, everyone)
         late = [p for index, p in enumerate(owned) if uneven >> index & 1]
-        with internals.gathered(late):
+        with internals.gathered(self._deepspeed, late):
             yield [internals.run_last(zero_of(self._zero, late))] if late else []
 
     def _backward(self, loss: Tensor) -> None:
         if not self._trying:
             self._feed(loss * self.peers.size, boundary=False)
-            self._fed = True
             return
         with internals.without_reduction(self._deepspeed), ExitStack() as hooks:
             for parameter in self._owned():
@@ -199,7 +211,7 @@ class _Partitioned(_Zero, Lockstep):
         """In a trial, reduce a gradient to a shard of our own, since the engine's may hold an earlier one."""
         assert parameter.grad is not None
         grad, parameter.grad = parameter.grad.float().flatten(), None
-        mesh = DeviceMesh.from_group(self.peers.group, grad.device.type)
+        mesh = DeviceMesh.from_group(self._deepspeed.data_parallel_group, grad.device.type)
         shard = distribute_tensor(self.peers.sum_(grad) / self.peers.size, mesh, [Shard(0)], src_data_rank=None)
         self._found[parameter] = self._found[parameter] + shard if parameter in self._found else shard
 

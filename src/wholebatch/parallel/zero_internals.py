@@ -70,7 +70,7 @@ def without_reduction(engine: Any) -> Iterator[None]:
     optimizer.clear_backward_seen_flag()
     with assigned(optimizer, _coalesce_grad_reduction=True):
         yield
-    if hasattr(optimizer, "parameter_offload"):
+    if _stage_3(engine):
         optimizer.parameter_offload.release_backward_leftovers()
 
 
@@ -81,7 +81,7 @@ def as_forward(engine: Any, anchor: Callable[[], Tensor], anchors: list[Tensor])
     The root's own parameters are then whole, and so is any other that the block reads from its module. The backward
     pass gathers them again when it reaches the scalar that is appended to `anchors`.
     """
-    root, coordinator = engine.module, engine.optimizer.parameter_offload.get_param_coordinator()
+    root, coordinator = engine.module, _coordinator(engine)
     borrowed = len(root._external_params)
     with _without_hooks(root._forward_pre_hooks) as before, _without_hooks(root._forward_hooks) as after:
         for key, hook in before.items():
@@ -98,11 +98,13 @@ def as_forward(engine: Any, anchor: Callable[[], Tensor], anchors: list[Tensor])
 
 
 @contextmanager
-def gathered(parameters: Sequence[Any]) -> Iterator[None]:
+def gathered(engine: Any, parameters: Sequence[Any]) -> Iterator[None]:
     """Keeps parameters whole. `GatheredParameters` would let the modules that use them partition them again."""
     partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     for parameter in partitioned:
         parameter.ds_active_sub_modules.add(_USER)
+        if parameter.ds_status.name == "INFLIGHT":
+            _coordinator(engine)._clean_inflight_param_registry()
         if parameter.ds_status.name == "NOT_AVAILABLE":
             parameter.all_gather()
     try:
@@ -135,7 +137,8 @@ def gradient_norm(engine: Any) -> float:
 
 def optimizer_state(engine: Any) -> tuple[float | None, list[str]]:
     """The optimizer's count of steps, and the names of what it keeps for each weight."""
-    state = next(iter(engine.optimizer.optimizer.state.values()), {})
+    _link_state(engine)
+    state: dict[str, Any] = next(iter(engine.optimizer.optimizer.state.values()), {})
     return float(state["step"]) if "step" in state else None, sorted(state.keys() - {"step"})
 
 
@@ -145,14 +148,19 @@ def start_optimizer(engine: Any, step: float, keys: Sequence[str]) -> None:
     for flat in zero.fp32_partitioned_groups_flat if _stage_3(engine) else zero.single_partition_of_fp32_groups:
         zero.optimizer.state[flat] = {key: torch.zeros_like(flat) for key in keys}
         zero.optimizer.state[flat]["step"] = torch.tensor(step, device=flat.device)
+    _link_state(engine)
+
+
+def _link_state(engine: Any) -> None:
+    """Stages 1 and 2 find each parameter's part of the state once, at their first step, even if that made none."""
     if not _stage_3(engine):
-        zero._hp_optimizer_states_linked = False
-        zero._lazy_init_hp_params_optimizer_state()
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
 @torch.no_grad()
 def assign(engine: Any, parameter: Any, whole: Tensor, key: str | None = None) -> None:
-    """Set a parameter and its master copy, or else its optimizer state `key`."""
+    """Set a parameter and its master copy, or else its optimizer state `key`. It must not be gathered."""
     if not _stage_3(engine):
         parameter.set_full_hp_param(whole, key)
         if key is None:
@@ -164,8 +172,10 @@ def assign(engine: Any, parameter: Any, whole: Tensor, key: str | None = None) -
     engine.optimizer.set_local_hp_param(mine, parameter, key)
     if key is None:
         parameter.ds_tensor.copy_(mine)
-        if parameter.ds_status.name == "AVAILABLE":
-            parameter.copy_(whole)
+
+
+def _coordinator(engine: Any) -> Any:
+    return engine.optimizer.parameter_offload.get_param_coordinator()
 
 
 def _stage_3(engine: Any) -> bool:

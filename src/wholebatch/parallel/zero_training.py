@@ -1,6 +1,7 @@
 """A training command's model under DeepSpeed's ZeRO."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -11,7 +12,7 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor, empty
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from wholebatch.parallel import zero_internals as internals
 from wholebatch.parallel.engine import assigned
@@ -48,6 +49,7 @@ class ZeroTrainee(Trainee):
         self._weights: Weights | None = None
         config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
         deepspeed.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
         internals.skip_compiling()
         if stage == 3:
             self._weights = Weights(model, device, peers)
@@ -76,7 +78,7 @@ class ZeroTrainee(Trainee):
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        with self._weights.whole(_gather) if self._weights else nullcontext():
+        with self._weights.whole(self._gather) if self._weights else nullcontext():
             yield
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -94,9 +96,9 @@ class ZeroTrainee(Trainee):
         trained, tensors = self._trained(), self._model_state()
         for label, (shape, dtype) in stored.shapes.items():
             if label.startswith("optimizer/") or label.removeprefix("model/") in trained:
-                sharded = {"device_mesh": self._mesh, "placements": [Shard(0)]}
-                tensors[label] = empty(shape, dtype=dtype, **sharded) if shape else torch.empty((), dtype=dtype)
+                tensors[label] = self._shard(torch.empty(shape, dtype=dtype))
         stored.read(tensors)
+        self.model.empty_partition_cache()
         if steps := [tensors.pop(label).item() for label in list(tensors) if label.startswith("optimizer/step/")]:
             keys = {label.split("/")[1] for label in tensors if label.startswith("optimizer/")}
             internals.start_optimizer(self.model, max(steps), sorted(keys))
@@ -115,6 +117,10 @@ class ZeroTrainee(Trainee):
         """On the host, where a second copy of the state costs least."""
         return init_device_mesh("cpu", (self.peers.size,))
 
+    def _gather(self, parameter: nn.Parameter) -> Tensor:
+        with internals.gathered(self.model, [parameter]):
+            return parameter.data.clone()
+
     def _shard(self, whole: Tensor) -> Tensor:
         if whole.ndim == 0:
             return whole.cpu()
@@ -125,11 +131,6 @@ class ZeroTrainee(Trainee):
             self._good_steps = 0 if overflow else (self._good_steps + 1) % _GROWTH_INTERVAL
             self._scale *= 0.5 if overflow else 1 if self._good_steps else 2
             self.model.optimizer.override_loss_scale(self._scale)
-
-
-def _gather(parameter: nn.Parameter) -> Tensor:
-    with internals.gathered([parameter]):
-        return parameter.data.clone()
 
 
 def _config(stage: int, offload: bool, device: torch.device, trained: int) -> dict[str, Any]:
