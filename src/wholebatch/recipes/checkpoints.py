@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from wholebatch.recipes import files
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
+_FILE_BYTES = 128 << 20  # The writer holds two copies of a file in memory.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Checkpoints:
 
         def write() -> None:
             if parallel or peers.rank == 0:
-                writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+                size = _FILE_BYTES * (peers.size if parallel else 1)
+                ends = accumulate(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+                numbers = {name: 1 + end // size for name, end in zip(tensors, ends, strict=True)}
+                writer = dcp.HuggingFaceStorageWriter(str(draft), numbers, save_distributed=True)
                 with files.explained(folder), _plain_errors():
                     dcp.save(tensors, storage_writer=writer, no_dist=not parallel)
 
