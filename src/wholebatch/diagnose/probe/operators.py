@@ -14,13 +14,12 @@ class Profile:
     def __init__(self) -> None:
         self.passes = 0
         self.available = True
-        """Only one profiler can run in a process, and the script's own comes first."""
+        """False once used. Only one profiler can run in a process, so the script's own clears it too."""
         self._profiler: Any = None
         self._running = False
 
     def start(self, *, devices: bool) -> None:
-        if not self.available:
-            return
+        self.available = False
         activities = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * devices]
         self._profiler = torch.profiler.profile(activities=activities)
         with warnings.catch_warnings():

@@ -55,6 +55,8 @@ class Watch(Observer):
             self.models[id(module)] = module
             for device in {parameter.device for parameter in module.parameters()}:
                 timeline.clock.follow_device(device)
+        if torch.is_grad_enabled():
+            self._start_profile()
         # Gradient caching runs a model without a graph first, and then again with one.
         key = id(module), module.training
         replay = timeline.phase == "backward" or (torch.is_grad_enabled() and self.graphless[key] > 0)
@@ -88,6 +90,7 @@ class Watch(Observer):
             self.run.touch("trains")
         self.trains = self.has_gradients = True
         self.reentrant |= "backward" in timeline.phases
+        self._start_profile()
         self._open(torch.autograd, "backward")
         node = next((t.grad_fn for _, t in inputs.tensors(roots) if t.grad_fn is not None), None)
         if node is None:
@@ -156,7 +159,6 @@ class Watch(Observer):
             timeline.add("delays", timeline.clock.helper_delays())
             if self.steps == 1:
                 self.sampler.start()
-                self.profile.start(devices=bool(timeline.clock.streams))
             else:
                 self.profile.stop()
             if self.steps < WARM_UP or not timeline.clock.streams:  # on a GPU, writing would empty its queue
@@ -178,6 +180,12 @@ class Watch(Observer):
             with contextlib.suppress(Exception):  # the model may not take its inputs again, or not in larger passes
                 timeline.add("facts", {"trial": trial.trial(models)})
                 timeline.flush()
+
+    def _start_profile(self) -> None:
+        """At the second step's first pass with a graph: the passes without one before it may number thousands."""
+        if self.steps == 1 and self.profile.available and "backward" not in self.timeline.phases:
+            with self.timeline.span("probe"):
+                self.profile.start(devices=bool(self.timeline.clock.streams))
 
     def _open(self, owner: object, phase: str) -> None:
         self.opened.append((owner, self.timeline.begin(phase)))
