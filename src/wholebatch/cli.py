@@ -11,6 +11,7 @@ from importlib.util import find_spec
 
 from wholebatch._errors import InputError, RunError, printable
 
+_DIAGNOSIS_NEEDS = ["rich", "jinja2", "psutil"]
 _TRAINING_NEEDS = ["tyro", "rich", "jinja2", "yaml", "safetensors", "datasets", "transformers"]
 
 # The module and function of each command, what it does, and the packages that it needs besides torch.
@@ -19,8 +20,8 @@ _COMMANDS = {
     "embed": ("recipes.commands:embed", "Train an embedding model", [*_TRAINING_NEEDS, "sentence_transformers"]),
     "prefer": ("recipes.commands:prefer", "Train a model of which image people prefer", [*_TRAINING_NEEDS, "PIL"]),
     "score": ("recipes.prefer.command:score", "Score images for a caption", ["tyro", "transformers", "PIL"]),
-    "doctor": ("diagnose.commands:doctor", "Find out why a training script is slow or wrong", ["rich", "jinja2"]),
-    "compare": ("diagnose.commands:compare", "Compare the gradients of two layouts of a script", ["rich", "jinja2"]),
+    "doctor": ("diagnose.commands:doctor", "Find out why a training script is slow or wrong", _DIAGNOSIS_NEEDS),
+    "compare": ("diagnose.commands:compare", "Compare the gradients of two layouts of a script", _DIAGNOSIS_NEEDS),
 }
 
 

@@ -103,7 +103,7 @@ class Run:
         self.exports = recipe.exports()
         self.evaluates = any(table is not None for name, table in recipe.tables.items() if name != "data")
         self.checkpoints = Checkpoints(settings.out / "checkpoints", peers)
-        self.timings = report.Timings(device, sharded=self.step._engine.lockstep)
+        self.timings = report.Timings(device, model, sharded=self.step._engine.lockstep)
         self.done = self.skips = 0
         self.position = self.batches.state_dict()
         self.may_checkpoint = settings.checkpointing != "off"

@@ -20,8 +20,9 @@ from wholebatch.recipes.settings import Settings, flag
 class Timings:
     """One process's mean step. The first step warms up, and counts only if it is the only one."""
 
-    def __init__(self, device: torch.device, sharded: bool) -> None:
+    def __init__(self, device: torch.device, model: torch.nn.Module, sharded: bool) -> None:
         self._device, self._sharded = device, sharded
+        self._gradient_bytes = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
         self._seconds: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._steps = 0
@@ -44,6 +45,7 @@ class Timings:
             peak_memory=memory.peak(self._device),
             device=self._device.type,
             sharded=self._sharded,
+            gradient_bytes=self._gradient_bytes,
             **counts,
         )
 
