@@ -17,7 +17,7 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from wholebatch.recipes import outputs
+from wholebatch.recipes import checkpoints, outputs
 from wholebatch.recipes.charts import chart
 from wholebatch.recipes.commands import parse
 from wholebatch.recipes.embed import encoder  # noqa: F401  Forked ranks then need not import it.
@@ -92,6 +92,23 @@ def test_a_signal_in_the_second_epoch_saves_and_another_layout_resumes(
     assert job.run("--micro-tokens", 20, world=second) == 0
     job.assert_equals(unbroken)
     assert job.metrics()[:5] == kept and job.checkpoints() == ["step-6", "step-8"]
+
+
+@pytest.mark.parametrize(("engine", "shared"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
+def test_a_checkpoint_of_several_files_resumes_with_and_without_a_shared_disk(
+    job, unbroken, monkeypatch, engine, shared
+):
+    def run():
+        rank = torch.distributed.get_rank()
+        return job.run("--engine", engine, "--out", job.out if shared or not rank else job.out.with_name("elsewhere"))
+
+    monkeypatch.setattr(checkpoints, "_FILE_BYTES", 10_000)
+    signal_at(monkeypatch, 3, signal.SIGTERM)
+    assert ranks.run(2, run) == [143, 143]
+    assert len(list((job.out / "checkpoints/step-3").glob("*.safetensors"))) > 4
+    assert ranks.run(2, run) == [0, 0]
+    job.assert_equals(unbroken)
+    assert not job.out.with_name("elsewhere").exists()
 
 
 def test_dropout_draws_survive_a_resume_on_the_same_layout(job, monkeypatch, tmp_path):
