@@ -3,6 +3,7 @@
 import copy
 
 import language_models
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -87,6 +88,40 @@ def custom_losses():
 @kit.WORLDS
 def test_the_denominator_of_a_custom_loss_is_verified(world):
     kit.run(world, custom_losses)
+
+
+def other_models():
+    class AnyKeyword(toys.Tagger):
+        def forward(self, input_ids, labels, **kwargs):
+            logits = super().forward({"input_ids": input_ids})
+            return {"loss": F.cross_entropy(logits.transpose(1, 2), labels)}
+
+    once = {"num_train_epochs": 1}
+    kit.assert_trains_exactly(trainer(AnyKeyword(), kit.tagged(), arguments=once), kit.tagged(), own_loss)
+
+    rows = heads.rows("words")
+    prompted = peft.get_peft_model(heads.llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    kit.assert_trains_exactly(trainer(prompted.double(), rows, arguments=once), rows, own_loss)
+
+    assigned = heads.llama()
+    assigned.loss_function = lambda logits, labels, **kwargs: per_row(logits, labels)
+    alike = [{"input_ids": [5 + row] * 6, "labels": [9 + row] * 6} for row in range(12)] + rows
+    kit.assert_trains_exactly(trainer(assigned, alike, arguments=once), alike, own_loss)
+
+    class Generating(WholeBatchMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    rows = heads.rows("text")
+    made = Generating(heads.t5(), kit.arguments(transformers.Seq2SeqTrainingArguments, **once), heads.collate, rows)
+    kit.assert_trains_exactly(made, rows, own_loss)
+
+
+def own_loss(model, rows):
+    return model(**heads.collate(rows))["loss"]
+
+
+def test_models_with_losses_of_their_own_and_the_mixin_on_another_trainer():
+    kit.run(2, other_models)
 
 
 def unknown_losses():
