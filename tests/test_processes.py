@@ -137,6 +137,10 @@ class Hungry(torch.autograd.Function):
         return grad, None
 
 
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
 def short_of_memory(kind, when, gigabytes):
     sizes, rank = [], toys.place()[0]
 
@@ -151,7 +155,9 @@ def short_of_memory(kind, when, gigabytes):
     batch = x.chunk(2)[rank] if kind == "mean" else {"x": x.chunk(2)[rank]}
     _, expected = toys.reference(model, lambda model: 3 * model(x).exp().sum() / 16)
     model(x).exp().sum().div(16).backward()
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    inherited, ballast = address_space(), []
+    while (used := address_space()) < inherited + (1 << 26):  # Use up the free heap that earlier tests left.
+        ballast.append(torch.empty(1 << 26, dtype=torch.uint8))
     resource.setrlimit(resource.RLIMIT_AS, (used + int(gigabytes * 2**30), resource.RLIM_INFINITY))
     try:
         step.backward(batch)
