@@ -10,6 +10,7 @@ import transformers
 
 import wholebatch as wb
 from wholebatch import _errors
+from wholebatch.objectives import Probe
 
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
@@ -110,6 +111,11 @@ def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
     return step.backward(batch).loss, take_gradients(model), step._bound.paths
+
+
+def probe_of(model, batch):
+    step = wb.Step(model, wb.losses.causal_lm())
+    return Probe.of(step._engine, step._cutter, batch)
 
 
 def error(got, expected):

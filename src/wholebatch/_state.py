@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from wholebatch._errors import notice
+
 
 class RandomState:
     """The state of the host's generator and of those of some devices."""
@@ -51,6 +53,16 @@ def with_statistics(model: nn.Module) -> list[nn.Module]:
 
 def mixes_rows(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or not module.track_running_stats)
+
+
+def warn_of_batch_norm(model: nn.Module) -> bool:
+    """Give a notice if a layer lets the rows of a pass change each other, and say whether one does."""
+    if found := any(map(mixes_rows, model.modules())):
+        notice(
+            "BatchNorm in training mode normalises each pass by its own rows, so the gradient is not that of the "
+            "whole batch. Put those layers in eval mode, or use GroupNorm or LayerNorm."
+        )
+    return found
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wholebatch._state import RandomState, Snapshot
-from wholebatch.batching import nest
+from wholebatch._state import RandomState, Snapshot, with_statistics
+from wholebatch.batching import nest, shares
 from wholebatch.batching.gather import Gathered, gather
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.parallel.engine import Engine
@@ -34,16 +34,18 @@ class _Encoded:
 class Cache:
     """One step's representations, and what is needed to send their gradient through the encoders."""
 
-    def __init__(
-        self, forward: Callable[[Micro, str], Any], engine: Engine, sizer: Sizer, statistics: Sequence[nn.Module]
-    ) -> None:
-        self._forward, self._engine, self._sizer, self._statistics = forward, engine, sizer, statistics
+    def __init__(self, forward: Callable[[Micro, str], Any], engine: Engine, sizer: Sizer) -> None:
+        self._forward, self._engine, self._sizer = forward, engine, sizer
         self._devices, self._train = engine.devices, torch.is_grad_enabled()
         self._encoded: list[_Encoded] = []
         self._leaves: dict[str, dict[nest.Path, Tensor]] = {}
         self._grads: dict[str, dict[nest.Path, Tensor]] = {}
         self._drift: dict[str, list[Tensor]] = {}
-        self.streams: dict[str, Gathered] = {}
+        self._streams: dict[str, Gathered] = {}
+        self.rows = 0
+        """After `gather`: the global rows of the first encoded stream that has any."""
+        self.own: dict[str, slice] = {}
+        """After `gather`: this process's rows of each stream."""
 
     def encode(self, micro: Micro) -> None:
         """Run a first pass, and keep its graph if there is room."""
@@ -67,14 +69,16 @@ class Cache:
 
     def gather(self, plain: Mapping[str, Any], encoded: Sequence[str]) -> dict[str, Any]:
         """The global batch: the `encoded` streams, as leaves of a graph, and the `plain` ones."""
-        local = {name: nest.fresh(value, self._devices[0]) for name, value in plain.items()}
+        local = {name: nest.fresh(shares.collated(share), self._devices[0]) for name, share in plain.items()}
         for name in encoded:
             passes = [item for item in self._encoded if item.micro.stream == name and not item.micro.filler]
             local[name] = self._in_order(passes) if passes else None
-        self.streams = gather(local, self._engine.peers, self._devices[0])
-        batch = {name: stream.value for name, stream in self.streams.items()}
+        self._streams = gather(local, self._engine.peers, self._devices[0])
+        self.rows = next(filter(None, (self._streams[name].rows for name in encoded)), 0)
+        self.own = {name: stream.own for name, stream in self._streams.items()}
+        batch = {name: stream.value for name, stream in self._streams.items()}
         for name in encoded:
-            if not self.streams[name].rows:
+            if not self._streams[name].rows:
                 batch[name] = torch.empty(0, device=self._devices[0])
                 continue
             self._leaves[name] = {
@@ -98,10 +102,10 @@ class Cache:
             if (name, path) in used:
                 grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
                 grad, leaf.grad = grad.to(torch.promote_types(grad.dtype, torch.float32)), None
-                own = (peers.sum_(grad) if parts else grad)[self.streams[name].own]
+                own = (peers.sum_(grad) if parts else grad)[self._streams[name].own]
                 self._grads.setdefault(name, {})[path] = own * ((1 if parts else peers.size) / self._engine.gain)
         self._leaves.clear()
-        self.streams.clear()
+        self._streams.clear()
 
     def surrogates(self) -> Iterator[tuple[Tensor | None, bool]]:
         """For each pass, a scalar whose gradient is that pass's part of the whole, and whether it is the last.
@@ -112,7 +116,7 @@ class Cache:
         needed = [item for item in needed if item.graph is None or any(map(_has_graph, item.graph.values()))]
         needed.sort(key=lambda item: item.graph is None)
         self._encoded.clear()
-        after = Snapshot(self._devices, self._statistics)
+        after = Snapshot(self._devices, with_statistics(self._engine.module))
         try:
             for item in needed:
                 yield self._surrogate(item), item is needed[-1]

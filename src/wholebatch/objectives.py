@@ -1,13 +1,18 @@
 """The two kinds of loss whose whole-batch gradient can be put together from micro-batches."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from wholebatch._state import traceless
+from wholebatch.batching import nest
+from wholebatch.batching.cutting import Cutter
 from wholebatch.batching.layout import Layout
+from wholebatch.batching.sizing import Micro
+from wholebatch.parallel.engine import Engine
 
 Callback = Callable[[Any, Any], Any]
 """`(model, batch)`, where `model` is the module without its DDP or DeepSpeed wrapper."""
@@ -31,17 +36,47 @@ class Probe:
     """`sample(stream)`: a few collated rows of that stream of the first batch, or None if it has none. The stream
     `""` is the batch itself."""
 
+    @classmethod
+    def of(cls, engine: Engine, cutter: Cutter, batch: Any) -> "Probe":
+        def run(callback: Callback, micro: Any) -> Any:
+            with traceless(engine.module, engine.devices), torch.no_grad():
+                return engine.call(callback, nest.fresh(micro, engine.devices[0]))
+
+        def sample(stream: str) -> Any:
+            with engine.peers.together():
+                return cutter.sample(cutter.streams(batch, {}).get(stream) if stream else batch)
+
+        cutter.sizer.begin(engine.devices)
+        return cls(engine.module, engine.devices[0], engine.lockstep, run, sample)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the built-in coupled objectives tell a step beyond their encoders and their loss."""
+
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    optional: frozenset[str] = frozenset()
+    """Encoded streams that a batch may leave out."""
+    lone: bool = False
+    """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
+    part: Callable[[Any, Any, Mapping[str, slice]], Any] | None = None
+    """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
+    processes add up to `loss`. Without it every process computes the whole loss."""
+    count: Callable[[Any], Any] | None = None
+    """`count(batch)`: the denominators to report, from the encoded global batch. If all are 0 the step has no
+    gradient. Without it, each term counts the rows of the first encoded stream."""
+
 
 class Objective:
     """Anything that a step can optimise."""
 
-    def bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: Probe) -> "Mean | Coupled":
         """The form of this objective that suits the model. A step asks once."""
         raise NotImplementedError
 
-    def plain(self, probe: Probe) -> "Mean | Coupled":
+    def _plain(self, probe: Probe) -> "Mean | Coupled":
         """The same loss without fast paths, which `Step.check` takes as the truth."""
-        return self.bind(probe)
+        return self._bind(probe)
 
 
 class Mean(Objective):
@@ -52,7 +87,7 @@ class Mean(Objective):
     The loss is the sum of `weights[name] * term`. Weights default to 1, and a term of weight 0 is only reported.
     """
 
-    layout = Layout()
+    _layout = Layout()
 
     def __init__(
         self, total: Callback, count: Callable[[Any], Any], *, weights: Mapping[str, float] | None = None
@@ -61,7 +96,7 @@ class Mean(Objective):
             raise TypeError("Mean takes two functions: total(model, micro) and count(micro).")
         self.total, self.count, self.weights = total, count, dict(weights or {})
 
-    def bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: Probe) -> "Mean | Coupled":
         return self
 
 
@@ -73,17 +108,7 @@ class Coupled(Objective):
     of terms. The loss is the sum of `weights[name] * term`, as for `Mean`.
     """
 
-    layouts: Mapping[str, Layout] = {}
-    optional: frozenset[str] = frozenset()
-    """Encoded streams that a batch may leave out."""
-    lone = False
-    """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
-    part: Callable[[Any, Any, Mapping[str, slice]], Any] | None = None
-    """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
-    processes add up to `loss`. Without it every process computes the whole loss."""
-    count: Callable[[Any], Any] | None = None
-    """`count(batch)`: the denominators to report, from the encoded global batch. If all are 0 the step has no
-    gradient. Without it, each term counts the rows of the first encoded stream."""
+    _tuning = Tuning()
 
     def __init__(
         self, encoders: Mapping[str, Callback], loss: Callback, *, weights: Mapping[str, float] | None = None
@@ -92,15 +117,15 @@ class Coupled(Objective):
             raise TypeError("Coupled takes {stream name: encode(model, micro)} and loss(model, batch).")
         self.encoders, self.loss, self.weights = dict(encoders), loss, dict(weights or {})
 
-    def bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: Probe) -> "Mean | Coupled":
         return self
 
-    def require(self, streams: set[str]) -> None:
-        """Refuse a global batch that lacks a stream with an encoder."""
-        if streams and (missing := sorted(self.encoders.keys() - self.optional - streams)):
-            raise ValueError(f"The batch has no stream {missing[0]!r} to encode. Its streams are {sorted(streams)}.")
-
-    def own_loss(self, own: Mapping[str, slice]) -> Callback:
-        """What a process computes of the loss, given its rows of each stream."""
-        part = self.part
-        return self.loss if part is None else lambda model, batch: part(model, batch, own)
+    def _cut(self, batch: Any, cutter: Cutter) -> tuple[dict[str, list[Micro]], dict[str, Any]]:
+        """The passes of each stream that has an encoder, and the other streams as they are."""
+        layouts = {name: self._tuning.layouts.get(name, Layout()) for name in self.encoders}
+        streams = dict.fromkeys(layouts, batch) if self._tuning.lone else cutter.streams(batch, layouts)
+        present = set().union(*cutter.peers.exchange(set(streams)))
+        if present and (missing := sorted(layouts.keys() - self._tuning.optional - present)):
+            raise ValueError(f"The batch has no stream {missing[0]!r} to encode. Its streams are {sorted(present)}.")
+        passes = {name: cutter.passes(name, streams.get(name), layouts[name]) for name in layouts if name in present}
+        return passes, {name: share for name, share in streams.items() if name not in layouts}

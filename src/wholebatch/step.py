@@ -1,17 +1,17 @@
 """The algorithm: count, plan, run, reduce."""
 
 from contextlib import nullcontext
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from wholebatch._errors import notice
-from wholebatch._state import Snapshot, mixes_rows, traceless, with_statistics
-from wholebatch.batching import nest, shares
+from wholebatch._state import Snapshot, warn_of_batch_norm, with_statistics
+from wholebatch.batching import nest
 from wholebatch.batching.cutting import Cutter
-from wholebatch.batching.layout import Layout
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.cache import Cache
 from wholebatch.diagnose.check import Report, check
@@ -72,12 +72,12 @@ class Step:
 
     def check(self, batch: Any) -> Report:
         """Compare the planned cut with one plain pass, on as many rows as fit. It leaves no trace."""
-        plain = self._objective.plain(self._probe(batch))
+        plain = self._objective._plain(Probe.of(self._engine, self._cutter, batch))
         return check(self._run, self._bind(batch), plain, batch, self._engine, self._cutter)
 
     def _mean(self, objective: Mean, batch: Any) -> Result:
         """Count first. Then each pass's total over the global count is a part of the loss, and parts add up."""
-        passes = self._cutter.passes("", batch, objective.layout)
+        passes = self._cutter.passes("", batch, objective._layout)
         counts = [{} if micro.filler else read_counts(objective.count(micro.batch)) for micro in passes]
         terms = Terms(objective.weights, global_counts(counts, self._peers), divide=True)
         with self._engine.reducing():
@@ -89,33 +89,28 @@ class Step:
 
     def _coupled(self, objective: Coupled, batch: Any) -> Result:
         """Encode, differentiate the loss by the representations, then send that gradient through each pass."""
-        layouts = {name: objective.layouts.get(name, Layout()) for name in objective.encoders}
-        streams = dict.fromkeys(layouts, batch) if objective.lone else self._cutter.streams(batch, layouts)
-        present = set().union(*self._peers.exchange(set(streams)))
-        objective.require(present)
-        encoded = [name for name in layouts if name in present]
-        passes = [micro for name in encoded for micro in self._cutter.passes(name, streams.get(name), layouts[name])]
+        passes, others = objective._cut(batch, self._cutter)
+        part, count = objective._tuning.part, objective._tuning.count
 
         def forward(micro: Micro, phase: str) -> Any:
             return self._forward(objective.encoders[micro.stream], micro, phase)
 
-        cache = Cache(forward, self._engine, self._sizer, self._statistics)
-        for micro in passes:
+        cache = Cache(forward, self._engine, self._sizer)
+        for micro in chain(*passes.values()):
             cache.encode(micro)
-        whole = cache.gather({name: shares.collated(streams[name]) for name in streams if name not in layouts}, encoded)
+        whole = cache.gather(others, list(passes))
 
-        rows = next((cache.streams[name].rows for name in encoded if cache.streams[name].rows), 0)
-        counts = read_counts(objective.count(whole) if objective.count and rows else rows)
-        terms = Terms(objective.weights, counts, divide=False)
+        terms = Terms(
+            objective.weights, read_counts(count(whole) if count and cache.rows else cache.rows), divide=False
+        )
         if not terms.empty:
-            own = {name: stream.own for name, stream in cache.streams.items()}
             with self._peers.meter("forward"):
-                value = self._engine.call(objective.own_loss(own), whole)
-            self._engine.backward(terms.add(value, share=1 if objective.part else 1 / self._peers.size))
+                value = self._engine.call(partial(part, own=cache.own) if part else objective.loss, whole)
+            self._engine.backward(terms.add(value, share=1 if part else 1 / self._peers.size))
             del value, whole
         result = terms.result(self._peers)
 
-        cache.collect(parts=objective.part is not None)
+        cache.collect(parts=part is not None)
         with self._engine.reducing():
             for surrogate, last in cache.surrogates():
                 self._engine.backward(surrogate, last)
@@ -129,14 +124,9 @@ class Step:
 
     def _run(self, objective: Mean | Coupled, batch: Any, train: bool) -> Result:
         """One step, begun again with smaller passes whenever a process runs out of memory."""
-        self._devices, self._statistics = self._engine.devices, with_statistics(self._engine.module)
-        if not self._told_batch_norm and any(map(mixes_rows, self._engine.module.modules())):
-            self._told_batch_norm = True
-            notice(
-                "BatchNorm in training mode normalises each pass by its own rows, so the gradient is not that of the "
-                "whole batch. Put those layers in eval mode, or use GroupNorm or LayerNorm."
-            )
-        start = Snapshot(self._devices, self._statistics)
+        module, self._devices = self._engine.module, self._engine.devices
+        self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
+        start = Snapshot(self._devices, with_statistics(module))
         while True:
             self._sizer.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
@@ -152,19 +142,6 @@ class Step:
 
     def _bind(self, batch: Any) -> Mean | Coupled:
         if self._bound is None:
-            self._bound = (self._objective.bind if self._fast else self._objective.plain)(self._probe(batch))
+            probe = Probe.of(self._engine, self._cutter, batch)
+            self._bound = self._objective._bind(probe) if self._fast else self._objective._plain(probe)
         return self._bound
-
-    def _probe(self, batch: Any) -> Probe:
-        engine = self._engine
-
-        def run(callback: Callback, micro: Any) -> Any:
-            with traceless(engine.module, engine.devices), torch.no_grad():
-                return engine.call(callback, nest.fresh(micro, engine.devices[0]))
-
-        def sample(stream: str) -> Any:
-            with self._peers.together():
-                return self._cutter.sample(self._cutter.streams(batch, {}).get(stream) if stream else batch)
-
-        self._sizer.begin(engine.devices)
-        return Probe(engine.module, engine.devices[0], engine.lockstep, run, sample)

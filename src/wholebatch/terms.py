@@ -26,7 +26,7 @@ class Result:
     """Each term before its weight."""
     counts: dict[str, float]
     """What each term was divided by."""
-    weights: dict[str, float] = field(default_factory=dict, repr=False)
+    _weights: dict[str, float] = field(default_factory=dict, repr=False)
     """The weights that are not 1 by default."""
 
 

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from language_models import build, collate, error, examples, outcome
+from language_models import build, collate, error, examples, outcome, probe_of
 from torch.nn.attention import varlen
 
-import wholebatch as wb
 from wholebatch.fast.packing import pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten
 from wholebatch.fast.verify import Verifier
@@ -44,7 +43,7 @@ def hidden(model, inputs):
 
 
 def verified(model, **wanted):
-    return Verifier(wb.Step(model, wb.losses.causal_lm())._probe(BATCH), hidden).packing(**wanted)
+    return Verifier(probe_of(model, BATCH), hidden).packing(**wanted)
 
 
 def packed_hidden(model, packing, inputs):

@@ -4,7 +4,20 @@ import math
 
 import pytest
 import torch
-from language_models import FAST, PADDED, adapt, build, collate, error, examples, notices, outcome, shapes, stepped
+from language_models import (
+    FAST,
+    PADDED,
+    adapt,
+    build,
+    collate,
+    error,
+    examples,
+    notices,
+    outcome,
+    probe_of,
+    shapes,
+    stepped,
+)
 
 import wholebatch as wb
 from wholebatch.fast.verify import Verifier
@@ -14,7 +27,7 @@ ROWS = examples()
 
 
 def verifier(model):
-    probe = wb.Step(model, wb.losses.causal_lm())._probe(collate(ROWS))
+    probe = probe_of(model, collate(ROWS))
     return Verifier(probe, lambda model, inputs: model(**inputs, use_cache=False).logits)
 
 

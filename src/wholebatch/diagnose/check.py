@@ -28,7 +28,7 @@ class Report:
     tolerance: float
     parameter: str
     rows: int
-    hint: str
+    _hint: str
 
     @property
     def ok(self) -> bool:
@@ -39,7 +39,7 @@ class Report:
         return (
             f"The gradient of the cut batch {verdict} that of one pass over {self.rows} rows: the largest error is "
             f"{self.error:.2g}, in {self.parameter}, and the tolerance is {self.tolerance:g}."
-            + ("" if self.ok else f" {self.hint}")
+            + ("" if self.ok else f" {self._hint}")
         )
 
 
@@ -102,7 +102,7 @@ def _hint(objective: Mean | Coupled, engine: Engine, ratio: float) -> str:
 
 def _fitting(batch: Any, objective: Mean | Coupled, cutter: Cutter) -> tuple[Any, int]:
     """The longest run of first rows that fits in one pass, and its length."""
-    if isinstance(objective, Mean) or objective.lone or isinstance(batch, Rows):
+    if isinstance(objective, Mean) or objective._tuning.lone or isinstance(batch, Rows):
         name = "" if isinstance(objective, Mean) else next(iter(objective.encoders))
         streams, encoded, lone = {name: batch}, [name], True
     else:

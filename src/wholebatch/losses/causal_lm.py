@@ -18,7 +18,7 @@ from wholebatch.fast.patch import Unsupported, rewritten, swapped
 from wholebatch.fast.verify import Packing, Verifier, transformer, trial
 from wholebatch.losses._balance import Balance, setting
 from wholebatch.losses._tokens import IGNORE, Tokens, read
-from wholebatch.objectives import Coupled, Mean, Objective, Probe
+from wholebatch.objectives import Coupled, Mean, Objective, Probe, Tuning
 
 PATHS = frozenset({"trim", "pack", "share", "varlen", "head", "lora"})
 _STREAM = "tokens"
@@ -32,7 +32,7 @@ def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
     `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
 
     `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `varlen`, `head` and `lora`. Each
-    is used only if it gives the model's own outputs in a trial. The bound objective lists them in `.paths`.
+    is used only if it gives the model's own outputs in a trial.
     """
     allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
     if not allowed <= PATHS:
@@ -44,12 +44,12 @@ class _CausalLM(Objective):
     def __init__(self, allowed: frozenset[str]) -> None:
         self.allowed = allowed
 
-    def bind(self, probe: Probe) -> Mean | Coupled:
+    def _bind(self, probe: Probe) -> Mean | Coupled:
         runner = _Runner(probe, self.allowed)
         return _Balanced(runner) if runner.coefficient else _Dense(runner)
 
-    def plain(self, probe: Probe) -> Mean | Coupled:
-        return _CausalLM(frozenset()).bind(probe)
+    def _plain(self, probe: Probe) -> Mean | Coupled:
+        return _CausalLM(frozenset())._bind(probe)
 
 
 class _Pass(NamedTuple):
@@ -68,18 +68,16 @@ class _Pass(NamedTuple):
 class _Dense(Mean):
     def __init__(self, runner: "_Runner") -> None:
         super().__init__(lambda model, micro: runner.run(model, micro)[0], lambda micro: len(micro.targets))
-        self.layout, self.paths = runner.layout, runner.paths
+        self._layout, self.paths = runner.layout, runner.paths
 
 
 class _Balanced(Coupled):
     """The balance loss multiplies two means over the global batch, which couples its rows."""
 
-    lone = True
-
     def __init__(self, runner: "_Runner") -> None:
         super().__init__({_STREAM: self._encode}, self._loss, weights={"balance": runner.coefficient})
-        self.runner, self.layouts, self.paths = runner, {_STREAM: runner.layout}, runner.paths
-        self.count = self._count
+        self.runner, self.paths = runner, runner.paths
+        self._tuning = Tuning({_STREAM: runner.layout}, lone=True, count=self._count)
 
     def _encode(self, model: nn.Module, micro: _Pass) -> dict[str, Tensor]:
         total, output = self.runner.run(model, micro)

@@ -12,7 +12,7 @@ from wholebatch.batching.layout import Layout
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.losses.identity import row_ids
 from wholebatch.losses.tiles import tiled_sum, wide
-from wholebatch.objectives import Callback, Coupled, Objective, Probe
+from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
 
 _CANDIDATES = ("positive", "negative", "document")
 
@@ -54,20 +54,20 @@ class _InfoNCE(Objective):
     def __init__(self, encoders: Mapping[str, Callback], part: Callable[..., Any]) -> None:
         self._encoders, self._part = encoders, part
 
-    def bind(self, probe: Probe) -> Coupled:
+    def _bind(self, probe: Probe) -> Coupled:
         return self._coupled({name for name, encode in self._encoders.items() if can_trim(probe, name, encode)})
 
-    def plain(self, probe: Probe) -> Coupled:
+    def _plain(self, probe: Probe) -> Coupled:
         return self._coupled(set())
 
     def _coupled(self, trimmed: set[str]) -> Coupled:
         encoders = {name: partial(_encode, encode) for name, encode in self._encoders.items()}
         coupled = Coupled(encoders, partial(self._part, own={"query": slice(None)}))
-        coupled.part, coupled.optional = self._part, frozenset(_CANDIDATES)
-        coupled.layouts = {
+        layouts = {
             name: Layout("trimmed" if name in trimmed else "kept", partial(_prepare, name in trimmed))
             for name in encoders
         }
+        coupled._tuning = Tuning(layouts, optional=frozenset(_CANDIDATES), part=self._part)
         return coupled
 
 

@@ -69,19 +69,19 @@ class _Pairwise(Objective):
     def __init__(self, encode_caption: Callback, encode_image: Callback, scale: Callable[[Any], Any]) -> None:
         self._encode_caption, self._encode_image, self._scale = encode_caption, encode_image, scale
 
-    def bind(self, probe: Probe) -> Mean:
+    def _bind(self, probe: Probe) -> Mean:
         if (sample := probe.sample("")) is None:
             return self._mean(trimmed=False)
         require(sample, ["caption"])
         captions = replace(probe, sample=sample.get)
         return self._mean(trimmed=can_trim(captions, "caption", self._encode_caption))
 
-    def plain(self, probe: Probe) -> Mean:
+    def _plain(self, probe: Probe) -> Mean:
         return self._mean(trimmed=False)
 
     def _mean(self, trimmed: bool) -> Mean:
         mean = Mean(self._total, lambda micro: micro["weight"].double().sum())
-        mean.layout = Layout(prepare=partial(_prepare, trimmed))
+        mean._layout = Layout(prepare=partial(_prepare, trimmed))
         return mean
 
     def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:

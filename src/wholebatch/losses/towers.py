@@ -1,6 +1,7 @@
 """What the losses on captions and images share: their streams, and the towers of a CLIP or SigLIP model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from wholebatch.batching.layout import Layout
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Callback, Coupled, Objective, Probe
+from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
 
 Learned = float | Callable[[Any], Tensor]
 """A number, or a function of the model."""
@@ -96,14 +97,14 @@ class Matching(Objective):
         self._encoders = {"caption": encode_caption, **dict.fromkeys(["image", *images], encode_image)}
         self._part, self._count = part, count
 
-    def bind(self, probe: Probe) -> Coupled:
-        coupled = self.plain(probe)
+    def _bind(self, probe: Probe) -> Coupled:
+        coupled = self._plain(probe)
         if can_trim(probe, "caption", self._encoders["caption"]):
-            coupled.layouts = {"caption": Layout("trimmed", trim)}
+            coupled._tuning = replace(coupled._tuning, layouts={"caption": Layout("trimmed", trim)})
         return coupled
 
-    def plain(self, probe: Probe) -> Coupled:
+    def _plain(self, probe: Probe) -> Coupled:
         everything = dict.fromkeys(["caption", "label", "row_ids"], slice(None))
         coupled = Coupled(self._encoders, partial(self._part, own=everything))  # type: ignore[call-arg]
-        coupled.part, coupled.count, coupled.optional = self._part, self._count, frozenset(self._encoders) - {"caption"}
+        coupled._tuning = Tuning(optional=frozenset(self._encoders) - {"caption"}, part=self._part, count=self._count)
         return coupled

@@ -14,7 +14,7 @@ from wholebatch._errors import notice
 from wholebatch.batching import nest, shares
 from wholebatch.integrations._deferred import refuse_deepspeed
 from wholebatch.integrations.grad_cache._outsiders import Outsiders
-from wholebatch.objectives import Coupled
+from wholebatch.objectives import Coupled, Tuning
 from wholebatch.parallel.peers import Peers
 from wholebatch.step import Step
 
@@ -128,7 +128,7 @@ class _Runner:
 
         encoders = {str(index): partial(self._encode, index) for index in range(len(self._models))}
         objective = Coupled(encoders, self._part)  # type: ignore[arg-type]
-        objective.part = self._part
+        objective._tuning = Tuning(part=self._part)
         scaler = cache.scaler if cache.fp16 else None
         # With given chunks and torch's own dropout, a seeded program draws what it drew with the original package.
         self._step = Step(

@@ -16,7 +16,7 @@ from wholebatch.batching.shares import Piece, Window
 from wholebatch.fast.patch import swapped
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.integrations._deferred import Deferred
-from wholebatch.objectives import Coupled, Objective, Probe
+from wholebatch.objectives import Coupled, Objective, Probe, Tuning
 from wholebatch.parallel.peers import ALONE, Peers
 
 Features = dict[str, Any]
@@ -106,12 +106,11 @@ class _Columns(Objective):
         self._loss, self._names = loss, [str(index) for index in range(columns)]
         self._model = bare(loss.model)
 
-    def bind(self, probe: Probe) -> Coupled:
+    def _bind(self, probe: Probe) -> Coupled:
         coupled = Coupled(dict.fromkeys(self._names, self._encode), partial(self._whole, own=slice(None)))
         trimmed = [name for name in self._names if can_trim(probe, name, self._embed)]
-        coupled.layouts = dict.fromkeys(trimmed, Layout("trimmed", trim))
-        if not self._loss.gather_across_devices:
-            coupled.part = self._part
+        part = None if self._loss.gather_across_devices else self._part
+        coupled._tuning = Tuning(dict.fromkeys(trimmed, Layout("trimmed", trim)), part=part)
         return coupled
 
     def _embed(self, _: nn.Module, features: Features) -> Tensor:

@@ -93,9 +93,9 @@ class _Routed(Objective):
     def __init__(self, core: nn.Module, weight: float) -> None:
         self._settings = [(core, "output_router_logits", True), (core, "router_aux_loss_coef", weight)]
 
-    def bind(self, probe: Probe) -> Mean | Coupled:
+    def _bind(self, probe: Probe) -> Mean | Coupled:
         with swapped(self._settings):
-            return causal_lm().bind(probe)
+            return causal_lm()._bind(probe)
 
 
 def _stock_head(trainer: Any, core: Any, kinds: Mapping[str, Any], batches: list[Any]) -> Objective | None:

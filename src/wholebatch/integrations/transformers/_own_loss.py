@@ -59,5 +59,5 @@ def own_loss(trainer: Any, count: Count, *, custom: bool) -> Mean:
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean() * weight
 
     objective = Mean(total, count)
-    objective.layout = Layout(lockstep=custom)
+    objective._layout = Layout(lockstep=custom)
     return objective

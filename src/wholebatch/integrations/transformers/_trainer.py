@@ -189,6 +189,6 @@ def _means(results: list[Result]) -> dict[str, float]:
         counted = [result for result in results if result.counts.get(name)]
         if counted:
             terms[name] = fmean([result.terms[name] for result in counted], [result.counts[name] for result in counted])
-    weights = results[0].weights
+    weights = results[0]._weights
     loss = sum(weights.get(name, 1) * value for name, value in terms.items() if weights.get(name, 1))
     return _extra_terms(terms) | {"loss": loss if terms else float("nan")}
