@@ -73,10 +73,9 @@ def _close(group: dist.ProcessGroup) -> None:
     if group.size() == 1:
         return
     with suppress(RuntimeError):
-        if "gloo" in dist.get_backend_config(group):
+        if "cpu:gloo" in dist.get_backend_config(group):
             # Gloo ignores `abort`, but closes all its connections when a receive times out.
             for rank in set(range(group.size())) - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([torch.zeros(1)], rank, _UNSENT_TAG).wait(timedelta(milliseconds=1))
-        else:
-            group.abort()
+        group.abort()  # A group may have NCCL beside gloo.

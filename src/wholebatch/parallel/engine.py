@@ -26,6 +26,7 @@ class Engine:
 
     def __init__(self, module: nn.Module, peers: Peers, scaler: torch.amp.GradScaler | None) -> None:
         self.module, self.peers, self._scaler = module, peers, scaler
+        peers.home = self.devices[0]
         self._wrappers = [
             (parent, name, child)
             for parent in module.modules()
@@ -53,7 +54,7 @@ class Engine:
         found |= {getattr(layer, "compute_dtype", None) or torch.float64 for layer in self.module.modules()}
         kinds = {device.type for device in self.devices}
         found |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        if "cuda" in kinds and torch.float32 in found and torch.get_float32_matmul_precision() != "highest":
+        if "cuda" in kinds and torch.float32 in found and torch.backends.cuda.matmul.fp32_precision == "tf32":
             found.add(torch.float16)  # TF32 has its mantissa.
         return found
 
@@ -81,6 +82,7 @@ class Engine:
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         """Surrounds a step. The gradient is added to `.grad` only if the step succeeds on every process."""
+        self.peers.home = self.devices[0]  # The model may have moved.
         if train and self._scaler is not None:
             # On a process without rows too: the scaler sets itself up at its first use.
             self._scale = self._scaler.scale(torch.ones((), device=self.devices[0]))
@@ -103,6 +105,7 @@ class Engine:
         assert self._gradients is not None
         try:
             yield
+            self._gradients.finish_buckets()
         except Exception as error:
             if not self.lockstep:
                 if isinstance(error, RuntimeError | MemoryError) and self.peers.size > 1:

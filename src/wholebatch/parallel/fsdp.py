@@ -1,4 +1,4 @@
-"""A step on a model that FSDP2 has sharded, wholly or in part. FSDP2's private state is used only here."""
+"""A step on a model that FSDP2 has sharded, wholly or in part."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
 
 from wholebatch.parallel.engine import assigned
+from wholebatch.parallel.fsdp_versions import casting, forget_passes, groups_of, reducing_unused, unsharded
 from wholebatch.parallel.lockstep import Lockstep
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients
@@ -22,12 +23,10 @@ class FullySharded(Lockstep):
     """Every pass reduces its gradient to shards, so no process ever holds a whole one."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> None:
-        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-            raise RuntimeError(f"wholebatch needs torch 2.13 or later for FSDP2, but this is {torch.__version__}.")
         self._states: dict[nn.Module, Any] = {
             unit: unit._get_fsdp_state() for unit in module.modules() if isinstance(unit, FSDPModule)
         }
-        self._groups = [group for state in dict.fromkeys(self._states.values()) for group in state._fsdp_param_groups]
+        self._groups = [group for state in dict.fromkeys(self._states.values()) for group in groups_of(state)]
         self._outermost = dict(_outermost(module))
         meshes = list(dict.fromkeys(group.mesh_info.mesh for group in self._groups))
         if group is None and meshes and meshes[0].ndim == 1 and meshes[0].size() < dist.get_world_size():
@@ -76,9 +75,8 @@ class FullySharded(Lockstep):
                     yield
         except BaseException:
             shards.restore()
-            for parameter in (parameter for group in self._groups for parameter in group.fsdp_params):
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter.unsharded_param.grad = None
+            for parameter in (parameter for group in self._groups for parameter in unsharded(group)):
+                parameter.grad = None
             raise
         else:
             shards.commit()
@@ -94,11 +92,14 @@ class FullySharded(Lockstep):
     @contextmanager
     def _as_forward(self) -> Iterator[None]:
         states = [self._states[root] for root, open_ in self._outermost.items() if open_]
-        for state in states:
-            state._pre_forward(state._modules[0], (), {})
-            # As during recomputation, the root's own hooks then only cast, should the callback call the root.
-            state._training_state = TrainingState.PRE_BACKWARD
-        yield
+        with ExitStack() as casts:
+            for state in states:
+                # On a GPU, torch 2.11 fails to move an empty list of arguments.
+                state._pre_forward(state._modules[0], (None,), {})
+                # As during recomputation, the root's own hooks then only cast, should the callback call the root.
+                state._training_state = TrainingState.PRE_BACKWARD
+                casts.enter_context(casting(state))
+            yield
         for state in reversed(states):
             state._training_state = TrainingState.FORWARD
             self._called.update(state._modules)
@@ -110,10 +111,10 @@ class FullySharded(Lockstep):
         assert self._shards is not None
         with ExitStack() as settings:
             # Only for the modules of this pass: FSDP2 would also reduce zeros for every other tower.
-            for state in self._states.values():
-                for group in state._fsdp_param_groups:
+            for state in dict.fromkeys(self._states.values()):
+                for group in groups_of(state):
                     used = not self._called.isdisjoint(state._modules)
-                    settings.enter_context(assigned(group, reduce_scatter_unused_params=used))
+                    settings.enter_context(reducing_unused(group, used))
             with self._shards.backward(last=False):
                 yield []
 
@@ -126,7 +127,7 @@ class FullySharded(Lockstep):
         """Reshard, and forget the passes that were not differentiated or did not end."""
         for root in self._outermost:
             if self._states[root]._is_root:
-                self._states[root]._reset_iter_state()
+                forget_passes(self._states[root])
         self._reshard()
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 
 from wholebatch.parallel.alarm import Alarm
 from wholebatch.parallel.engine import Engine
+from wholebatch.parallel.graph import leaves_of, nodes_behind
 from wholebatch.parallel.peers import Peers, out_of_memory
 
 _ADVICE = (
@@ -69,7 +69,7 @@ class Lockstep(Engine):
     def backward(self, loss: Tensor | None, last: bool = False) -> None:
         parts = [loss] if loss is not None and loss.requires_grad else []
         taps, self._taps, anchors, self._anchors = self._taps, [], self._anchors, []
-        reached = _reached(parts)
+        reached = nodes_behind(parts)
         mine = {index for index, tap in enumerate(taps) if tap.grad_fn.next_functions[0][0] in reached}
         everyone = self.peers.exchange((bool(parts), len(taps), mine))
         if not any(has_loss for has_loss, _, _ in everyone):
@@ -81,9 +81,9 @@ class Lockstep(Engine):
             )
         if missing := [taps[index] for index in sorted(set().union(*(theirs for *_, theirs in everyone)) - mine)]:
             parts += missing
-            reached = _reached(parts)
+            reached = nodes_behind(parts)
         parts = [*parts, *anchors] or [self._anchor()]
-        with self._evening_out({node.variable for node in reached if hasattr(node, "variable")}) as extra:
+        with self._evening_out(set(leaves_of(reached))) as extra:
             # Never as the last pass: overlapping its reduction would put collectives in a different order.
             super().backward(sum((part.to(parts[0].device) for part in [*parts[1:], *extra]), parts[0]))
 
@@ -141,14 +141,3 @@ class _Zero(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.kinds)
-
-
-def _reached(tensors: Iterable[Tensor]) -> set[Node]:
-    """The nodes that a backward pass from these tensors runs."""
-    pending = [tensor.grad_fn for tensor in tensors]
-    found: set[Node] = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return found

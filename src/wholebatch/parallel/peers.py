@@ -62,6 +62,8 @@ class Peers:
     def __init__(self, group: dist.ProcessGroup | None = None, meter: Meter | None = None) -> None:
         self.group, self.meter = group, meter or Meter()
         self.rank, self.size = 0, 1
+        self.home = torch.device("cpu")
+        """The model's device, where it is known. A script need not have made it the current one."""
         self._told: BaseException | None = None
         self._backend = ""
         if group is ALONE:
@@ -79,8 +81,10 @@ class Peers:
 
     def carrier(self, device: torch.device) -> torch.device:
         """The device on which a tensor from `device` travels."""
-        if self.size == 1 or (device.type == "cpu" and "cpu:" in self._backend):
+        if self.size == 1 or f"{device.type}:" in self._backend:
             return device
+        if f"{self.home.type}:" in self._backend:
+            return self.home
         accelerator = torch.accelerator.current_accelerator()
         if accelerator is None or f"{accelerator.type}:" not in self._backend:
             return torch.device("cpu")

@@ -82,12 +82,21 @@ class Gradients:
                 hook.remove()
         self._expected |= seen
 
+    def finish_buckets(self) -> None:
+        """Take part in every bucket's sum. After an error here, the other processes still wait for `abandon`."""
+        if self._buckets:
+            with self._peers.meter("communication"):
+                while len(self._started) < len(self._buckets):
+                    self._start_next()
+                for _, work in self._started:
+                    work.wait()
+
     def reduce(self) -> None:
         """Sum over the processes. Ends with an exchange."""
         if not self._buckets:
             self._peers.exchange(None)
             return
-        self._finish_buckets()
+        self.finish_buckets()
         for bucket, (flat, _) in zip(self._buckets, self._started, strict=True):
             for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
                 self._reduced[parameter] = part.view(parameter.shape).to(parameter.device)
@@ -95,9 +104,12 @@ class Gradients:
         flags = 0
         for theirs in self._peers.exchange(mine):
             flags |= int.from_bytes(theirs)
-        for parameter, flag in zip(self._parameters, flags.to_bytes(len(mine)), strict=True):
+        flagged = list(zip(self._parameters, flags.to_bytes(len(mine)), strict=True))
+        if late := {parameter: self._dense(parameter).contiguous() for parameter, flag in flagged if flag & 2}:
+            self._peers.exchange(None)  # A process may have had no memory for them.
+        for parameter, flag in flagged:
             if flag & 2:
-                self._reduced[parameter] += self._peers.sum_(self._dense(parameter))
+                self._reduced[parameter] += self._peers.sum_(late.pop(parameter))
             if not flag & 3:
                 del self._reduced[parameter]
             elif flag & 4:
@@ -106,7 +118,7 @@ class Gradients:
     def abandon(self) -> None:
         """Take part in the reduction that the other processes are heading for, with nothing to add."""
         self._drop()
-        self._finish_buckets()
+        self.finish_buckets()
 
     def commit(self, divisor: float = 1) -> None:
         """Add the step's gradient to `.grad`."""
@@ -159,13 +171,6 @@ class Gradients:
         flat = torch.cat([self._dense(parameter).reshape(-1) for parameter in bucket])
         flat = flat.to(self._peers.carrier(flat.device))
         self._started.append((flat, self._peers.start_sum(flat)))
-
-    def _finish_buckets(self) -> None:
-        with self._peers.meter("communication"):
-            while len(self._started) < len(self._buckets):
-                self._start_next()
-            for _, work in self._started:
-                work.wait()
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:

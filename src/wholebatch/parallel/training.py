@@ -98,7 +98,7 @@ class Trainee:
                 elif key != "step" and shape == tuple(parameter.shape):
                     tensors[label] = torch.empty_like(parameter.detach(), dtype=dtype)
                 else:
-                    device = self.device if key != "step" or on_device else "cpu"
+                    device = parameter.device if key != "step" or on_device else "cpu"
                     tensors[label] = torch.empty(shape, dtype=dtype, device=device)
                 self.optimizer.state[parameter][key] = tensors[label]
         stored.read(tensors)

@@ -104,8 +104,8 @@ class _Whole(_Zero):
     """Stages 0 and 1 keep whole gradients. Passes run as on a plain model, and DeepSpeed gets only their sum."""
 
     def __init__(self, deepspeed: Any, peers: Peers) -> None:
-        super().__init__(deepspeed.module, peers, None)
         self._deepspeed = deepspeed
+        super().__init__(deepspeed.module, peers, None)
         self._local: Gradients | None = None
 
     def replicated(self, tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ def skip_compiling() -> None:
 
 def owns(tensor: Tensor) -> bool:
     """Whether a ZeRO optimizer has partitioned a parameter, or its state."""
-    return hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping")
+    return _partitioned(tensor) or hasattr(tensor, "_hp_mapping")
 
 
 def in_leaf(parameter: Tensor) -> bool:
@@ -100,7 +100,7 @@ def as_forward(engine: Any, anchor: Callable[[], Tensor], anchors: list[Tensor])
 @contextmanager
 def gathered(engine: Any, parameters: Sequence[Any]) -> Iterator[None]:
     """Keeps parameters whole. `GatheredParameters` would let the modules that use them partition them again."""
-    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    partitioned = [parameter for parameter in parameters if _partitioned(parameter)]
     for parameter in partitioned:
         parameter.ds_active_sub_modules.add(_USER)
         if parameter.ds_status.name == "INFLIGHT":
@@ -172,6 +172,10 @@ def assign(engine: Any, parameter: Any, whole: Tensor, key: str | None = None) -
     engine.optimizer.set_local_hp_param(mine, parameter, key)
     if key is None:
         parameter.ds_tensor.copy_(mine)
+
+
+def _partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
 
 
 def _coordinator(engine: Any) -> Any:

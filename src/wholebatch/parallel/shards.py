@@ -1,0 +1,35 @@
+"""Sharded tensors to and from the first process, for a disk that only it can see. Every process makes each call."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from wholebatch.parallel.peers import Peers
+
+
+def any_sharded(tensors: Mapping[str, Tensor]) -> bool:
+    return any(isinstance(tensor, DTensor) for tensor in tensors.values())
+
+
+def gathered(tensor: Tensor, peers: Peers) -> Tensor:
+    """A sharded tensor becomes whole on the first process's host, and empty on the others."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    whole = tensor.full_tensor()
+    return whole.cpu() if peers.rank == 0 else whole.new_empty(0)
+
+
+def fill_from_first(tensors: dict[str, Tensor], read: Callable[[dict[str, Tensor]], None], peers: Peers) -> None:
+    """Equals `read(tensors)` on every process, but only the first one calls it, with whole tensors."""
+    sharded = {name: t for name, t in tensors.items() if isinstance(t, DTensor)}
+    whole = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in sharded.items() if peers.rank == 0}
+    peers.lead(partial(read, tensors | whole))
+    for name, tensor in tensors.items():
+        if isinstance(tensor, DTensor):
+            source = whole.pop(name) if name in whole else torch.empty(tensor.shape, dtype=tensor.dtype)
+            tensor.copy_(distribute_tensor(source, tensor.device_mesh, tensor.placements))
+        elif peers.size > 1:
+            peers.broadcast_(tensor)
