@@ -184,7 +184,7 @@ def distributed():
 
     def with_closure():
         cache = GradCache([model.doc], 2, ContrastiveLossWithQueryClosure())
-        dist.all_reduce(loss := cache(y[rank], q_closure=lambda: model.query(x[rank])))
+        dist.all_reduce(loss := cache(y[rank], query_closure=lambda: model.query(x[rank])))
         return loss / world
 
     assert_gradient(model, averaged, with_closure)

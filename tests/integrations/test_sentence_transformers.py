@@ -74,19 +74,23 @@ def cases(guide):
             table(2),
         ),
         "matryoshka inside": (
-            lambda m: Cached(nested(m, ranking(m, **GATHER)), 2),
+            lambda m: Cached(nested(m, ranking(m, **GATHER)), mini_batch_size=2),
             lambda m: nested(m, ranking(m)),
             table(3),
         ),
         "gist": (lambda m: CachedGISTEmbedLoss(m, guide, 0.1, 2, **GATHER), lambda m: gist(m, guide, 0.1), table(2)),
-        "wrapped gist": (lambda m: Cached(gist(m, guide, 0.1), 2, **GATHER), lambda m: gist(m, guide, 0.1), table(2)),
+        "wrapped gist": (
+            lambda m: Cached(gist(m, guide, 0.1), mini_batch_size=2, **GATHER),
+            lambda m: gist(m, guide, 0.1),
+            table(2),
+        ),
         "scores": (
-            lambda m: Cached(losses.CoSENTLoss(m), 2, **GATHER),
+            lambda m: Cached(losses.CoSENTLoss(m), mini_batch_size=2, **GATHER),
             losses.CoSENTLoss,
             table(2, random.Random.random),
         ),
         "triplets": (
-            lambda m: Cached(losses.BatchAllTripletLoss(m), 2, **GATHER),
+            lambda m: Cached(losses.BatchAllTripletLoss(m), mini_batch_size=2, **GATHER),
             losses.BatchAllTripletLoss,
             table(1, lambda generator: generator.randrange(2)),
         ),
@@ -145,7 +149,7 @@ def own_parameters(encoder):
     rows = table(2, lambda generator: generator.randrange(3), 7)
     plain = losses.SoftmaxLoss(encoder, 16, 3).double()
     value, expected = toys.reference(plain, lambda loss: 3 * loss(*inputs(encoder, rows)))
-    loss = Cached(plain, 2)(*inputs(encoder, rows[rank::world]))
+    loss = Cached(plain, mini_batch_size=2)(*inputs(encoder, rows[rank::world]))
     assert all(parameter.grad is None for parameter in plain.parameters())
     (3 * loss).backward()
     assert 3 * loss.item() == pytest.approx(value)

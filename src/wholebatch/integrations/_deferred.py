@@ -7,13 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch.objectives import Objective
+from wholebatch.parallel.wrappers import refuse_deepspeed
 from wholebatch.step import Step
 from wholebatch.terms import Result
-
-
-def refuse_deepspeed(model: nn.Module) -> None:
-    if any(type(module).__name__ == "DeepSpeedEngine" for module in model.modules()):
-        raise TypeError("This drop-in does not run under DeepSpeed. wholebatch.Step and the Trainer drop-in do.")
 
 
 class Deferred:

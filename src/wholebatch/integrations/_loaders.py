@@ -1,13 +1,15 @@
 """Loaders that are split by process, without the rows that frameworks repeat to make the shares equal."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from wholebatch._errors import notice
 from wholebatch.batching import shares
 from wholebatch.batching.plan import runs
 from wholebatch.batching.sampling import windows
@@ -29,11 +31,12 @@ _WORKER_SETTINGS = (
 class Unrepeated:
     """This process's batches from a loader, such that all processes together see each row once.
 
-    Some processes may get one batch fewer than others. The length is the most that any of them gets.
+    Some processes may get one batch fewer than others. The length is the most that any of them gets. With
+    `on_host`, a prepared loader does not move them to its device.
     """
 
-    def __init__(self, loader: Any, skip: int = 0) -> None:
-        self.loader, self._skip = loader, skip
+    def __init__(self, loader: Any, skip: int = 0, *, on_host: bool = False) -> None:
+        self.loader, self._skip, self._on_host = loader, skip, on_host
         self._lengths: list[int | None] = []
         if dist.is_initialized():  # Later, a progress bar may ask on one process alone.
             self._agree_on_length()
@@ -50,12 +53,19 @@ class Unrepeated:
         return max(filter(None, self._lengths), default=0) - self._skip
 
     def __iter__(self) -> Iterator[Any]:
+        unmoved = self._on_host and _is(self.loader, "DataLoaderShard")
+        with assigned(self.loader, device=None) if unmoved else nullcontext():
+            yield from self._each()
+
+    def _each(self) -> Iterator[Any]:
         loader = self.loader
         if _is(loader, "DataLoaderShard") and not isinstance(loader.dataset, IterableDataset):
             return _sharded(loader, self._skip)
         batches: Iterable[Any] = loader
         if _is(loader, "DataLoaderDispatcher") and Peers().size > 1:
             batches = _epoch(loader, _dispatched(loader))
+        elif _is(loader, "DataLoaderDispatcher") and self._on_host:
+            batches = _epoch(loader, loader.base_dataloader)
         elif _is(loader, "DataLoaderShard") and _is(loader.dataset, "IterableDatasetShard"):
             own = _OwnRows(loader.dataset, loader.batch_size)
             batches = _epoch(loader, _like(loader, own, batch_size=loader.batch_size, drop_last=loader.drop_last))
@@ -63,6 +73,8 @@ class Unrepeated:
             indices = list(loader.batch_sampler)
             indices[-1].pop()
             batches = _like(loader, loader.dataset, batch_sampler=list(filter(None, indices)))
+        else:
+            warn_of_repeats(loader)
         return islice(batches, self._skip, None)
 
     def _agree_on_length(self) -> None:
@@ -80,12 +92,12 @@ class Windows:
     def __init__(self, loader: Iterable[Any], n: int) -> None:
         if isinstance(n, bool) or not isinstance(n, int) or n < 1:
             raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
-        self._batches, self._n = Unrepeated(loader), n
+        self._batches, self._n = loader if isinstance(loader, Unrepeated) else Unrepeated(loader), n
 
     @property
     def sampler(self) -> Any:
         """Where trainers look for `set_epoch`."""
-        return getattr(self._batches, "sampler", None)
+        return _sampler(self._batches)
 
     def __len__(self) -> int:
         return -(-len(self._batches) // self._n)
@@ -96,10 +108,40 @@ class Windows:
 
 def ends_with_repeat(loader: Any) -> bool:
     """Whether this process's last row of an epoch is one that a `DistributedSampler` added to fill its share."""
-    sampler = loader.sampler if isinstance(loader, DataLoader) and loader.batch_size else None
-    if not isinstance(sampler, DistributedSampler) or (loader.drop_last and len(sampler) % loader.batch_size):
+    if not _in_order(loader) or not isinstance(sampler := _sampler(loader), DistributedSampler):
+        return False
+    if loader.batch_sampler.drop_last and len(sampler) % loader.batch_sampler.batch_size:
         return False
     return sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= len(sampler.dataset) > 0  # type: ignore[arg-type]
+
+
+def warn_of_repeats(loaders: Any) -> None:
+    """Give a notice if a loader, or a nesting of several, repeats rows where `ends_with_repeat` cannot find them."""
+    if not _in_order(loaders) and _repeats(loaders):
+        notice(
+            "The distributed sampler repeats examples to even out the processes. With several loaders or a custom "
+            "batch sampler they cannot be left out, so they count twice. Use one loader with a batch_size, or "
+            "wholebatch.Batches.",
+            once=True,
+        )
+
+
+def _repeats(loaders: Any) -> bool:
+    if isinstance(loaders, Mapping | list | tuple):
+        return any(map(_repeats, loaders.values() if isinstance(loaders, Mapping) else loaders))
+    sampler = _sampler(loaders) if isinstance(loaders, DataLoader) else None
+    return isinstance(sampler, DistributedSampler) and sampler.total_size > len(sampler.dataset)  # type: ignore[arg-type]
+
+
+def _in_order(loader: Any) -> bool:
+    """Whether a loader's batches are consecutive runs of its sampler's rows."""
+    batching = type(loader.batch_sampler) if isinstance(loader, DataLoader) else None
+    return getattr(batching, "__iter__", None) is BatchSampler.__iter__
+
+
+def _sampler(loader: Any) -> Any:
+    inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return getattr(loader, "sampler", None) if inner is None else inner
 
 
 def _is(value: Any, name: str) -> bool:

@@ -32,10 +32,20 @@ class Step(step.Step):
             scheduler.step()
             optimizer.zero_grad()
 
-    `limits` are `wholebatch.Step`'s `micro_rows`, `micro_tokens`, `memory` and `fast`.
+    The keywords are those of `wholebatch.Step`.
     """
 
-    def __init__(self, accelerator: Any, model: nn.Module, objective: Objective, **limits: Any) -> None:
+    def __init__(
+        self,
+        accelerator: Any,
+        model: nn.Module,
+        objective: Objective,
+        *,
+        micro_rows: int | None = None,
+        micro_tokens: int | None = None,
+        memory: float | None = None,
+        fast: bool = True,
+    ) -> None:
         if getattr(accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
             raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or ZeRO.")
         if accelerator.has_lomo_optimizer:
@@ -43,7 +53,15 @@ class Step(step.Step):
         if isinstance(model, nn.DataParallel):
             notice("The step uses one GPU per process. To use them all, start the script with torchrun.")
             model = model.module
-        super().__init__(model, objective, scaler=accelerator.scaler, **limits)
+        super().__init__(
+            model,
+            objective,
+            micro_rows=micro_rows,
+            micro_tokens=micro_tokens,
+            memory=memory,
+            scaler=accelerator.scaler,
+            fast=fast,
+        )
         self._accelerator, self._model = accelerator, model
 
     def windows(self, loader: Iterable[Any], n: int | None = None) -> Windows:

@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from wholebatch import step
 from wholebatch._errors import notice
 from wholebatch.batching import nest
 from wholebatch.batching.shares import Window
 from wholebatch.diagnose.check import Report
-from wholebatch.integrations._deferred import Deferred, refuse_deepspeed, scalar
-from wholebatch.integrations._loaders import Windows, ends_with_repeat
+from wholebatch.integrations._deferred import Deferred, scalar
+from wholebatch.integrations._loaders import Windows, ends_with_repeat, warn_of_repeats
 from wholebatch.integrations._require import require
 from wholebatch.objectives import Objective
+from wholebatch.parallel.wrappers import refuse_deepspeed, skip_ddp_reduction
 from wholebatch.terms import Result
 
 require("lightning", "lightning", "pytorch_lightning")
@@ -33,13 +33,23 @@ class Step:
         def training_step(self, batch, index):
             return self.step.loss(batch)
 
-    `limits` are `wholebatch.Step`'s `micro_rows`, `micro_tokens`, `memory` and `fast`.
+    The keywords are those of `wholebatch.Step`.
     """
 
-    def __init__(self, module: Any, objective: Objective, **limits: Any) -> None:
+    def __init__(
+        self,
+        module: Any,
+        objective: Objective,
+        *,
+        micro_rows: int | None = None,
+        micro_tokens: int | None = None,
+        memory: float | None = None,
+        fast: bool = True,
+    ) -> None:
         if not hasattr(module, "automatic_optimization"):
             raise TypeError(f"The first argument must be the LightningModule, not {type(module).__name__}.")
-        self._module, self._objective, self._limits = module, objective, limits
+        self._module, self._objective = module, objective
+        self._limits = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory, "fast": fast}
         self._run: _Run | None = None
         self.result: Result | None = None
         """Of the latest whole training batch."""
@@ -56,16 +66,13 @@ class Step:
         if run.deferred is None:
             raise RuntimeError("Under manual optimisation, call `backward(batch)` and then step the optimizer.")
         run.window.append(_unrepeated(trainer, batch))
-        if isinstance(run.wrapper, DistributedDataParallel):
-            run.wrapper.require_backward_grad_sync = False  # The step has reduced the gradient.
+        skip_ddp_reduction(run.wrapper)  # The step reduces the gradient.
         if _accumulating(trainer):
             return scalar(self._module, self.result.loss if self.result else 0.0).requires_grad_()
         window, run.window = run.window, Window()
         # Lightning divides whatever is returned by the number of accumulated batches.
         loss, self.result = run.deferred.loss(window, factor=trainer.accumulate_grad_batches)
         return loss
-
-    __call__ = loss
 
     def backward(self, batch: Any) -> Result:
         """Under manual optimisation, add the gradient of the whole global batch to every parameter."""
@@ -113,9 +120,11 @@ class _Run:
 def _unrepeated(trainer: Any, batch: Any) -> Any:
     """`batch` without the row that the distributed sampler repeats at the end of an epoch."""
     loader, batches_seen = _position(trainer)
+    if batches_seen <= 1:
+        warn_of_repeats(loader)
     if not ends_with_repeat(loader) or batches_seen != len(loader):
         return batch
-    rows = (len(loader.sampler) - 1) % loader.batch_size + 1
+    rows = (len(loader.batch_sampler.sampler) - 1) % loader.batch_sampler.batch_size + 1
     columns = nest.by_row(batch)
     if rows == 1:
         return Window()

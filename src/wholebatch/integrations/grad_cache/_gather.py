@@ -24,7 +24,9 @@ def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        whole = gather({"": tensor}, Peers(), tensor.device)[""]
+        peers = Peers()
+        peers.home = tensor.device
+        whole = gather({"": tensor}, peers, tensor.device)[""]
         ctx.own, ctx.shape = whole.own, tensor.shape
         return whole.value
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
+from wholebatch.parallel.graph import leaves_of, nodes_behind
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients
 
@@ -35,7 +36,7 @@ class Outsiders:
         if self._peers.size == 1:
             return
         skipped = set(known)
-        leaves = [leaf for leaf in _leaves(loss) if leaf not in skipped]
+        leaves = [leaf for leaf in leaves_of(nodes_behind([loss])) if leaf not in skipped]
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         shapes = self._peers.exchange([parameter.shape for parameter in parameters])
         if any(theirs != shapes[0] for theirs in shapes):
@@ -50,14 +51,3 @@ class Outsiders:
         if self._gradients is not None:
             self._gradients.restore()
         self._gradients = None
-
-
-def _leaves(tensor: Tensor) -> list[Tensor]:
-    """In an order that depends only on the shape of the graph."""
-    pending, seen, found = [tensor.grad_fn], set(), []
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            pending += [parent for parent, _ in node.next_functions]
-    return found

@@ -7,6 +7,8 @@ from torch import Tensor
 from wholebatch._state import RandomState
 from wholebatch.batching import nest
 
+__all__ = ["RandContext"]
+
 
 class RandContext:
     """Inside the block, the host and the devices of `tensors` draw what they drew after this object was made.

@@ -16,15 +16,16 @@ from wholebatch.parallel.engine import without_autocast
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 
 
-def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, Callable[[Any], None]]]:
+def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
     """Make a call of a model return `(representations, closure)`, without keeping a graph.
 
     The representations are leaves. Once a loss has been differentiated, `closure(representations)` repeats the call
-    with the same random numbers and sends their gradient into the model. The result may be a tensor or a tuple.
+    with the same random numbers and sends their gradient into the model. A call that returns a tuple gives
+    `(first, second, ..., closure)`, and the closure takes `(first, second, ...)`.
     """
 
     @wraps(func)
-    def first_pass(*args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], None]]:
+    def first_pass(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         models = [value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)]
         parameters = [parameter for model in models for parameter in model.parameters()]
         random = RandContext(*args, *kwargs.values(), *parameters)
@@ -45,7 +46,8 @@ def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, Callable[[Any],
                     torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
             statistics.restore()
 
-        return nest.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf), closure
+        leaves = nest.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf)
+        return (*leaves, closure) if isinstance(value, tuple | list) else (leaves, closure)
 
     return first_pass
 

@@ -8,15 +8,18 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from wholebatch._errors import notice
 from wholebatch.batching import nest, shares
-from wholebatch.integrations._deferred import refuse_deepspeed
 from wholebatch.integrations.grad_cache._outsiders import Outsiders
 from wholebatch.objectives import Coupled, Tuning
 from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.wrappers import ddp_group, refuse_deepspeed, without_ddp
 from wholebatch.step import Step
+
+__all__ = ["GradCache"]
+
+_ABSENT_HOOKS = ("forward_no_grad", "build_cache", "forward_backward")
 
 # Programs build a new cache for every batch, so it is the model that remembers having been told.
 _told: WeakSet[nn.Module] = WeakSet()
@@ -36,6 +39,14 @@ class GradCache:
         fp16: Run under fp16 autocast, and scale the gradient with `scaler`.
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if ignored := [name for name in _ABSENT_HOOKS if hasattr(cls, name)]:
+            raise TypeError(
+                f"{cls.__name__} defines {' and '.join(ignored)}, which this GradCache would never call, because its "
+                "step runs the passes. Override split_inputs, model_call, get_reps or compute_loss instead."
+            )
+
     def __init__(
         self,
         models: Sequence[Any],
@@ -48,15 +59,10 @@ class GradCache:
     ) -> None:
         self.models = list(models)
         self.chunk_sizes = list(chunk_sizes) if isinstance(chunk_sizes, Sequence) else [chunk_sizes] * len(self.models)
-        if len(self.chunk_sizes) != len(self.models) or any(size is not None and size < 1 for size in self.chunk_sizes):
-            raise ValueError(f"chunk_sizes must be a positive number, or one for each model, not {chunk_sizes!r}.")
-        if split_input_fn is not None and None in self.chunk_sizes:
-            raise ValueError("split_input_fn needs chunk_sizes.")
-        if fp16 and scaler is None:
-            raise ValueError("fp16 needs a scaler.")
         self.loss_fn, self.split_input_fn, self.get_rep_fn = loss_fn, split_input_fn, get_rep_fn
         self.fp16, self.scaler = fp16, scaler
         self._runner: _Runner | None = None
+        self._validate()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.cache_step(*args, **kwargs)
@@ -68,7 +74,9 @@ class GradCache:
         """
         if len(model_inputs) != len(self.models):
             raise ValueError(f"There are {len(self.models)} models but {len(model_inputs)} inputs.")
-        self._runner = self._runner or _Runner(self, model_inputs)
+        self._validate()
+        if self._runner is None or list(map(id, self._runner.basis)) != list(map(id, self._basis())):
+            self._runner = _Runner(self, model_inputs)
         return self._runner.run(model_inputs, loss_kwargs)
 
     def split_inputs(self, model_input: Any, chunk_size: int) -> list[Any]:
@@ -100,6 +108,20 @@ class GradCache:
     def compute_loss(self, *reps: Any, **loss_kwargs: Any) -> Tensor:
         return self.loss_fn(*reps, **loss_kwargs)
 
+    def _validate(self) -> None:
+        sizes = self.chunk_sizes
+        if len(sizes) != len(self.models) or any(size is not None and size < 1 for size in sizes):
+            raise ValueError(f"chunk_sizes must be a positive number, or one for each model, not {sizes!r}.")
+        if self.split_input_fn is not None and None in sizes:
+            raise ValueError("split_input_fn needs chunk_sizes.")
+        if self.fp16 and self.scaler is None:
+            raise ValueError("fp16 needs a scaler.")
+
+    def _basis(self) -> list[Any]:
+        """What a runner is built from. Programs assign to these later, such as the models once they are wrapped."""
+        trained = self.loss_fn if isinstance(self.loss_fn, nn.Module) else None
+        return [*self.models, trained, self.scaler if self.fp16 else None, None in self.chunk_sizes]
+
 
 class _Chunk(shares.Piece):
     """What a split gave for one pass. It may be an object in which no rows can be seen."""
@@ -112,9 +134,8 @@ class _Runner:
     """A cache's models and loss as a `Coupled` step in which each process adds its own loss."""
 
     def __init__(self, cache: GradCache, inputs: Sequence[Any]) -> None:
-        wrappers = [model for model in cache.models if isinstance(model, DistributedDataParallel)]
-        self._cache, self._peers = cache, Peers(wrappers[0].process_group if wrappers else None)
-        self._models = [model.module if model in wrappers else model for model in cache.models]
+        self._cache, self.basis, self._peers = cache, cache._basis(), Peers(ddp_group(*cache.models))
+        self._models = [without_ddp(model) for model in cache.models]
         owners = [getattr(model, "__self__", model) for model in self._models]
         if self._peers.size > 1 and not all(isinstance(owner, nn.Module) for owner in owners):
             raise TypeError("To be reduced over processes, each model must be an nn.Module or a method of one.")
@@ -140,10 +161,10 @@ class _Runner:
         self._kwargs = loss_kwargs
         self._loss: Tensor | None = None
         self._widths: dict[tuple[int, nest.Path], list[int]] = {}
+        device = self._peers.home = next(self._module.parameters()).device
         with self._peers.together():
             batch = {str(index): self._share(index, value) for index, value in enumerate(inputs)}
             self._peers.exchange(None)
-        device = next(self._module.parameters()).device
         with torch.autocast(device.type, torch.float16) if self._cache.fp16 else nullcontext(), self._outsiders.step():
             (self._step.backward if torch.is_grad_enabled() else self._step.evaluate)(batch)
         return torch.zeros((), device=device) if self._loss is None else self._loss

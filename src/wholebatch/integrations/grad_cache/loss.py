@@ -20,8 +20,8 @@ class SimpleContrastiveLoss:
     parameter.
     """
 
-    def __init__(self, n_hard_negatives: int = 0, scale: float | Tensor = 1.0) -> None:
-        self.target_per_qry, self.scale = n_hard_negatives + 1, scale
+    def __init__(self, n_hard_negatives: int = 0, *, scale: float | Tensor = 1.0) -> None:
+        self.target_per_qry, self._scale = n_hard_negatives + 1, scale
 
     def __call__(self, x: Tensor, y: Tensor, target: Tensor | None = None, reduction: str = "mean") -> Tensor:
         if target is None:
@@ -31,16 +31,16 @@ class SimpleContrastiveLoss:
                     f"{len(x) * self.target_per_qry} documents, not {len(y)}. Set n_hard_negatives, or pass target."
                 )
             target = torch.arange(len(x), device=x.device) * self.target_per_qry
-        return F.cross_entropy(self.scale * (x @ y.T), target, reduction=reduction)
+        return F.cross_entropy(self._scale * (x @ y.T), target, reduction=reduction)
 
 
 class DistributedContrastiveLoss(SimpleContrastiveLoss):
     """The same loss over the rows of all processes, in rank order. `target` refers to that whole batch."""
 
-    def __init__(self, n_hard_negatives: int = 0, scale: float | Tensor = 1.0) -> None:
-        super().__init__(n_hard_negatives, scale)
+    def __init__(self, n_hard_negatives: int = 0, *, scale: float | Tensor = 1.0) -> None:
+        super().__init__(n_hard_negatives, scale=scale)
         peers = Peers()
-        self.rank, self.world_size = peers.rank, peers.size
+        self.rank, self.word_size = peers.rank, peers.size  # Spelt as in the original.
 
     def __call__(self, x: Tensor, y: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return super().__call__(self.gather_tensor(x), self.gather_tensor(y), *args, **kwargs)
@@ -50,16 +50,16 @@ class DistributedContrastiveLoss(SimpleContrastiveLoss):
 
 
 class ContrastiveLossWithQueryClosure(SimpleContrastiveLoss):
-    """Takes queries and documents, or only documents and a `q_closure()` that encodes the queries with a graph."""
+    """Takes queries and documents, or only documents and a `query_closure()` that encodes queries with a graph."""
 
     def __call__(  # type: ignore[override]
         self,
         *reps: Tensor,
-        q_closure: Callable[[], Tensor] | None = None,
+        query_closure: Callable[[], Tensor] | None = None,
         target: Tensor | None = None,
         reduction: str = "mean",
     ) -> Tensor:
-        if len(reps) + (q_closure is not None) != 2:
-            raise ValueError("Pass the queries and the documents, or the documents and q_closure.")
-        x, y = reps if q_closure is None else (q_closure(), *reps)
+        if len(reps) + (query_closure is not None) != 2:
+            raise ValueError("Pass the queries and the documents, or the documents and query_closure.")
+        x, y = reps if query_closure is None else (query_closure(), *reps)
         return super().__call__(x, y, target, reduction)

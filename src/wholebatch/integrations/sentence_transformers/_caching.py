@@ -7,7 +7,6 @@ from typing import Any
 from sentence_transformers.base.losses.gradcache import _create_minibatch, _minibatch_ranges
 from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from wholebatch._errors import notice
 from wholebatch.batching import nest
@@ -18,6 +17,7 @@ from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.integrations._deferred import Deferred
 from wholebatch.objectives import Coupled, Objective, Probe, Tuning
 from wholebatch.parallel.peers import ALONE, Peers
+from wholebatch.parallel.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 
 Features = dict[str, Any]
 
@@ -50,19 +50,19 @@ class Caching:
         batch: dict[str, Any] = {str(index): self._share(column) for index, column in enumerate(columns)}
         if labels is not None:
             batch[_LABELS] = labels
-        wrapper = getattr(self.model, "_orig_mod", self.model)
+        wrapper = uncompiled(self.model)
         if not self.gather_across_devices and Peers().size > 1:
             notice(
                 "Each process has only its own rows as negatives, so the loss depends on the number of processes. "
                 "Pass gather_across_devices=True to use the whole batch.",
                 once=True,
             )
-            if isinstance(wrapper, DistributedDataParallel) and not self._own_parameters():
+            if is_ddp(wrapper) and not self._own_parameters():
                 # DDP reduces as it does for the stock loss, so other processes may be running other losses.
                 loss = self._step(len(columns), ALONE).loss(batch)[0]
-                with swapped([(wrapper.module, "forward", lambda loss: loss)]):
+                with swapped([(without_ddp(wrapper), "forward", lambda loss: loss)]):
                     return wrapper(loss)
-        return self._step(len(columns), getattr(wrapper, "process_group", None)).loss(batch)[0]
+        return self._step(len(columns), ddp_group(wrapper)).loss(batch)[0]
 
     def __getstate__(self) -> dict[str, Any]:
         """Modules get pickled and copied, which process groups cannot be."""

@@ -72,10 +72,12 @@ class Cached(Caching, nn.Module):
     """
 
     uses_gradient_cache = True
+    requires_media_counts = True  # Or sentence-transformers 6.0 leaves out what it needs to cut a batch of images.
 
     def __init__(
         self,
         loss: nn.Module,
+        *,
         mini_batch_size: int | None = None,
         mini_batch_num_tokens: int | None = None,
         gather_across_devices: bool | None = None,

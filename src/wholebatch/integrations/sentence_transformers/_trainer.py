@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import sentence_transformers
+from transformers import TrainerCallback
 from transformers.training_args import ParallelMode
 
 from wholebatch.integrations.sentence_transformers._caching import Caching
@@ -17,6 +18,10 @@ class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTran
     Its loss must be one of this module's with `gather_across_devices=True`, since a process may have no rows.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_callback(_ClearGradients())
+
     def _loading(self) -> AbstractContextManager[Any]:
         forced = self.args.parallel_mode is ParallelMode.DISTRIBUTED
         parts = [] if isinstance(self.loss, dict) else self.loss.modules()
@@ -28,3 +33,10 @@ class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTran
                 "gather_across_devices=True. The losses also work in the stock trainer."
             )
         return assigned(self.args, dataloader_drop_last=self.args.dataloader_drop_last and not forced)
+
+
+class _ClearGradients(TrainerCallback):
+    """Older stock trainers clear only the model's gradients, so those of a loss's own parameters pile up."""
+
+    def on_step_end(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        optimizer.zero_grad()

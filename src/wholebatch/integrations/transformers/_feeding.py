@@ -6,16 +6,13 @@ from itertools import islice
 from typing import Any
 
 import torch
-import transformers
+import transformers.trainer
 from torch import Tensor
 
 from wholebatch.batching import nest
-from wholebatch.fast.patch import swapped
+from wholebatch.fast.patch import Swap, swapped
 from wholebatch.integrations._loaders import Unrepeated
 from wholebatch.parallel.peers import Peers
-
-if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-    raise ImportError(f"This drop-in needs transformers 5.27 or later, but this is {transformers.__version__}.")
 
 
 class NoRows(dict[str, Any]):
@@ -30,14 +27,17 @@ class EachRowOnce:
 
         def unrepeated() -> Unrepeated:
             with self._loading():
-                return Unrepeated(make())
+                return Unrepeated(make(), on_host=True)
 
         # On the instance, so that it also surrounds a subclass's own loader.
-        with swapped([(self, "get_train_dataloader", unrepeated)]):
+        swaps: list[Swap] = [(self, "get_train_dataloader", unrepeated)]
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):  # Older loops call this function directly.
+            swaps.append((transformers.trainer, "skip_first_batches", self.get_resumed_dataloader))
+        with swapped(swaps):
             return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Unrepeated, num_batches: int) -> Unrepeated:
-        return Unrepeated(dataloader.loader, skip=num_batches)
+        return Unrepeated(dataloader.loader, skip=num_batches, on_host=True)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         peers = Peers()

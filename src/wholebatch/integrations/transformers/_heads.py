@@ -22,6 +22,7 @@ from wholebatch.losses._balance import setting
 from wholebatch.losses.tiles import wide
 from wholebatch.objectives import Coupled, Mean, Objective, Probe
 from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.wrappers import uncompiled
 
 _SFT = "trl.trainer.sft_trainer"
 _TEXT = {"input_ids", "attention_mask", "position_ids", "labels"}
@@ -56,13 +57,13 @@ def is_stock(code: Any) -> bool:
 
 def choose(trainer: Any, batches: list[Any], *, limited: bool) -> Choice:
     """Every process calls this with its first batches, and gets the same answer."""
-    if trainer.objective is not None:
-        return Choice(trainer.objective, cut=True)
+    if trainer._objective is not None:
+        return Choice(trainer._objective, cut=True)
     peers = Peers()
     with peers.together():
         outlines = peers.exchange(_outline(batches[0]) if batches else None)
     kinds = next(outline for outline in outlines if outline is not None)
-    model = getattr(trainer.model, "_orig_mod", trainer.model)
+    model = uncompiled(trainer.model)
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
 
     method = getattr(trainer.compute_loss, "__func__", trainer.compute_loss)

@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
-from wholebatch.batching import shares
+from wholebatch.batching import nest, shares
 from wholebatch.batching.shares import Window
-from wholebatch.integrations._loaders import Windows
+from wholebatch.integrations._loaders import Unrepeated, Windows
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows
 from wholebatch.integrations.transformers._heads import Choice, choose, is_stock
@@ -66,7 +66,7 @@ class WholeBatchMixin(EachRowOnce):
     ) -> None:
         if not isinstance(objective, Objective | None):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
-        self.objective = objective
+        self._objective = objective
         self._limits = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
         self._chosen: tuple[nn.Module, Choice, Step] | None = None
         self._window: list[Any] = []
@@ -81,7 +81,7 @@ class WholeBatchMixin(EachRowOnce):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Collect batches. The last call of an optimizer step runs them all, and returns their loss."""
         if not isinstance(inputs, NoRows):
-            self._window.append(self._prepare_inputs(inputs))  # type: ignore[attr-defined]
+            self._window.append(_prepared(self, inputs))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         batches, self._window = self._window, []
@@ -121,13 +121,13 @@ class WholeBatchMixin(EachRowOnce):
             loop = super(WholeBatchMixin, self).evaluation_loop  # type: ignore[misc]
             return loop(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
-        if self.objective is None and not is_stock(self.prediction_step):  # type: ignore[attr-defined]
+        if self._objective is None and not is_stock(self.prediction_step):  # type: ignore[attr-defined]
             return stock(dataloader)
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         output = stock([] if loss_only else dataloader)  # Even without batches it prepares the model.
         self.callback_handler.eval_dataloader = dataloader
         # Data to predict on need not have what an objective reads.
-        labelled = self.objective is not None and description != "Prediction"
+        labelled = self._objective is not None and description != "Prediction"
         try:
             results, rows = self._evaluate_batches(dataloader, labelled, progress=loss_only)
         except UnknownLoss as error:
@@ -141,12 +141,12 @@ class WholeBatchMixin(EachRowOnce):
     def _evaluate_batches(self, loader: Any, labelled: bool, progress: bool) -> tuple[list[Result], int]:
         """The result of each batch of all processes, and the number of rows. Nothing if there are no labels."""
         peers, results, rows = Peers(), [], 0
-        windows = iter(Windows(loader, 1))
+        windows = iter(Windows(Unrepeated(loader, on_host=True), 1))
         first = next(windows, Window())
         if not any(peers.exchange(any(labelled or self._has_loss(batch) for batch in first))):
             return [], 0
         for window in chain([first], windows):
-            step, share = self._step([self._prepare_inputs(batch) for batch in window])  # type: ignore[attr-defined]
+            step, share = self._step([_prepared(self, batch) for batch in window])
             results.append(step.evaluate(share))
             rows += sum(shares.Piece(batch).size for batch in window)
             if progress:
@@ -171,11 +171,23 @@ class WholeBatchMixin(EachRowOnce):
     def _loading(self) -> AbstractContextManager[Any]:
         """An objective may read columns that the model's `forward` does not name. Padding collators reject some."""
         pads = is_stock(self.data_collator) and self.data_collator is not transformers.default_data_collator
-        return nullcontext() if self.objective is None or pads else assigned(self.args, remove_unused_columns=False)
+        return nullcontext() if self._objective is None or pads else assigned(self.args, remove_unused_columns=False)
 
 
 class Trainer(WholeBatchMixin, transformers.Trainer):
     """`transformers.Trainer`, with the exact step and the arguments of `WholeBatchMixin`."""
+
+
+def _prepared(trainer: Any, batch: Any) -> Any:
+    """`trainer._prepare_inputs(batch)`, but left on the host, where cutting it does not wait for the device."""
+    if not (is_stock(trainer._prepare_inputs) and is_stock(trainer._prepare_input) and len(batch)):
+        return trainer._prepare_inputs(batch)
+
+    def cast(_: nest.Path, leaf: Any) -> Any:
+        floating = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
+
+    return nest.rebuild(batch, cast) if trainer.is_deepspeed_enabled else batch
 
 
 def _extra_terms(terms: Mapping[str, float]) -> dict[str, float]:

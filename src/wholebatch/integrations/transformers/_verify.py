@@ -30,12 +30,14 @@ class UnknownLoss(ValueError):
 
 def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
     """The trainer's loss with the count for which single rows add up to the gradient of one pass over them."""
-    sample = _sample(batches)
+    # On the host, a loss refuses a label by raising. On an accelerator it may fail an assertion, which is fatal.
+    allowed = None if trainer.args.device.type == "cpu" else _labels_seen(batches)
+    sample = _sample(batches, allowed)
     if sample is None:
         raise UnknownLoss(
             f"The denominator of this loss is not known, and its batch cannot be cut to find it. {_ADVICE}"
         )
-    probes, candidates = [*_contrived(sample, trainer.model), sample], _candidates(sample)
+    probes, candidates = [*_contrived(sample, trainer.model, allowed), sample], _candidates(sample)
     # Every process has the same rows, so their mean is that of one.
     step = Step(
         trainer.accelerator,
@@ -78,7 +80,17 @@ def _candidates(sample: Mapping[str, Any]) -> list[Count]:
     return found if _mask(sample) is None else [*found, counts.tokens, counts.next_tokens]
 
 
-def _sample(batches: list[Any]) -> Any:
+def _labels_seen(batches: list[Any]) -> set[int]:
+    """The values of the labels in all processes' batches."""
+
+    def mine() -> set[int]:
+        found = [_classes(batch) for batch in batches if isinstance(batch, Mapping)]
+        return {value for labels in found if labels is not None for value in labels.unique().tolist()}
+
+    return set().union(*Peers().agree(mine))
+
+
+def _sample(batches: list[Any], allowed: set[int] | None) -> Any:
     """At least two rows as one batch, the same on every process. None if batches are not row-aligned mappings."""
     peers = Peers()
     rows: list[Any] = []
@@ -91,6 +103,8 @@ def _sample(batches: list[Any]) -> Any:
     rows = [row for theirs in everyone for row in theirs][:_ROWS]
     if not rows:
         return None
+    if allowed is not None and IGNORE not in allowed and (first := _classes(rows[0])) is not None:
+        rows = [row for row in rows if row["labels"].shape == first.shape]  # The others would need padding.
     rows *= 2 if len(rows) == 1 else 1
     if _classes(rows[0]) is None:
         return nest.concat(rows)
@@ -98,21 +112,25 @@ def _sample(batches: list[Any]) -> Any:
     return joined | {"labels": joined["labels"] + IGNORE}
 
 
-def _contrived(sample: Mapping[str, Any], model: nn.Module) -> Iterator[dict[str, Any]]:
-    """Batches on which the candidates differ widely, since on the data they may be equal by chance."""
+def _contrived(sample: Mapping[str, Any], model: nn.Module, allowed: set[int] | None) -> Iterator[dict[str, Any]]:
+    """Batches on which the candidates differ widely, since on the data they may be equal by chance.
+
+    Their labels are among `allowed`, if that is given, or else 0 where the data has no target at all.
+    """
     labels, mask, columns = _classes(sample), _mask(sample), nest.by_row(sample)
     pair = dict(nest.select(sample, columns, [0, 1]))
     if mask is not None and mask.shape[1] >= 4:
         pair["attention_mask"] = (torch.arange(mask.shape[1]) < torch.tensor([[2], [8]])).to(mask.dtype)
-    if labels is not None and labels.ndim == 2 and labels.shape[1] >= 4:
+    if labels is not None and labels.ndim == 2 and labels.shape[1] >= 4 and (allowed is None or IGNORE in allowed):
         used = labels[labels != IGNORE]
         used = used.unique() if len(used) else labels.new_zeros(1)
         pair["labels"] = torch.full_like(labels[:2], IGNORE)
         pair["labels"][0, :2], pair["labels"][1, 1:4] = used[0], used[-1]
     yield pair
     if labels is not None and labels.ndim == 1:  # Class weights show only where classes differ.
-        classes = max(2, int(labels.max()) + 1, getattr(getattr(model, "config", None), "num_labels", 0))
-        spread = torch.linspace(0, classes - 1, min(classes, _CLASSES)).long()
+        count = max(2, int(labels.max()) + 1, getattr(getattr(model, "config", None), "num_labels", 0))
+        classes = torch.arange(count) if allowed is None else torch.tensor(sorted(allowed))
+        spread = classes[torch.linspace(0, len(classes) - 1, max(2, min(len(classes), _CLASSES))).long()]
         yield {**nest.select(sample, columns, [row % len(labels) for row in range(len(spread))]), "labels": spread}
 
 
