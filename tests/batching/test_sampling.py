@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 
 import pytest
@@ -72,3 +73,27 @@ def test_windows_go_on_until_every_loader_has_ended_and_split_nothing():
         return [list(window) for window in wb.windows(iter(["abc", "de", ""][toys.place()[0]]), 2)]
 
     assert ranks.run(3, windows) == [[["a", "b"], ["c"]], [["d", "e"], []], [[], []]]
+
+
+def splitmix(seed, epoch, count):
+    state = int.from_bytes(hashlib.sha256(f"{seed} {epoch}".encode()).digest()[:8])
+    for _ in range(count):
+        x = state = (state + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        yield ((x ^ x >> 31) + 2**63) % 2**64 - 2**63
+
+
+def test_an_epoch_is_sorted_by_splitmix():
+    draws = list(splitmix(5, 0, 70_000))
+    assert next(iter(wb.Batches(range(70_000), 70_000, list, seed=5))).examples == sorted(
+        range(70_000), key=draws.__getitem__
+    )
+
+
+def test_the_order_that_saved_positions_refer_to_never_changes():
+    assert epochs(wb.Batches(range(8), 8, list, seed=1)) == [[[0, 3, 1, 7, 5, 6, 2, 4]], [[5, 7, 1, 3, 0, 2, 6, 4]]]
+    (streamed,), _ = epochs(wb.Batches(Stream(range(5000)), 5000, list, seed=1))
+    assert streamed[:3] + streamed[-3:] == [3468, 3688, 2554, 4775, 3352, 2107] and sorted(streamed) == list(
+        range(5000)
+    )

@@ -1,8 +1,8 @@
 """Successive global batches, and this process's share of each."""
 
-import random
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -14,6 +14,26 @@ from wholebatch.batching.shares import Rows, Window, example_lengths
 from wholebatch.parallel.peers import Peers
 
 _SHUFFLE_BUFFER = 4096
+_CHUNK = 65536
+
+
+def _draws(seed: int, epoch: int, start: int, stop: int) -> torch.Tensor:
+    """Those outputs of the epoch's SplitMix64 sequence, as signed integers.
+
+    A saved position must mean the same rows for good, and neither torch nor Python promises that of its shuffles.
+    """
+    key = int.from_bytes(hashlib.sha256(f"{seed} {epoch}".encode()).digest()[:8], signed=True)
+    state = torch.arange(start + 1, stop + 1, device="cpu").mul_(0x9E3779B97F4A7C15 - 2**64).add_(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
+        state.bitwise_xor_((state >> shift) & (2 ** (64 - shift) - 1)).mul_(factor)  # The mask drops the sign's copies.
+    return state
+
+
+def _permutation(seed: int, epoch: int, size: int) -> Iterator[int]:
+    keys = torch.empty(size, dtype=torch.int64, device="cpu")
+    for start in range(0, size, _CHUNK):
+        keys[start : start + _CHUNK] = _draws(seed, epoch, start, min(size, start + _CHUNK))
+    return (index for chunk in keys.argsort(stable=True).split(_CHUNK) for index in chunk.tolist())
 
 
 def _positive(name: str, value: int) -> int:
@@ -96,15 +116,9 @@ class Batches:
         self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
         self._started = False
 
-    def _generator(self) -> random.Random:
-        return random.Random(f"{self._seed} {self._epoch}")
-
     def _order(self) -> Iterator[int]:
-        if not self._shuffle:
-            return iter(range(len(self._dataset)))
-        generator = torch.Generator().manual_seed(self._generator().getrandbits(63))
-        order = torch.randperm(len(self._dataset), generator=generator, device="cpu")
-        return (index for chunk in order.split(65536) for index in chunk.tolist())
+        size = len(self._dataset)
+        return _permutation(self._seed, self._epoch, size) if self._shuffle else iter(range(size))
 
     def _stream(self) -> Iterator[Any]:
         if not self._shuffle:
@@ -112,15 +126,15 @@ class Batches:
             return
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(self._epoch)
-        generator, buffer = self._generator(), []
+        seed, epoch, buffer = self._seed, self._epoch, []
+        draws = (draw for start in count(0, _CHUNK) for draw in _draws(seed, epoch, start, start + _CHUNK).tolist())
         for example in self._dataset:
             buffer.append(example)
             if len(buffer) > _SHUFFLE_BUFFER:
-                at = generator.randrange(len(buffer))
+                at = next(draws) % len(buffer)
                 buffer[at], buffer[-1] = buffer[-1], buffer[at]
                 yield buffer.pop()
-        generator.shuffle(buffer)
-        yield from buffer
+        yield from (buffer[at] for at in _permutation(seed, epoch, len(buffer)))
 
     def _load(self, items: Sequence[Any]) -> list[Any]:
         if not self._indexed or not items:
