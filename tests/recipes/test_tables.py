@@ -148,6 +148,30 @@ def test_fingerprint_follows_the_content(suffix):
     assert fingerprint("a", "x", "y") == fingerprint("b", "x", "y") != fingerprint("a", "y", "x")
 
 
+def test_a_hub_data_sets_fingerprint_follows_its_values_and_not_its_cache(monkeypatch):
+    def fingerprint(table):
+        stored = datasets.Dataset(datasets.table.InMemoryTable(table))
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_: {"train": stored})
+        return read_table("owner/name").fingerprint
+
+    def table(folder="/a", **changes):
+        columns = {
+            "text": ["ab", None, "c"],
+            "turns": [[{"role": "user", "weight": 1}], [], [{"role": None, "weight": 0}, None]],
+            "label": [0.5, 1.0, None],
+            "image": [{"bytes": b"x", "path": None}, None, {"bytes": None, "path": f"{folder}/1.png"}],
+            "when": pa.array([1, 2, None], pa.timestamp("s")),
+        }
+        return pa.table(columns | changes)
+
+    wide = table("/b", text=pa.array(["ab", None, "c"], pa.large_string()), label=pa.array([0.5, 1, None], "float32"))
+    rebuilt = pa.concat_tables([wide[:1], wide[1:2], wide[2:]]).select([4, 3, 2, 1, 0])
+    assert fingerprint(table()) == fingerprint(rebuilt) == "c6b10548d094604e6cd6ef0716b245a6"
+    turns = [[], [{"role": "user", "weight": 1}], [{"role": None, "weight": 0}, None]]
+    others = [table(text=["a", None, "bc"]), table(text=["ab", "", "c"]), table(turns=turns), table(label=[0.5, 1, 0])]
+    assert len({fingerprint(one) for one in [table(), table().take([2, 1, 0]), *others]}) == 6
+
+
 def test_roles():
     table = read_table(save("a.jsonl", {" Question ": 1, "ANSWER": 2, "Body, long": 3}))
     assert table.roles(USUAL, None, ["query"]) == {"query": " Question ", "positive": "ANSWER"}

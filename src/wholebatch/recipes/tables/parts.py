@@ -14,7 +14,7 @@ from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
 
 from wholebatch._errors import InputError
-from wholebatch.recipes.tables import csv_files, json_files, limits, scratch
+from wholebatch.recipes.tables import csv_files, digests, json_files, limits, scratch
 from wholebatch.recipes.tables.decoding import Record, find_encoding, is_damaged, open_bytes, open_text
 from wholebatch.recipes.tables.values import BadRow, is_blank, parse_json, show
 
@@ -34,11 +34,11 @@ _OTHER_FORMATS = {
 class Part:
     """Rows that are stored as Arrow columns."""
 
-    def __init__(self, name: str, folder: Path, dataset: Dataset, files: Iterable[Path] = ()) -> None:
+    def __init__(self, name: str, folder: Path, dataset: Dataset, file: Path | None = None) -> None:
         self.name, self.folder = name, folder
         self.columns: list[str] = dataset.column_names
         self._data = dataset.with_format("arrow")  # this format decodes no images
-        self._files = list(files) or [Path(file["filename"]) for file in dataset.cache_files]
+        self._file = file
         self._json_columns = [field.name for field in dataset.data.schema if "arrow.json" in str(field.type)]
 
     def __len__(self) -> int:
@@ -48,11 +48,10 @@ class Part:
         return f"row {index + 1}"
 
     def digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for path in self._files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.digest()
+        if self._file is None:  # A cache's files differ each time that it is built.
+            return digests.digest(self.arrow)
+        with self._file.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
 
     def row(self, index: int) -> Row | BadRow:
         return self._rows(self._data[index : index + 1])[0]
@@ -185,4 +184,4 @@ def _parquet(path: Path) -> Part:
         dataset = Dataset.from_parquet(glob.escape(str(plain.absolute())), cache_dir=cache, batch_size=_PARQUET_ROWS)
     except DatasetGenerationError as error:
         raise InputError(f"Cannot read {path}: {error.__cause__}") from None
-    return Part(str(path), path.absolute().parent, dataset, [plain])
+    return Part(str(path), path.absolute().parent, dataset, plain)
