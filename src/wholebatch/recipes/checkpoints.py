@@ -21,9 +21,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from wholebatch._errors import InputError, notice
+from wholebatch.parallel import shards
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.training import Stored, Trainee
 from wholebatch.recipes import files
@@ -61,7 +61,7 @@ class Checkpoints:
         manifest = {"format": FORMAT, "step": step, "progress": progress, "values": values, "tensors": shapes}
         parallel = self._parallel(tensors)
         if not parallel:
-            tensors = {name: self._whole(tensor) for name, tensor in tensors.items()}
+            tensors = {name: shards.gathered(tensor, peers) for name, tensor in tensors.items()}
 
         def write() -> None:
             if parallel or peers.rank == 0:
@@ -140,25 +140,11 @@ class Checkpoints:
 
         if self._parallel(tensors):
             self._peers.agree(partial(read, tensors))
-            return
-        sharded = {name: t for name, t in tensors.items() if isinstance(t, DTensor)}
-        whole = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in sharded.items() if self._peers.rank == 0}
-        self._peers.lead(partial(read, tensors | whole))
-        for name, tensor in tensors.items() if self._peers.size > 1 or sharded else ():
-            if isinstance(tensor, DTensor):
-                source = whole.pop(name) if name in whole else torch.empty(tensor.shape, dtype=tensor.dtype)
-                tensor.copy_(distribute_tensor(source, tensor.device_mesh, tensor.placements))
-            elif self._peers.size > 1:
-                self._peers.broadcast_(tensor)
+        else:
+            shards.fill_from_first(tensors, read, self._peers)
 
     def _parallel(self, tensors: Mapping[str, Tensor]) -> bool:
-        return any(isinstance(tensor, DTensor) for tensor in tensors.values()) and self._shared
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        whole = tensor.full_tensor()
-        return whole.cpu() if self._peers.rank == 0 else whole.new_empty(0)
+        return shards.any_sharded(tensors) and self._shared
 
     @cached_property
     def _shared(self) -> bool:

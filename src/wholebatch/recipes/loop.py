@@ -25,8 +25,8 @@ from wholebatch.recipes.optimizers import learning_rate, make_optimizer
 from wholebatch.recipes.outputs import Outputs
 from wholebatch.recipes.processes import Interruption
 from wholebatch.recipes.recipe import Evaluator, Recipe
+from wholebatch.recipes.run_step import RunStep
 from wholebatch.recipes.settings import Settings
-from wholebatch.step import Step
 from wholebatch.terms import Result
 
 _MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
@@ -82,7 +82,7 @@ class Run:
         self.stored_rates = models.set_dropout(model, settings.dropout)
         optimizer = partial(make_optimizer, settings)
         self.trainee = models.spread(settings).trainee(model, optimizer, device, settings.precision or "", peers)
-        self.step = Step(
+        self.step = RunStep(
             self.trainee.model,
             recipe.objective(),
             micro_tokens=settings.micro_tokens,
@@ -90,7 +90,7 @@ class Run:
             scaler=self.trainee.scaler,
             fast=settings.fast,
         )
-        self.meter = peers.meter = self.step._peers.meter
+        self.meter = peers.meter = self.step.meter
         self.batches = Batches(
             recipe.dataset,
             settings.batch_size,
@@ -103,7 +103,7 @@ class Run:
         self.exports = recipe.exports()
         self.evaluates = any(table is not None for name, table in recipe.tables.items() if name != "data")
         self.checkpoints = Checkpoints(settings.out / "checkpoints", peers)
-        self.timings = report.Timings(device, model, sharded=self.step._engine.lockstep)
+        self.timings = report.Timings(device, model, sharded=self.step.lockstep)
         self.done = self.skips = 0
         self.position = self.batches.state_dict()
         self.may_checkpoint = settings.checkpointing != "off"
@@ -201,8 +201,8 @@ class Run:
 
     def _backward(self, batch: Any) -> Result:
         if self.may_checkpoint:
-            self.step._sizer.begin([self.trainee.device])
-            if any(self.peers.exchange(self.step._sizer.cramped(_USEFUL_TOKENS))) and self._start_checkpointing():
+            cramped = self.step.cramped(self.trainee.device, _USEFUL_TOKENS)
+            if any(self.peers.exchange(cramped)) and self._start_checkpointing():
                 notice("Gradient checkpointing is on, because a useful pass does not fit in memory without it.")
         try:
             with self.trainee.autocast():
@@ -210,7 +210,7 @@ class Run:
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
-            if self.step._engine.lockstep:
+            if self.step.lockstep:
                 raise RunError(str(error)) from None
             if not (self.may_checkpoint and self._start_checkpointing()):
                 fixes = "a smaller --max-length, --lora-rank, --bits 4, --checkpointing on or --engine fsdp"
@@ -220,7 +220,7 @@ class Run:
 
     def _start_checkpointing(self) -> bool:
         self.may_checkpoint = False
-        self.step._sizer.forget()
+        self.step.forget_sizes()
         return models.set_checkpointing(self.trainee.module)
 
     def _culprits(self, item: Item) -> str:

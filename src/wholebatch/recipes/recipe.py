@@ -1,21 +1,21 @@
 """What a training command adds to the shared loop: its data, its model and its objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
-from wholebatch.objectives import Callback, Coupled, Objective
+from wholebatch.objectives import Callback, Objective
 from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.run_step import RunStep
 from wholebatch.recipes.settings import Settings
 from wholebatch.recipes.tables import Table, read_table
-from wholebatch.step import Step
 
 Example = dict[str, Any]
 """A row of a recipe's data set. Its `row` is its index in the table."""
@@ -33,7 +33,7 @@ class Share:
 class Evaluator:
     """Runs the model without gradients, under any engine. Every process makes the same calls."""
 
-    step: Step
+    step: RunStep
     peers: Peers
 
     def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
@@ -43,19 +43,11 @@ class Evaluator:
 
     def encode(self, callback: Callback, share: Rows) -> Any:
         """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
-        found: list[Any] = []
-
-        def keep(model: Any, batch: Mapping[str, Any]) -> Tensor:
-            found.append(batch["rows"])
-            return torch.zeros(())
-
-        self.step._run(Coupled({"rows": callback}, keep), {"rows": share}, train=False)
-        return found[-1]
+        return self.step.encode(callback, share)
 
     def call(self, callback: Callback, batch: Any) -> Any:
         """`callback(model, batch)`. The batch must be the same on every process."""
-        with torch.no_grad():
-            return self.step._engine.call(callback, batch)
+        return self.step.call(callback, batch)
 
 
 class Recipe(ABC):

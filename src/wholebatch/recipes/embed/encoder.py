@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from wholebatch._errors import InputError
 from wholebatch.batching.shares import Rows
-from wholebatch.recipes import models
+from wholebatch.recipes import lora, models
 from wholebatch.recipes.embed.settings import EmbedSettings
 
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
@@ -42,7 +42,7 @@ class Encoder:
         if settings.dims and max(settings.dims) > (width := model.get_embedding_dimension()):
             raise InputError(f"--dims has {max(settings.dims)}, but the model's vectors have {width} coordinates.")
         if settings.lora_rank:
-            models.add_lora(self._transformer, settings)
+            lora.add_lora(self._transformer, settings)
             for module in list(model)[1:]:
                 module.float()
 
@@ -64,7 +64,7 @@ class Encoder:
         return model(features, task=features.pop("task"))["sentence_embedding"]
 
     def save(self, folder: Path) -> None:
-        with models.merged(self._transformer):
+        with lora.merged(self._transformer):
             self.model.save(str(folder), create_model_card=False)
 
     def _tokenise(self, texts: Sequence[str], task: str) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._errors import InputError, notice
+from wholebatch._errors import InputError
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.objectives import Objective
@@ -20,10 +20,10 @@ from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
+from wholebatch.recipes.survey import survey
 from wholebatch.recipes.vision.towers import KINDS, model_kind
 
 _CHARACTERS_PER_TOKEN = 4
-_SURVEY_ROWS = 20_000  # Of a larger data set, cut texts are counted in a sample.
 _EVAL_CHUNK = 16_384  # Texts that are tokenised at a time.
 
 
@@ -51,8 +51,9 @@ class EmbedRecipe(Recipe):
         self._encoder = Encoder(self.settings, device)
         if self.settings.learn_scale:
             self._encoder.model.log_scale = nn.Parameter(torch.tensor([math.log(self.settings.scale)]))
-        if self.peers.rank == 0:
-            self._survey()
+        for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
+            if table and self.peers.rank == 0:
+                survey(dataset, table.source, "texts", self._encoder.model.max_seq_length, self._count_cut)
         return self._encoder.model
 
     def objective(self) -> Objective:
@@ -118,21 +119,10 @@ class EmbedRecipe(Recipe):
         shares = (evaluator.mine(texts[start : start + _EVAL_CHUNK]) for start in range(0, len(texts), _EVAL_CHUNK))
         return torch.cat([evaluator.encode(self._encoder.encode, self._encoder.rows(mine, task)) for mine in shares])
 
-    def _survey(self) -> None:
-        """Count the texts that are cut."""
-        for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
-            if table is None or dataset is None:
-                continue
-            stride = -(-len(dataset) // _SURVEY_ROWS)
-            cut = total = 0
-            for rows in dataset.shard(stride, 0, contiguous=False).iter(256):
-                documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
-                cut += self._encoder.count_cut(rows["query"], "query") + self._encoder.count_cut(documents, "document")
-                total += len(rows["query"]) + len(documents)
-            if cut:
-                where = table.source if stride == 1 else f"a sample of {table.source}"
-                limit = self._encoder.model.max_seq_length
-                notice(f"{cut:,} of {total:,} texts in {where} are longer than {limit} tokens, and are cut.")
+    def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
+        documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
+        cut = self._encoder.count_cut(rows["query"], "query") + self._encoder.count_cut(documents, "document")
+        return cut, len(rows["query"]) + len(documents)
 
 
 def _learned_scale(model: Any) -> Tensor:

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from wholebatch._errors import InputError, notice
-from wholebatch.recipes import models
+from wholebatch.recipes import lora, models
 from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.settings import DEFAULT_MAX_LENGTH, SftSettings
 
@@ -86,7 +86,7 @@ class LanguageModel:
         self._save_tokenizer(folder)
 
     def save_merged(self, folder: Path) -> None:
-        with models.merged(self._core):
+        with lora.merged(self._core):
             self._core.save_pretrained(folder)
         self._save_tokenizer(folder)
 
@@ -96,7 +96,7 @@ class LanguageModel:
         tokenizer.save_pretrained(folder)
 
     def _adapted(self, core: Any) -> Any:
-        return models.add_lora(core, self._settings, task_type="CAUSAL_LM") if self._settings.lora_rank else core
+        return lora.add_lora(core, self._settings, task_type="CAUSAL_LM") if self._settings.lora_rank else core
 
     def _prepare_generation(self, stops: Collection[int]) -> None:
         try:

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
 from wholebatch.losses.towers import by_row
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes import models
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe
+from wholebatch.recipes.survey import survey
 from wholebatch.recipes.tables import Table
 from wholebatch.recipes.vision import images
 from wholebatch.recipes.vision.album import Album
@@ -24,7 +25,6 @@ from wholebatch.recipes.vision.settings import VisionSettings
 from wholebatch.recipes.vision.towers import Towers
 
 _MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
-_SURVEY_ROWS = 20_000  # Of a larger data set, cut captions are counted in a sample.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class VisionRecipe(Recipe):
         self.towers.choose_trained(settings, settings.freeze)
         if self.peers.rank == 0:
             for data in filter(None, [self.data, self.eval_data]):
-                self._count_cut(data)
+                survey(data.rows, data.album.table.source, "captions", self.towers.max_length, self._count_cut)
         return self.towers.model
 
     def close(self) -> None:
@@ -101,13 +101,8 @@ class VisionRecipe(Recipe):
         """Not known in `load`, since the loop applies --dropout afterwards."""
         return set(filter(self.towers.has_dropout, ["text", "image"]))
 
-    def _count_cut(self, data: Data) -> None:
-        stride = -(-len(data.rows) // _SURVEY_ROWS)
-        sample = data.rows.shard(stride, 0, contiguous=False)
-        if cut := sum(self.towers.count_cut(rows["caption"]) for rows in sample.iter(256)):
-            where = data.album.table.source if stride == 1 else f"a sample of {data.album.table.source}"
-            limit = self.towers.max_length
-            notice(f"{cut:,} of {len(sample):,} captions in {where} are longer than {limit} tokens, and are cut.")
+    def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
+        return self.towers.count_cut(rows["caption"]), len(rows["caption"])
 
 
 def _default_workers() -> int:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from wholebatch._errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
-from wholebatch.recipes import models
+from wholebatch.recipes import lora, models
 from wholebatch.recipes.settings import Settings
 
 KINDS = ("clip", "siglip")
@@ -103,7 +103,7 @@ class Towers:
                 for name, layer in self.model.named_modules()
                 if isinstance(layer, nn.Linear) and f"{name}.".startswith(trained) and ".head.attention." not in name
             ]
-            models.add_lora(self.model, settings, target_modules=layers)
+            lora.add_lora(self.model, settings, target_modules=layers)
         for parameter in self.model.parameters(recurse=False):
             parameter.data = parameter.data.float()
             parameter.requires_grad_()
@@ -115,7 +115,7 @@ class Towers:
         return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
     def save(self, folder: Path) -> None:
-        with models.merged(self.model), _quiet():
+        with lora.merged(self.model), _quiet():
             self.model.save_pretrained(folder)
         with self._tokenising:
             self.processor.save_pretrained(folder)

@@ -1,0 +1,45 @@
+"""What the training loop needs of a step beyond its public methods."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._meter import Meter
+from wholebatch.batching.shares import Rows
+from wholebatch.objectives import Callback, Coupled
+from wholebatch.step import Step
+
+
+class RunStep(Step):
+    @property
+    def meter(self) -> Meter:
+        return self._peers.meter
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the processes run each pass together, as those of a sharded model do."""
+        return self._engine.lockstep
+
+    def cramped(self, device: torch.device, tokens: int) -> bool:
+        """Whether memory keeps this process's passes below that size."""
+        self._sizer.begin([device])
+        return self._sizer.cramped(tokens)
+
+    def forget_sizes(self) -> None:
+        self._sizer.forget()
+
+    def encode(self, callback: Callback, share: Rows) -> Any:
+        found: list[Any] = []
+
+        def keep(model: Any, batch: Mapping[str, Any]) -> Tensor:
+            found.append(batch["rows"])
+            return torch.zeros(())
+
+        self._run(Coupled({"rows": callback}, keep), {"rows": share}, train=False)
+        return found[-1]
+
+    def call(self, callback: Callback, batch: Any) -> Any:
+        with torch.no_grad():
+            return self._engine.call(callback, batch)
