@@ -15,6 +15,7 @@ from wholebatch.objectives import Probe
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
 PADDED = {"trim", "head"}
+KERNELS = {"attention", "tail", "norm", "rotary"}  # On wherever they apply. Which models get them is tested apart.
 
 _BASE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 _BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -110,7 +111,7 @@ def outcome(model, loss):
 def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
-    return step.backward(batch).loss, take_gradients(model), step._bound.paths
+    return step.backward(batch).loss, take_gradients(model), step._bound.paths - KERNELS
 
 
 def probe_of(model, batch):

@@ -59,7 +59,7 @@ class Tuning:
     """Encoded streams that a batch may leave out."""
     lone: bool = False
     """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
-    part: Callable[[Any, Any, Mapping[str, slice]], Any] | None = None
+    part: Callable[..., Any] | None = None
     """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
     processes add up to `loss`. Without it every process computes the whole loss."""
     count: Callable[[Any], Any] | None = None

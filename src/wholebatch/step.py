@@ -100,9 +100,8 @@ class Step:
             cache.encode(micro)
         whole = cache.gather(others, list(passes))
 
-        terms = Terms(
-            objective.weights, read_counts(count(whole) if count and cache.rows else cache.rows), divide=False
-        )
+        counts = read_counts(count(whole) if count and cache.rows else cache.rows)
+        terms = Terms(objective.weights, counts, divide=False)
         if not terms.empty:
             with self._peers.meter("forward"):
                 value = self._engine.call(partial(part, own=cache.own) if part else objective.loss, whole)

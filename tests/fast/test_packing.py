@@ -93,16 +93,15 @@ def test_arguments_of_the_variable_length_kernel(monkeypatch, name, layers):
     model = build(name, transformers.AutoModel)
     exact = hidden(model, BATCH)[ATTENDED]
     with torch.autocast("cpu", torch.float16):
-        packing = verified(model, share=True, varlen=True)
+        packing = verified(model, share=True, kernel=True)
         calls.clear()
         got, own = packed_hidden(model, packing, BATCH)[ATTENDED], hidden(model, BATCH)[ATTENDED]
-    assert packing.varlen and calls == [30] * layers
+    assert packing.kernel == "varlen" and calls == [30] * layers
     assert (got - exact).norm() < 2 * (own - exact).norm()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["failed", "never reached"])
-def test_unproven_kernel_is_not_used(dtype):
-    assert not verified(build("llama", transformers.AutoModel).to(dtype), varlen=True).varlen
+def test_kernel_that_fails_its_trial_is_not_used():
+    assert verified(build("llama", transformers.AutoModel).bfloat16(), kernel=True).kernel is None
 
 
 def test_unknown_checkpointing_fails_instead_of_mixing_rows():

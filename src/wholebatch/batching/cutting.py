@@ -11,6 +11,7 @@ from wholebatch._errors import notice
 from wholebatch.batching import nest, shares
 from wholebatch.batching.layout import Layout
 from wholebatch.batching.plan import Limits, cost, plan, runs
+from wholebatch.batching.prefixes import Prefixes
 from wholebatch.batching.shares import Part, Piece, Rows, Window
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.parallel.peers import Peers
@@ -29,10 +30,14 @@ class Cutter:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
         parts = shares.parts(share)
         lengths, planned = [], []
+        ready: dict[tuple[int, ...], tuple[Any, int]] = {}
         for index, part in enumerate(parts):
             sizes, limits = self._measure(stream, part, layout)
             lengths.append(sizes)
             cut = plan(sizes, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
+            if len(cut) > 1 and (shared := self._by_prefix(stream, part, sizes, layout)):
+                cut = [list(rows) for rows in shared]
+                ready |= {(index, *rows): prepared for rows, prepared in shared.items()}
             planned += [(index, rows) for rows in cut]
         wanted = max(len(planned), self.forced or 0) if parts else 0
         lockstep = self.lockstep or layout.lockstep
@@ -47,9 +52,10 @@ class Cutter:
         micros = []
         for index, rows in planned:
             sizes = [lengths[index][row] for row in rows]
-            batch, tokens = layout.prepare(parts[index].take(rows)), cost(sizes, layout.padding == "packed")
+            padded = cost(sizes, layout.padding == "packed")
+            batch, tokens = ready.get((index, *rows)) or (layout.prepare(parts[index].take(rows)), padded)
             micros.append(Micro(stream, batch, rows, index, tokens, max(sizes), parts[index].cuttable))
-            self.peers.meter.counts.update(padded_tokens=tokens, tokens=sum(sizes))
+            self.peers.meter.counts.update(padded_tokens=padded, tokens=sum(sizes))
         if lockstep and any(self.peers.exchange(len(micros) < wanted)):
             filler = Micro(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, filler=True)
             micros += [replace(filler) for _ in range(wanted - len(micros))]
@@ -82,6 +88,21 @@ class Cutter:
                 f"A coupled loss takes a mapping with the streams {list(layouts)}, not a {type(batch).__name__}."
             )
         return dict(batch)
+
+    def _by_prefix(
+        self, stream: str, part: Part, lengths: list[int], layout: Layout
+    ) -> dict[tuple[int, ...], tuple[Any, int]]:
+        """The rows of each pass, with its prepared batch and its cost, if rows share enough to be cut by that."""
+        ids = part.ids() if layout.shares() else None
+        if ids is None or [len(row) for row in ids] != lengths or not (prefixes := Prefixes(ids)).worthwhile:
+            return {}
+        passes = {}
+        for rows, tokens in prefixes.plan(self.sizer.limits(stream, counted=True, prefix=prefixes.common)):
+            batch = layout.prepare(part.take(rows))
+            if layout.width(batch) > tokens:  # Equal ids were not enough: positions differ, or it keeps its padding.
+                return {}
+            passes[tuple(rows)] = batch, tokens
+        return passes
 
     def _collate(self, rows: Rows, layouts: Mapping[str, Layout]) -> list[Any]:
         """Collate consecutive runs of examples, each short enough for all its streams to be one pass each.

@@ -16,9 +16,14 @@ class Layout:
     what the callbacks will see. Index arithmetic belongs here, where it does not stall a GPU. It must not edit its
     argument. Tensors in its result are moved to the device, and need not be row-aligned.
 
+    `shares()` says whether, as the model now is, packed rows that begin alike run their common tokens once. `width`
+    then gives the tokens of a prepared pass.
+
     `lockstep` gives every process equally many passes, for callbacks that communicate.
     """
 
     padding: Literal["kept", "trimmed", "packed"] = "kept"
     prepare: Callable[[Any], Any] = lambda micro: micro
     lockstep: bool = False
+    shares: Callable[[], bool] = lambda: False
+    width: Callable[[Any], int] = lambda prepared: 0

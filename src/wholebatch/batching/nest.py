@@ -92,10 +92,16 @@ def fresh(tree: Any, device: torch.device) -> Any:
 
     def move(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
+            if device.type == "cuda" and type(leaf) is Tensor and leaf.is_cpu and _pinnable(leaf):
+                leaf = leaf.contiguous().pin_memory()  # A copy from pageable memory may wait for the device's queue.
             return leaf.to(device, copy=True, non_blocking=device.type != "cpu")
         return copy.copy(leaf) if isinstance(leaf, list) or _is_array(leaf) else leaf
 
     return rebuild(tree, move)
+
+
+def _pinnable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.requires_grad and tensor.numel() > 0
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:

@@ -13,6 +13,7 @@ from wholebatch.batching import memory
 from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
+_PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Sizer:
         if len(trainable) != self._trainable:
             self._trainable = len(trainable)
             self.forget()
-        gradients = sum(memory.held(parameter) for parameter in trainable)
+        # The gradient of a half-precision parameter is also summed in fp32.
+        gradients = sum(memory.held(parameter) * (3 if parameter.itemsize < 4 else 1) for parameter in trainable)
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept = None, 0.0
@@ -103,14 +105,14 @@ class Sizer:
         longest = {stream: longest for stream, (longest, _) in self._measured.items()} or {"": 0}
         return any(self.fitting(stream) < max(tokens, row) for stream, row in longest.items())
 
-    def limits(self, stream: str, counted: bool) -> Limits:
-        """`counted` says that the rows' lengths are real, not guessed."""
+    def limits(self, stream: str, counted: bool, prefix: int = 0) -> Limits:
+        """`counted` says that the rows' lengths are real, not guessed. Each pass runs `prefix` tokens again."""
         ceiling = self._ceilings.get(stream, math.inf)
         if self.given.rows < math.inf or (counted and self.given.tokens < math.inf):
             return replace(self.given, tokens=min(self.given.tokens if counted else math.inf, ceiling))
         token_bytes = self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32)
         least = self._fast.tokens * (max(1, torch.get_num_threads() // 2) if self._fast is _HOST else 1)
-        fast = max(least, self._fast.graph_bytes // token_bytes)
+        fast = max(least, self._fast.graph_bytes // token_bytes, _PREFIXES * prefix)
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
 
     def builds_graph(self, micro: Micro) -> bool:

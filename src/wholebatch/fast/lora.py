@@ -88,6 +88,6 @@ class _Fused(torch.autograd.Function):
                 None,
                 None,
                 d_low.T @ source if needs_down else None,
-                slope.T @ low if needs_up else None,
+                (low.T @ slope).T.contiguous() if needs_up else None,
                 None,
             )

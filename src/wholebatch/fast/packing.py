@@ -10,6 +10,7 @@ from torch import Tensor
 # A row attends in a group whose longest row is at most this much longer. That bounds the wasted attention, and the
 # number of groups grows only with the logarithm of the longest row.
 _SLACK = 1.25
+_LONG_PREFIX = 64  # Rows that leave this many tokens to another row attend in groups of their own.
 
 
 class Group(NamedTuple):
@@ -19,6 +20,10 @@ class Group(NamedTuple):
     width: int
     mask: Tensor | None
     """None if no row is padded."""
+    lengths: tuple[int, ...]
+    """Falling."""
+    start: int
+    """Other groups compute the tokens before this one, so here they are needed only as keys."""
 
 
 class Pack(NamedTuple):
@@ -39,6 +44,10 @@ class Pack(NamedTuple):
     """The stored token for each position of each group."""
     homes: Tensor
     """For each stored token, one place in `slots` that names it."""
+
+    @property
+    def longest(self) -> int:
+        return max(group.width for group in self.groups)
 
     def unpack(self, output: Tensor) -> Tensor:
         """(1, stored tokens, ...) as (rows, width, ...). Padding holds arbitrary finite values."""
@@ -74,10 +83,12 @@ def pack(inputs: Mapping[str, Tensor], *, first_position: int | None = None, sha
     index = (stored.flatten().cumsum(0) - 1).clamp(min=0).view_as(stored).gather(0, owners)
 
     groups, slots, homes, filled = [], [], index.new_empty(int(stored.sum())), 0
-    for members in _similar(lengths.tolist()):
-        longest = int(lengths[members[0]])
+    sizes, borrowed = lengths.tolist(), (valid & ~stored).sum(1).tolist()
+    for members in _similar(sizes, borrowed):
+        longest, start = sizes[members[0]], min(borrowed[row] for row in members)
         attended, own, slot = (part[members, :longest] for part in (valid, stored, index))
-        groups.append(Group(len(members), longest, None if attended.all() else attended))
+        padding = None if attended.all() else attended
+        groups.append(Group(len(members), longest, padding, tuple(sizes[row] for row in members), start))
         # Padding repeats its row's first token, so that not even a NaN passes between rows.
         slots.append(slot.where(attended, slot[:, :1]).flatten())
         homes[slot[own]] = filled + own.flatten().nonzero()[:, 0]
@@ -111,11 +122,12 @@ def _owners(aligned: Mapping[str, Tensor], valid: Tensor) -> Tensor:
     return order[ranks.where(~repeats, 0).cummax(0).values][order.argsort()]
 
 
-def _similar(lengths: list[int]) -> list[list[int]]:
+def _similar(lengths: list[int], borrowed: list[int]) -> list[list[int]]:
     """The non-empty rows in groups of similar length, each with its longest first."""
     groups: list[list[int]] = []
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        if groups and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
+    late = [count >= _LONG_PREFIX for count in borrowed]
+    for row in sorted(range(len(lengths)), key=lambda row: (late[row], -lengths[row])):
+        if groups and late[row] == late[groups[-1][0]] and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
             groups[-1].append(row)
         elif lengths[row]:
             groups.append([row])

@@ -40,9 +40,10 @@ def can_trim(probe: Probe, stream: str, encode: Callback) -> bool:
         return False
     if mask[:, -1].any():
         keys, half = _per_token(padded, mask), mask.shape[1] // 2
-        if half < 32:
+        # More columns might be more than the model takes, and on a GPU that error cannot be caught.
+        if half < (32 if probe.device.type == "cpu" else 1):
             padded = nest.fill(padded, {(key,): F.pad(padded[key], (0, 4)) for key in keys})
-        else:  # More columns might be more than the model takes.
+        else:
             padded = nest.fill(padded, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
     try:
         expected, found = (nest.leaves(probe.run(encode, micro)) for micro in (padded, trim(padded)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch.fast import attention
+from wholebatch.fast import attention, tail
 from wholebatch.fast.packing import Pack, pack
 from wholebatch.fast.patch import Swap, Unsupported, swapped
 from wholebatch.fast.precision import compute_dtype, tolerance
@@ -36,7 +36,7 @@ class Packing:
     configs: list[Any]
     first_position: int | None = None
     share: bool = False
-    varlen: bool = False
+    kernel: attention.Kernel = None
     absolute: bool = False
     """Without `position_ids`, padding on the left changes the model's outputs."""
 
@@ -45,7 +45,7 @@ class Packing:
 
     def swaps(self, packed: Pack) -> list[Swap]:
         """Run the model on `packed.inputs` inside `rewritten(model, swaps)`."""
-        return attention.swaps(self.configs, packed, varlen=self.varlen)
+        return attention.swaps(self.configs, packed, kernel=self.kernel)
 
 
 @contextmanager
@@ -114,8 +114,8 @@ class Verifier:
             inputs = {key: value[1:3, :width] for key, value in self.inputs.items()}
             self.compare(self.probe.run(self.forward, inputs), slice(1, 3))
 
-    def packing(self, *, share: bool = False, varlen: bool = False) -> Packing:
-        """The packing that suits the model, with `share` and `varlen` where they are wanted and right too."""
+    def packing(self, *, share: bool = False, kernel: bool = False) -> Packing:
+        """The packing that suits the model, with `share` and `kernel` where they are wanted and right too."""
         packing = Packing(attention.configs(self.probe.model))
         adapters = getattr(self.core, "peft_config", {}).values()
         for setting in _UNSEEN:
@@ -127,10 +127,19 @@ class Verifier:
         if share:
             with suppress(Unsupported):
                 packing = self._same(replace(packing, share=True))
-        if varlen and self.half:  # in full precision the trial would not reach the kernel
+        if kernel and (self.half or self.probe.device.type == "cpu"):  # Otherwise the trial would reach neither.
             with suppress(Unsupported):
-                packing = self._same(replace(packing, varlen=True))
+                packing = self._same(replace(packing, kernel="varlen" if self.half else "blocks"))
         return packing
+
+    def last_block(self, packing: Packing) -> nn.Module:
+        """The block after which no token sees another: NaN from it at every other token spoils none of the rest."""
+        block, packed = tail.find(self.core), packing.pack(self.inputs)
+        kept = torch.arange(0, len(packed.homes), 2)
+        read = torch.isin(packed.where, kept)[..., None]
+        with trial(), swapped(tail.swaps(block, kept, math.nan)):
+            self.compare(self._packed(packing).cpu().where(read, self.expected.cpu()))
+        return block
 
     def longest(self) -> float:
         """The most positions that a pass may span before they change the rotary frequencies of all its tokens."""

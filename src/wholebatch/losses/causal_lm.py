@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,17 +12,18 @@ from torch import Tensor, nn
 
 from wholebatch._errors import notice
 from wholebatch.batching.layout import Layout
-from wholebatch.fast import lora, noise
+from wholebatch.fast import lora, noise, norm, rotary, tail
 from wholebatch.fast.head import Head, cross_entropy, select
 from wholebatch.fast.packing import Pack, packable
-from wholebatch.fast.patch import Unsupported, rewritten, swapped
+from wholebatch.fast.patch import Swap, Unsupported, rewritten, swapped
 from wholebatch.fast.verify import Packing, Verifier, transformer, trial
 from wholebatch.losses._balance import Balance, setting
 from wholebatch.losses._tokens import IGNORE, Tokens, read
 from wholebatch.objectives import Coupled, Mean, Objective, Probe, Tuning
 
-PATHS = frozenset({"trim", "pack", "share", "varlen", "head", "lora"})
+PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", "lora", "norm", "rotary"})
 _STREAM = "tokens"
+_WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
 
 
 def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
@@ -31,8 +33,8 @@ def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
     target. Where `position_ids` restart inside a row, a new document begins. A mixture of experts with
     `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
 
-    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `varlen`, `head` and `lora`. Each
-    is used only if it gives the model's own outputs in a trial.
+    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`, `lora`,
+    `norm` and `rotary`. Each is used only if it gives the model's own outputs in a trial.
     """
     allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
     if not allowed <= PATHS:
@@ -60,6 +62,8 @@ class _Pass(NamedTuple):
     reads: Tensor
     """The position that predicts each of `targets`."""
     targets: Tensor
+    kept: Tensor | None
+    """The distinct `reads`, where the last block may skip the other positions."""
     attended: Tensor
     rows: int
     """How many rows the micro-batch came with."""
@@ -110,7 +114,9 @@ class _Runner:
         self.trim = False
         self.packing: Packing | None = None
         self.head: Head | None = None
+        self.tail: nn.Module | None = None
         self.lora: list[nn.Module] = []
+        self.fused: dict[str, list[Swap]] = {}
         self.longest = math.inf
         self.noisy: Callable[[], bool] = noise.watch(probe.model)
         self.accepted, self.options = _signature(probe.model)
@@ -124,10 +130,12 @@ class _Runner:
             self._choose(probe, allowed, sample)
 
         padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
-        self.layout = Layout(padding, self.prepare)
-        used = {"trim": self.trim, "pack": self.packing, "head": self.head, "lora": self.lora}
+        self.layout = Layout(
+            padding, self.prepare, shares=self._shares, width=lambda micro: micro.inputs["input_ids"].numel()
+        )
+        used = {"trim": self.trim, "pack": self.packing, "head": self.head, "lora": self.lora, **self.fused}
         if self.packing:
-            used |= {"share": self.packing.share, "varlen": self.packing.varlen}
+            used |= {"share": self.packing.share, "attention": self.packing.kernel, "tail": self.tail is not None}
         self.paths = frozenset(name for name, on in used.items() if on)
 
     def prepare(self, micro: Any) -> _Pass:
@@ -143,26 +151,34 @@ class _Runner:
             if reason := tokens.irregular() or self._too_long(tokens):
                 notice(f"Some passes keep their padding, and may exceed micro_tokens, because {reason}.", once=True)
             elif self.packing and packable(tokens.mask):
-                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=not self.noisy())
+                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=self._shares())
             else:
                 tokens = tokens.trimmed()
 
         wanted = tokens.targets != IGNORE
         where = packed.where if packed else torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-        inputs = packed.inputs if packed else tokens.inputs
-        return _Pass(inputs, packed, where[wanted], tokens.targets[wanted], where[tokens.mask], rows)
+        inputs, reads = packed.inputs if packed else tokens.inputs, where[wanted]
+        kept = reads.unique() if packed and self.tail is not None and len(reads) else None
+        if packed and kept is not None and len(kept) > _WORTH_SKIPPING * len(packed.homes):
+            kept = None
+        return _Pass(inputs, packed, reads, tokens.targets[wanted], kept, where[tokens.mask], rows)
 
     def run(self, model: nn.Module, micro: _Pass) -> tuple[Tensor, Any]:
         """The summed cross-entropy of a pass, and the model's output."""
-        swaps = lora.swaps(self.lora)
+        swaps = [*lora.swaps(self.lora), *chain(*self.fused.values())]
         if self.packing and micro.pack:
             swaps += self.packing.swaps(micro.pack)
+        if self.tail is not None and micro.kept is not None:
+            swaps += tail.swaps(self.tail, micro.kept)
         width, routed = micro.inputs["input_ids"].shape[1], bool(self.coefficient)
         with rewritten(model, swaps, keep_graph=routed) if swaps or routed else nullcontext():
             if self.head:
                 return self.head.total(lambda: self._call(model, micro.inputs), width, micro.reads, micro.targets)
             logits, output = self._call(model, micro.inputs)
         return cross_entropy(select(logits, width, micro.reads), micro.targets), output
+
+    def _shares(self) -> bool:
+        return bool(self.packing and self.packing.share and not self.noisy())
 
     def _too_long(self, tokens: Tokens) -> str | None:
         positions = tokens.inputs.get("position_ids")
@@ -183,7 +199,6 @@ class _Runner:
     def _choose(self, probe: Probe, allowed: frozenset[str], sample: Any) -> None:
         # A balance loss that the model computes itself would count a shared token once.
         share = "share" in allowed and (self.balance is not None or not self.coefficient)
-        varlen = "varlen" in allowed and probe.device.type == "cuda"
         refusals: list[str] = []
 
         @contextmanager
@@ -205,7 +220,15 @@ class _Runner:
                     self.trim = "trim" in allowed
                     if "pack" in allowed:
                         with attempt("runs padded rows"):
-                            self.packing = verifier.packing(share=share, varlen=varlen)
+                            self.packing = verifier.packing(share=share, kernel="attention" in allowed)
+            if "tail" in allowed and self.packing:
+                with suppress(Unsupported):
+                    self.tail = verifier.last_block(self.packing)
+            for name, rewrite in {"norm": norm, "rotary": rotary}.items():
+                if name in allowed and (swaps := rewrite.swaps(probe.model)):
+                    with suppress(Unsupported), trial(), swapped(swaps):
+                        verifier.compare(probe.run(self._logits, verifier.inputs))
+                        self.fused[name] = swaps
             if "head" in allowed:
                 with attempt("computes full logits"):
                     self.head = self._traced_head(probe, verifier)

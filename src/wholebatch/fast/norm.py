@@ -1,0 +1,78 @@
+"""RMS norms as one operation in place of six, which also saves a third as much for backward."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from wholebatch.fast.patch import Swap
+
+
+def swaps(model: nn.Module) -> list[Swap]:
+    """What fuses each norm of `model` that is shown to be `x / rms(x) * (offset + weight)`."""
+    found = ((module, _form(module)) for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
+    return [(module, "forward", partial(_forward, module, *form)) for module, form in found if form]
+
+
+def _form(module: nn.Module) -> tuple[float, int] | None:
+    """Its epsilon and offset. The trial has a random weight, since the real one may be all ones, or sharded."""
+    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    alone = len([*module.parameters(), *module.buffers()]) == 1 and "forward" not in vars(module)
+    if not (alone and isinstance(weight, Tensor) and weight.ndim == 1 and len(weight) and isinstance(eps, float)):
+        return None
+    values = torch.randn(4, len(weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    # The small row shows where epsilon goes, and the large one any clamping.
+    x = (values[1:] * values.new_tensor([[eps**0.5], [1], [1e4]]))[None]
+    trial = copy.copy(module)
+    trial._parameters = {"weight": nn.Parameter(values[0], requires_grad=False)}
+    with torch.autocast("cpu", enabled=False):
+        try:
+            own = type(module).forward(trial, x)
+        except Exception:  # It takes other arguments or other shapes.
+            return None
+        for offset in (0, 1):
+            fused = _Fused.apply(x, values[0] + offset, eps)
+            if isinstance(own, Tensor) and own.shape == x.shape and torch.allclose(fused, own.float(), 1e-5, 1e-6):
+                return eps, offset
+    return None
+
+
+def _forward(module: Any, eps: float, offset: int, *args: Any, **kwargs: Any) -> Tensor:
+    x, weight = args[0] if len(args) == 1 and not kwargs else None, module.weight
+    if (
+        type(x) is Tensor
+        and x.dtype == weight.dtype
+        and x.device == weight.device
+        and not torch.compiler.is_compiling()
+    ):
+        if x.is_cpu and x.dtype == torch.float32:
+            return _Fused.apply(x, weight + offset if offset else weight, eps)
+        # Adding the offset in half precision would round the weight.
+        if x.is_cuda and (x.dtype == torch.float32 or (x.dtype.itemsize == 2 and not offset)):
+            with torch.autocast("cuda", enabled=False):
+                return F.rms_norm(x, weight.shape, weight + offset if offset else weight, eps)
+    return type(module).forward(module, *args, **kwargs)
+
+
+class _Fused(torch.autograd.Function):
+    """`F.rms_norm`, which torch fuses only on a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, inverse)
+        return (x * inverse).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, inverse = ctx.saved_tensors
+        with torch.autocast("cpu", enabled=False):
+            d_x = slope * inverse
+            products = (d_x * x).reshape(-1, len(weight))
+            d_weight = products.sum(0) if ctx.needs_input_grad[1] else None
+            along = (products @ weight).view_as(inverse).mul_(inverse).mul_(inverse)
+            return d_x.mul_(weight).addcmul_(x, along, value=-1 / len(weight)), d_weight, None
