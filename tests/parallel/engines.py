@@ -7,7 +7,6 @@ import gc
 import importlib
 import os
 import sys
-import tempfile
 
 import ranks
 import torch
@@ -44,10 +43,19 @@ def import_deepspeed():
     return deepspeed
 
 
-def passes(engine, case, cases):
-    """Require that `case(engine)` succeeds. All of `cases` run at the first call, in one group of processes."""
-    if case not in _passed(engine, tuple(cases)):
-        run(engine, case)
+def run_each(engine, cases):
+    """Every `case(engine)` in one group of processes, since starting a group takes longer than a case."""
+
+    def each(engine):
+        for case in cases:
+            try:
+                _seeded(engine, case)
+            except Exception as error:
+                error.add_note(f"In {case}")
+                raise
+            dist.barrier()
+
+    run(engine, each)
 
 
 def run(engine, case, last=False):
@@ -70,23 +78,6 @@ def forked(world, function, **options):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
     return list(results)
-
-
-@functools.cache
-def _passed(engine, cases):
-    """The cases up to the first that fails. That one and the rest then run alone, and show their own errors."""
-    with tempfile.NamedTemporaryFile() as tally:
-
-        def each(engine):
-            for case in cases:
-                _seeded(engine, case)
-                dist.barrier()
-                if dist.get_rank() == 0:
-                    os.write(tally.fileno(), b".")
-
-        with contextlib.suppress(AssertionError):
-            run(engine, each)
-        return cases[: os.path.getsize(tally.name)]
 
 
 def _seeded(engine, case):

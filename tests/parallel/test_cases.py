@@ -272,10 +272,9 @@ def an_error_on_every_rank_leaves_the_step_usable(engine):
     engines.assert_exact(held, wb.Mean(total, toys.tagging_count), draws(toys.mean_case))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 @pytest.mark.parametrize("engine", ENGINES)
-def test_case(engine, case):
-    engines.passes(engine, case, CASES)
+def test_cases(engine):
+    engines.run_each(engine, CASES)
 
 
 @pytest.mark.parametrize("engine", ["zero0", "zero1-offload", "zero2-offload", "zero3-offload"])

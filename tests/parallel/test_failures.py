@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import ranks
 import torch
 import toys
 from parallel import engines
@@ -103,6 +104,28 @@ def second_pass_fails(engine):
 @pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero2"])
 def test_a_part_of_a_failed_step_is_never_applied(engine):
     engines.run(engine, second_pass_fails)
+
+
+def no_memory_for_a_bucket():
+    class Short(torch.overrides.TorchFunctionMode):
+        failed = False
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.cat and len(args[0]) == 5 and toys.place()[0] == 1 and not self.failed:
+                self.failed = True  # The model has five parameters.
+                exhaust()
+            return function(*args, **kwargs or {})
+
+    model, rows = toys.Tagger(), toys.examples(random.Random(0), 8)
+    step = wb.Step(model, toys.tagging())
+    with Short() as short:
+        step.backward(toys.collate(rows[toys.place()[0] :: 2]))
+    toys.assert_same(toys.gradients(model), toys.reference(model, toys.plain_tagging(rows))[1])
+    return short.failed
+
+
+def test_a_step_is_redone_when_a_rank_has_no_memory_for_its_reduction():
+    assert ranks.run(2, no_memory_for_a_bucket, timeout=30) == [False, True]
 
 
 def test_a_plain_model_imports_neither_engine():

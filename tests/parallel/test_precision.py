@@ -60,12 +60,8 @@ def test_fsdp_sums_bf16_shards_in_fp32():
     assert ranks.run(1, many_small_bf16_parts) == [[1, 1]]
 
 
-FSDP = [bf16_policy, grad_scaler, settings_of_the_user]
-
-
-@pytest.mark.parametrize("case", FSDP, ids=lambda case: case.__name__)
-def test_fsdp(case):
-    engines.passes("fsdp", case, FSDP)
+def test_fsdp():
+    engines.run_each("fsdp", [bf16_policy, grad_scaler, settings_of_the_user])
 
 
 def twice_before_a_step(engine, tolerance, **config):
@@ -106,12 +102,6 @@ def fp16_autocast(engine):
     engines.assert_close(found, expected, FP16)
 
 
-ZERO = [fp16, fp16_autocast, bf16_summed_in_fp32]
-
-
-@pytest.mark.parametrize(
-    ("engine", "case"),
-    [(engine, case) for engine in ["zero0", "zero1", "zero2", "zero3"] for case in ZERO[: 2 + (engine != "zero0")]],
-)
-def test_zero(engine, case):
-    engines.passes(engine, case, ZERO[: 2 + (engine != "zero0")])
+@pytest.mark.parametrize("engine", ["zero0", "zero1", "zero2", "zero3"])
+def test_zero(engine):
+    engines.run_each(engine, [fp16, fp16_autocast, *([] if engine == "zero0" else [bf16_summed_in_fp32])])

@@ -54,11 +54,6 @@ def cell(kind, pattern, engine):
     engines.assert_exact(engines.under(engine, build()), objective(), cases, micro_rows=4)
 
 
-CELLS = {(kind, pattern): partial(cell, kind, pattern) for kind in OBJECTIVES for pattern in PATTERNS}
-
-
-@pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("kind", OBJECTIVES)
 @pytest.mark.parametrize("engine", engines.PROCESSES)
-def test_gradients_equal_one_plain_pass(engine, kind, pattern):
-    engines.passes(engine, CELLS[kind, pattern], CELLS.values())
+def test_gradients_equal_one_plain_pass(engine):
+    engines.run_each(engine, [partial(cell, kind, pattern) for kind in OBJECTIVES for pattern in PATTERNS])

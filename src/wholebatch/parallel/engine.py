@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients, broadcast
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
 
 class Engine:
     """Runs callbacks on a model, and sums the gradients of all passes and processes.
@@ -54,7 +56,7 @@ class Engine:
         found |= {getattr(layer, "compute_dtype", None) or torch.float64 for layer in self.module.modules()}
         kinds = {device.type for device in self.devices}
         found |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        if "cuda" in kinds and torch.float32 in found and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if "cuda" in kinds and torch.float32 in found and _uses_tf32(self.module):
             found.add(torch.float16)  # TF32 has its mantissa.
         return found
 
@@ -148,6 +150,13 @@ class Engine:
 
     def _commit(self, gradients: Gradients) -> None:
         gradients.commit()
+
+
+def _uses_tf32(module: nn.Module) -> bool:
+    """On a GPU. `get_float32_matmul_precision` would raise once a script has set `fp32_precision`."""
+    convolves = any(isinstance(layer, _CONVOLUTIONS) for layer in module.modules())
+    backends: list[Any] = [torch.backends.cuda.matmul, *([torch.backends.cudnn.conv] if convolves else [])]
+    return any(backend.fp32_precision == "tf32" for backend in backends)
 
 
 def without_autocast(device: torch.device) -> torch.autocast:
