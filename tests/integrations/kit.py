@@ -27,6 +27,8 @@ def run(world, function, *args):
 def _launched(function, args):
     gc.freeze()  # Trainers collect garbage as they start, which with all frameworks loaded takes a second.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
+    # On several CPU processes, transformers 5.17 itself resumes onto this device, which `torch.load` does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         return function(*args)

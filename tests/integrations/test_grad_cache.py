@@ -132,6 +132,39 @@ def functional_step(query, doc, x, y, loss_fn):
     return loss.detach()
 
 
+def test_a_cached_call_with_several_outputs_returns_them_beside_its_closure():
+    model, x, y = Pair(), data(5, 4), data(5, 4)
+
+    def run():
+        queries, docs, closure = cached(lambda model: (model.query(x), model.doc(y)))(model)
+        (loss := contrastive(queries, docs)).backward()
+        closure((queries, docs))
+        return loss.detach()
+
+    assert_gradient(model, lambda model: contrastive(model.query(x), model.doc(y)), run)
+
+
+def test_models_and_a_scaler_that_are_assigned_later_are_used():
+    model, x, y = Pair().float(), data(5, 4).float(), data(5, 4).float()
+    cache = GradCache([Tower().float(), Tower().float()], 2, SimpleContrastiveLoss())
+    cache(x, y)
+    cache.models = [model.query, model.doc]
+    expected = toys.reference(model, lambda model: contrastive(model.query(x), model.doc(y)))[1]
+    for scale in (1, 128, 16):
+        if scale > 1:
+            cache.fp16, cache.scaler = True, torch.amp.GradScaler("cpu", init_scale=scale)
+        model.zero_grad()
+        cache(x, y)
+        found = model.query.layers[0].weight.grad / scale
+        toys.assert_same({"w": found}, {"w": expected["query.layers.0.weight"]}, 2e-2)
+
+
+@pytest.mark.parametrize("name", ["forward_no_grad", "build_cache", "forward_backward"])
+def test_a_subclass_is_told_that_its_own_passes_would_not_run(name):
+    with pytest.raises(TypeError, match=f"defines {name}.*Override split_inputs"):
+        type("Own", (GradCache,), {name: lambda self: None})
+
+
 def test_rand_context_repeats_draws_and_then_goes_on():
     context = RandContext(torch.zeros(1))
     first, second = torch.rand(3), torch.rand(3)
@@ -151,6 +184,8 @@ def test_fp16_scales_the_gradient_but_not_the_loss():
 
 def test_bad_arguments_name_the_fix():
     model, loss = Tower(), SimpleContrastiveLoss()
+    with pytest.raises(TypeError, match="positional"):
+        SimpleContrastiveLoss(1, 20.0)
     with pytest.raises(ValueError, match="scaler"):
         GradCache([model], 2, loss, fp16=True)
     with pytest.raises(ValueError, match="one for each model"):
@@ -177,6 +212,7 @@ def distributed():
                 lambda cache=cache, mine=mine: cache(*mine, no_sync_except_last=True),
             )
 
+    assert (cache.loss_fn.rank, cache.loss_fn.word_size) == (rank, world)
     x, y = data(world, 4, 4), data(world, 4, 4)
 
     def averaged(model):

@@ -2,6 +2,7 @@
 
 import copy
 
+import language_models
 import lightning
 import pytest
 import torch
@@ -10,7 +11,7 @@ from integrations import kit
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import wholebatch as wb
 from wholebatch.integrations.lightning import Step, windows
@@ -74,10 +75,14 @@ def loops():
 
     def unshuffled(rows, size):
         # Lightning would give an unshuffled loader a shuffling sampler.
-        sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
+        sampler = DistributedSampler(rows, shuffle=False)
         return DataLoader(rows, size, sampler=sampler, collate_fn=toys.collate)
 
     fit(lambda: unshuffled(rows, 2), batches, accumulate=3)
+    sampler = type("Kept", (BatchSampler,), {})(
+        range(len(rows)), 20, False
+    )  # Lightning discards one of the base class.
+    fit(lambda: DataLoader(rows, batch_sampler=sampler, collate_fn=toys.collate), [rows, rows])
     fit(lambda: DataLoader(rows, 20, collate_fn=toys.collate), [rows, rows])
     mine = [rows[:15], rows[15:]][rank]
     uneven = [rows[:6] + rows[15:] * (world - 1), rows[6:12], rows[12:15]] * 2
@@ -108,6 +113,33 @@ def scaled():
 
 def test_fp16_gradients_are_scaled_once():
     kit.run(2, scaled)
+
+
+class Backwards(BatchSampler):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+def repeating():
+    class First(Module):
+        def training_step(self, batch, index):
+            return self.step.loss(batch.get("first", batch))
+
+    def said(loader):
+        with language_models.notices() as messages:
+            trainer(limit_val_batches=0).fit(First(lambda: loader))
+        return sum("count twice" in message for message in messages)
+
+    found = []
+    for rows in (kit.tagged(9), kit.tagged(8)):
+        plain = DataLoader(rows, 4, collate_fn=toys.collate)
+        custom = DataLoader(rows, batch_sampler=Backwards(plain.sampler, 4, False), collate_fn=toys.collate)
+        found.append([said(plain), said({"first": plain, "second": plain}), said(custom)])
+    return found
+
+
+def test_a_notice_comes_once_and_only_where_repeated_rows_stay():
+    assert kit.run(2, repeating) == [[[0, 1, 1], [0, 0, 0]]] * 2
 
 
 def misuse():

@@ -9,6 +9,7 @@ import sentence_transformers as st
 import tiny
 import torch
 import toys
+import transformers
 from integrations import kit
 from sentence_transformers.sentence_transformer import losses
 
@@ -131,7 +132,9 @@ def in_stock_trainer(encoder):
         model = copy.deepcopy(encoder)
         data = {"pairs": rows[:12], "scored": table(2, random.Random.random, 12)}
         data = datasets.DatasetDict({name: datasets.Dataset.from_list(part) for name, part in data.items()})
-        loss = {"pairs": kind(model), "scored": losses.CosineSimilarityLoss(model)}
+        # Older stock cached losses reduce after every mini-batch, and would hang here.
+        ranking = kind if kind is CachedMultipleNegativesRankingLoss else losses.MultipleNegativesRankingLoss
+        loss = {"pairs": ranking(model), "scored": losses.CoSENTLoss(model)}
         made = trainer(model, loss, data, st.SentenceTransformerTrainer, multi_dataset_batch_sampler="round_robin")
         runs.append((*kit.train(made)[1:], 0))
     for (expected, *their_losses), (found, *our_losses) in zip(runs[:3], runs[3:], strict=True):
@@ -160,6 +163,26 @@ def test_a_plain_loop_reduces_the_model_and_the_parameters_of_the_loss(encoder):
     kit.run(2, own_parameters, encoder)
 
 
+def trained_classifier(encoder):
+    rows = table(2, lambda generator: generator.randrange(3))
+    plain = losses.SoftmaxLoss(encoder, 16, 3).double()
+    twin, states = copy.deepcopy(plain), []
+    trained = torch.nn.ModuleDict(plain.named_children())  # The trainer will put its wrapper into the loss.
+
+    class Record(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            states.append(kit.state(trained))
+
+    made = trainer(encoder, Cached(plain), rows)
+    made.add_callback(Record())
+    made.train()
+    kit.assert_exact(twin, states, kit.global_batches(rows, 6), lambda loss, rows: loss(*inputs(encoder, rows)), 1e-9)
+
+
+def test_the_gradients_of_a_loss_with_parameters_do_not_pile_up(encoder):
+    kit.run(1, trained_classifier, encoder)
+
+
 def test_flattened_inputs_are_cut_by_the_frameworks_own_functions(encoder):
     ids = torch.arange(9)[None]
     flat = {"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 2, 5, 9]), "cu_seq_lens_k": torch.tensor([0, 2, 5, 9])}
@@ -176,5 +199,7 @@ def test_losses_that_cannot_be_wrapped_are_refused(encoder):
         Cached(losses.CachedMultipleNegativesRankingLoss(encoder))
     with pytest.raises(TypeError, match="more than sentence embeddings"):
         Cached(losses.AdaptiveLayerLoss(encoder, ranking))
+    with pytest.raises(TypeError, match="positional"):
+        Cached(ranking, 2)
     with pytest.raises(TypeError, match="inside"):
         losses.MatryoshkaLoss(encoder, Cached(ranking), [16])

@@ -13,7 +13,8 @@ import transformers
 from integrations import heads, kit
 
 import wholebatch as wb
-from wholebatch.integrations.transformers import Trainer, WholeBatchMixin
+from wholebatch.fast.patch import swapped
+from wholebatch.integrations.transformers import Trainer, WholeBatchMixin, _verify
 
 
 def trainer(model, rows, kind=Trainer, arguments=None, **options):
@@ -241,7 +242,8 @@ def mixed_precision():
 
         return whole
 
-    arguments = {"bf16": True, "activation_checkpointing": True, "num_train_epochs": 1}
+    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    arguments = {"bf16": True, f"{'activation' if renamed else 'gradient'}_checkpointing": True, "num_train_epochs": 1}
     rows = heads.rows("words")
     made = trainer(heads.llama().float(), rows, arguments=arguments)
     seen = set()
@@ -268,6 +270,49 @@ def without_targets():
 
 def test_a_step_without_targets_changes_nothing():
     kit.run(1, without_targets)
+
+
+def on_the_host():
+    """The meta device stands for an accelerator: nothing that was moved there can be read."""
+
+    class Elsewhere(Trainer):
+        def get_train_dataloader(self):
+            loader = super().get_train_dataloader()
+            loader.device = torch.device("meta")
+            return loader
+
+        def training_step(self, *args):
+            if self.accelerator.sync_gradients:
+                return super().training_step(*args)
+            with swapped([(self.args, "_setup_devices", torch.device("meta"))]):
+                assert self._prepare_input(torch.ones(1)).is_meta
+                super().training_step(*args)
+            return torch.zeros(())
+
+    rows = heads.rows("number")
+    made = trainer(heads.classifier(num_labels=1), rows, Elsewhere, {"num_train_epochs": 1})
+    kit.assert_trains_exactly(made, rows, heads.loss)
+
+
+def test_batches_stay_on_the_host_until_a_pass_needs_them():
+    kit.run(1, on_the_host)
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [[[5, 6, 5, 6]], [[6, 5, 6, 5, 5]], [[6, 6, 5, 5]]],  # Joining these would pad with -100.
+        [[[5, -100, 5, 6]], [[6, 5, 6, 5, 5]]],
+        [[2], [1], [2]],
+    ],
+)
+def test_verifying_on_an_accelerator_makes_up_no_label(batches):
+    batches = [{"labels": torch.tensor(labels)} for labels in batches]
+    seen = {label for batch in batches for label in batch["labels"].flatten().tolist()}
+    assert _verify._labels_seen(batches) == seen
+    sample = _verify._sample(batches, seen)
+    for probe in [sample, *_verify._contrived(sample, heads.classifier(num_labels=9), seen)]:
+        assert len(probe["labels"]) >= 2 and set(probe["labels"].flatten().tolist()) <= seen
 
 
 def test_the_mixin_says_when_it_would_be_bypassed_or_would_bypass():

@@ -12,6 +12,7 @@ from wholebatch.diagnose.check import Report
 from wholebatch.integrations._loaders import Windows
 from wholebatch.integrations._require import require
 from wholebatch.objectives import Objective
+from wholebatch.parallel.wrappers import is_deepspeed
 from wholebatch.terms import Result
 
 require("accelerate", "accelerate")
@@ -77,7 +78,7 @@ class Step(step.Step):
             # A scaler refuses to step without gradients, but skips a step that has an infinite one.
             parameter = next(parameter for parameter in self._model.parameters() if parameter.requires_grad)
             parameter.grad = torch.full_like(parameter, torch.inf)
-        if accelerator.distributed_type == "DEEPSPEED":  # Its prepared optimizer and scheduler do nothing.
+        if is_deepspeed(self._model):  # Its prepared optimizer and scheduler do nothing.
             self._model.step()  # type: ignore[operator]
         return result
 

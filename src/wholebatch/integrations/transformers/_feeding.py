@@ -46,7 +46,7 @@ class EachRowOnce:
             lengths = peers.exchange(len(batches))
         if min(lengths) < max(lengths):
             with peers.together():
-                blanks: list[Any] = peers.exchange(_blank(batches[-1]) if batches else {})
+                blanks: list[Any] = peers.exchange(blank(batches[-1]) if batches else {})
             batches += [NoRows(blanks[lengths.index(max(lengths))]) for _ in range(max(lengths) - len(batches))]
         return batches, None
 
@@ -55,7 +55,8 @@ class EachRowOnce:
         return nullcontext()
 
 
-def _blank(batch: Any) -> Any:
+def blank(batch: Any) -> Any:
+    """A batch's columns, without rows."""
     empty: dict[nest.Path, Any] = {
         path: torch.empty(0, *column.shape[1:], dtype=column.dtype) if isinstance(column, Tensor) else []
         for path, column in nest.by_row(batch).items()

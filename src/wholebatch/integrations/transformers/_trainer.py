@@ -1,7 +1,7 @@
 """The mixin: the trainer keeps its loop, and each optimizer step's batches go to the engine together."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from statistics import fmean
@@ -16,7 +16,7 @@ from wholebatch.batching import nest, shares
 from wholebatch.batching.shares import Window
 from wholebatch.integrations._loaders import Unrepeated, Windows
 from wholebatch.integrations.accelerate import Step
-from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows
+from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows, blank
 from wholebatch.integrations.transformers._heads import Choice, choose, is_stock
 from wholebatch.integrations.transformers._verify import UnknownLoss
 from wholebatch.objectives import Objective
@@ -77,6 +77,11 @@ class WholeBatchMixin(EachRowOnce):
         self._chosen, self._window = None, []
         self._terms.clear()
         return super().train(*args, **kwargs)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        """Older loops step only after `num_batches`, and would carry the end of an unsized epoch into the next."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        return batches + [NoRows(blank(batches[-1])) for _ in range(len(batches), num_batches) if batches], None
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Collect batches. The last call of an optimizer step runs them all, and returns their loss."""
@@ -187,7 +192,7 @@ def _prepared(trainer: Any, batch: Any) -> Any:
         floating = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
         return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
 
-    return nest.rebuild(batch, cast) if trainer.is_deepspeed_enabled else batch
+    return nest.rebuild(batch, cast)
 
 
 def _extra_terms(terms: Mapping[str, float]) -> dict[str, float]:
