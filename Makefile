@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint demo
+.PHONY: test lint demo bench gpu-check
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone'
+	$(BIN)/pytest -m alone
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -15,6 +16,13 @@ lint: .venv/dev
 
 demo: .venv/all
 	$(BIN)/python examples/code_search.py runs/demo
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.speed --data '$(DATA)' --out docs/figures
+
+# It installs nothing, so that it runs offline with the machine's own torch.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 .venv/all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from wholebatch import _tree
 from wholebatch._errors import notice
 
 
@@ -48,7 +49,7 @@ class Snapshot:
 
 def with_statistics(model: nn.Module) -> list[nn.Module]:
     """The modules that update running statistics when they run."""
-    return [module for module in model.modules() if module.training and getattr(module, "track_running_stats", False)]
+    return [module for module in _tree.modules(model) if module.training and vars(module).get("track_running_stats")]
 
 
 def mixes_rows(module: nn.Module) -> bool:
@@ -57,7 +58,7 @@ def mixes_rows(module: nn.Module) -> bool:
 
 def warn_of_batch_norm(model: nn.Module) -> bool:
     """Give a notice if a layer lets the rows of a pass change each other, and say whether one does."""
-    if found := any(map(mixes_rows, model.modules())):
+    if found := any(map(mixes_rows, _tree.modules(model))):
         notice(
             "BatchNorm in training mode normalises each pass by its own rows, so the gradient is not that of the "
             "whole batch. Put those layers in eval mode, or use GroupNorm or LayerNorm."

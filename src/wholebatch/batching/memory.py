@@ -81,7 +81,9 @@ def keep_heap() -> None:
     if _mallinfo() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it would have grown to on its own.
+        # The larger size covers a chunk of logits, or a small vocabulary's gradient. Older versions refuse it.
+        for size in (32 << 20, 128 << 20):
+            mallopt(_M_MMAP_THRESHOLD, size)
 
 
 def peak(device: torch.device) -> int:

@@ -1,14 +1,19 @@
 """Planning for rows that begin alike, where a pass runs their common tokens once."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
-from os.path import commonprefix
 
 from wholebatch.batching.plan import Limits
 
 _REPEAT = 1 / 4  # What a shared token still costs each further row: attention has a copy of it for each.
 _WORTHWHILE = 1 / 32  # Of all tokens. Below this, passes of rows of similar length gain as much.
+
+
+def _common(first: list[int], second: list[int]) -> int:
+    """How many ids two rows begin with in common, found by bisection so that no Python runs for each id."""
+    return bisect_left(range(1, min(len(first), len(second)) + 1), True, key=lambda end: first[:end] != second[:end])
 
 
 class Prefixes:
@@ -18,7 +23,7 @@ class Prefixes:
         self._order = sorted(range(len(ids)), key=ids.__getitem__)
         self._lengths = [len(ids[row]) for row in self._order]
         pairs = pairwise(ids[row] for row in self._order)
-        self._shared = [0, *(len(commonprefix(pair)) for pair in pairs)]  # type: ignore[type-var]
+        self._shared = [0, *(_common(*pair) for pair in pairs)]
         self.common = sorted(self._shared)[len(ids) // 4]
         """How many tokens most rows have in common with their neighbour."""
         self.worthwhile = sum(self._shared) >= max(1, _WORTHWHILE * sum(self._lengths))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch import _tree
 from wholebatch.batching import memory
 from wholebatch.batching.plan import Limits
 
@@ -69,7 +70,7 @@ class Sizer:
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
-        trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        trainable = [parameter for parameter in _tree.parameters(self._model) if parameter.requires_grad]
         if len(trainable) != self._trainable:
             self._trainable = len(trainable)
             self.forget()

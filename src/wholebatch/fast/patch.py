@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from wholebatch import _tree
+
 Swap = tuple[Any, str, Any]
 """`(owner, attribute, value)`."""
 
@@ -54,7 +56,7 @@ def rewritten(model: nn.Module, swaps: Sequence[Swap], *, keep_graph: bool = Fal
 
     checkpoints = [
         (module, name, partial(checkpoint_with_swaps, vars(module)[name]))
-        for module in model.modules()
+        for module in _tree.modules(model)
         for name in _CHECKPOINTS
         if name in vars(module)
     ]

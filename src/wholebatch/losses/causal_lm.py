@@ -33,8 +33,8 @@ def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
     target. Where `position_ids` restart inside a row, a new document begins. A mixture of experts with
     `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
 
-    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`, `lora`,
-    `norm` and `rotary`. Each is used only if it gives the model's own outputs in a trial.
+    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`,
+    `lora`, `norm` and `rotary`. Each is used only if it gives the model's own outputs in a trial.
     """
     allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
     if not allowed <= PATHS:

@@ -1,0 +1,103 @@
+"""Contrastive training. A step is tokenising, the gradient, clipping and AdamW."""
+
+import json
+import tempfile
+from itertools import count, cycle
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed import workers
+from benchmarks.speed.work import attention_flops, linear_flops, updater
+
+RATE, WARM_UP_ROWS = 2e-5, 16
+
+
+def pairs(work):
+    """Rows that repeat a text are left out, since the two losses treat repeats differently."""
+    rows, seen = [], set()
+    for row in work.read():
+        if seen.isdisjoint(texts := (row["question"], row["answer"])):
+            seen.update(texts)
+            rows.append(texts)
+    if len(rows) < work.rows:
+        raise ValueError(f"{work.data} has only {len(rows)} distinct pairs, and {work.rows} are needed.")
+    return rows[:: len(rows) // work.rows][: work.rows]
+
+
+def train(work, model, backward):
+    """The first step is of a few rows without dropout, so contenders must agree on its loss."""
+    rows, update, core = pairs(work), updater(model, RATE), model[0].auto_model
+    texts = [text for row in rows for text in row]
+    lengths = [len(ids) for ids in model.tokenizer(texts, truncation=True, max_length=work.max_length)["input_ids"]]
+    flops = linear_flops(core.encoder) * sum(lengths) + attention_flops(core.config, lengths, causal=False)
+    for step in count():
+        model.train(work.dropout and step > 0)
+        with work.autocast(model.device):
+            loss = backward(rows if step else rows[:WARM_UP_ROWS])
+        update()
+        yield {"loss": loss, "rows": len(rows), "flops": flops, "random": model.training}
+
+
+def sentence_transformers(work, tokens):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+    from sentence_transformers.util import batch_to_device
+
+    model = SentenceTransformer(work.model, model_kwargs={"dtype": torch.float32})
+    model.max_seq_length = work.max_length
+    cached = CachedMultipleNegativesRankingLoss(model, mini_batch_num_tokens=tokens)
+
+    def backward(rows):
+        columns = [batch_to_device(model.preprocess(list(texts)), model.device) for texts in zip(*rows, strict=True)]
+        loss = cached(columns, None)
+        loss.backward()
+        return loss.item()
+
+    return train(work, model, backward)
+
+
+def wholebatch(work, **options):
+    """The encoder and the objective of `wholebatch embed`."""
+    import wholebatch as wb
+    from wholebatch.batching.plan import divide
+    from wholebatch.parallel.peers import Peers
+    from wholebatch.recipes.embed.encoder import Encoder
+    from wholebatch.recipes.embed.settings import EmbedSettings
+
+    settings = EmbedSettings(model=work.model, data="", out=work.data.parent, max_length=work.max_length)
+    encoder, peers = Encoder(settings, device := wb.init()), Peers()
+    step = wb.Step(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
+
+    def backward(rows):
+        costs = [sum(min(len(text) // 4, work.max_length) for text in row) for row in rows]
+        queries, positives = zip(*(rows[row] for row in divide(costs, peers.size)[peers.rank]), strict=True)
+        batch = {"query": encoder.rows(queries, "query"), "positive": encoder.rows(positives, "document")}
+        return step.backward(batch).loss
+
+    return train(work, encoder.model, backward)
+
+
+def command(work, size, memory):
+    """`wholebatch embed` on a shuffled file of `size` rows, all long enough to be cut, so that steps do equal work."""
+    from wholebatch import cli
+    from wholebatch.recipes.feed import Feed
+
+    with tempfile.TemporaryDirectory() as name:
+        data, out, take = Path(name, "data.jsonl"), Path(name, "out"), Feed.take
+        longest = sorted(work.read(), key=lambda row: -len(row["answer"]))[:256]
+        with data.open("w") as file:
+            for number, row in zip(range(size), cycle(longest)):
+                texts = {"question": row["question"], "answer": row["answer"][: 8 * work.max_length]}
+                print(json.dumps({key: f"{number} {text}" for key, text in texts.items()}), file=file)
+
+        def take_in_turn(feed):
+            if (log := out / "metrics.jsonl").exists() and (lines := log.read_text().splitlines()):
+                workers.pause({"loss": json.loads(lines[-1])["loss"], "rows": work.rows, "random": True})
+            return take(feed)
+
+        Feed.take = take_in_turn
+        flags = {"model": work.model, "data": data, "out": out, "batch-size": work.rows, "steps": 1000}
+        flags |= {"max-length": work.max_length, "memory": f"{memory / 1e9:g}GB"}
+        cli.main(["embed", *(f"--{flag}={value}" for flag, value in flags.items())])
+    raise RuntimeError("The command ended.")

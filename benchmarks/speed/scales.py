@@ -1,0 +1,54 @@
+"""The sizes at which the comparisons run: real models on a CPU, random ones on a GPU, and toys for the tests."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.speed import synthetic
+from benchmarks.speed.work import Work
+
+
+@dataclass(frozen=True)
+class Scale:
+    embed: Work
+    sft: Work
+    both_precisions: tuple[Work, Work]
+    """For `embed` and `sft`."""
+    little: float
+    """Bytes of memory that make wholebatch replay most passes."""
+    much: float
+    peer_tokens: int
+    trainer_rows: int
+    system_tokens: int
+    loss_shape: tuple[int, int]
+    data_rows: int
+    product: int
+    """The side of the matrices that measure the machine's peak."""
+    rounds: int = 3
+    start: str = "spawn"
+
+
+def real(data, folder):
+    embed = Work("sentence-transformers/all-MiniLM-L6-v2", data / "medquad/train.jsonl", 256)
+    sft = Work("HuggingFaceTB/SmolLM2-135M-Instruct", data / "gsm8k/train.jsonl", 32)
+    # A CPU without bf16 instructions is a hundred times slower in it, so those models are very small.
+    small_embed = replace(embed, model=synthetic.model(folder / "bert", "bert", 64, 2, tokenizer=embed.model), rows=32)
+    made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
+    small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
+    return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 4, 256, (65_536, 384), 20_000, 2048)
+
+
+def gpu(data, folder):
+    """An encoder of BERT-base's size, and a decoder of half a billion parameters."""
+    pairs, chats = (synthetic.data(folder / f"{n}.jsonl", 4096, n, 130) for n in (12, 60))
+    embed = Work(synthetic.model(folder / "bert", "bert", 768, 12, vocabulary=30_522), pairs, 1024, "bf16")
+    sft = Work(synthetic.model(folder / "llama", "llama", 1024, 24, vocabulary=128_256), chats, 64, "bf16")
+    return Scale(embed, sft, (embed, sft), 16e9, 56e9, 16_384, 8, 256, (65_536, 384), 20_000, 8192)
+
+
+def toy(data, folder):
+    texts = synthetic.data(folder / "texts.jsonl", 64, 4, 8)
+    embed = Work(synthetic.model(folder / "bert", "bert", 16, 1), texts, 16, max_length=24)
+    sft = Work(synthetic.model(folder / "llama", "llama", 16, 1), texts, 8)
+    return Scale(embed, sft, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
+
+
+SCALES = {"real": real, "gpu": gpu, "toy": toy}

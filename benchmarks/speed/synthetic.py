@@ -1,0 +1,52 @@
+"""Random-init models and made-up text, for runs that download nothing."""
+
+import json
+import random
+
+import torch
+
+WORDS = [f"w{number}" for number in range(500)]
+_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }} {{ turn.content }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def _tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = ["[PAD]", "[UNK]", "[SEP]", "system", "user", "assistant", *WORDS]
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="[UNK]"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "eos_token": "[SEP]"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **special)
+
+
+def model(folder, kind, width, layers, *, vocabulary=512, tokenizer=None):
+    """A BERT or a Llama with the usual proportions."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer) if tokenizer else _tokenizer()
+    shape = {"hidden_size": width, "num_hidden_layers": layers, "intermediate_size": 4 * width}
+    shape |= {"vocab_size": max(vocabulary, len(tokenizer)), "num_attention_heads": max(2, width // 64)}
+    if kind == "llama":
+        shape |= {"num_key_value_heads": shape["num_attention_heads"] // 2, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForCausalLM if kind == "llama" else transformers.AutoModel
+    auto.from_config(transformers.AutoConfig.for_model(kind, **shape)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def data(file, rows, question, answer):
+    """Texts with log-normal lengths around these medians."""
+    generator = random.Random(0)
+
+    def text(median):
+        return " ".join(generator.choices(WORDS, k=2 + int(median * min(4, generator.lognormvariate(0, 0.6)))))
+
+    file.write_text(
+        "".join(json.dumps({"question": text(question), "answer": text(answer)}) + "\n" for _ in range(rows))
+    )
+    return file

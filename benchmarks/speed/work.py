@@ -1,0 +1,49 @@
+"""What a contender trains, and the parts of a step that all of them share."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    data: Path
+    """JSON Lines with `question` and `answer`."""
+    rows: int
+    precision: str = "fp32"
+    max_length: int = 256
+    dropout: bool = True
+    system: int = 0
+    """Tokens of a system prompt that all rows have."""
+
+    def read(self):
+        return [json.loads(line) for line in self.data.read_bytes().splitlines()]
+
+    def autocast(self, device):
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+
+def updater(model, rate):
+    """Clipping and AdamW, as Trainer does them."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=rate, weight_decay=0.0, fused=True)
+
+    def update():
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def linear_flops(module):
+    """Of one token: forward, backward, and the gradient of each weight that trains."""
+    layers = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
+    return sum(layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in layers)
+
+
+def attention_flops(config, lengths, causal):
+    return (6 if causal else 12) * config.num_hidden_layers * config.hidden_size * sum(n * n for n in lengths)

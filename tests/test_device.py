@@ -1,0 +1,161 @@
+"""Exactness on the GPU, or on the CPU where there is none. The references are always plain passes on the CPU.
+
+These tests fork nothing, since CUDA does not survive a fork, and import neither datasets nor bitsandbytes.
+"""
+
+import copy
+import os
+import random
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import language_models as lm
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import toys
+import transformers
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import wholebatch as wb
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ROWS = lm.examples()
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+
+
+def on_host(gradients):
+    whole = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in gradients.items()}
+    return {name: None if grad is None else grad.cpu() for name, grad in whole.items()}
+
+
+def stepped(model, objective, batch, **options):
+    model = copy.deepcopy(model).to(DEVICE)
+    step = wb.Step(model, objective, **options)
+    return step.backward(batch).loss, on_host(lm.take_gradients(model)), step._bound
+
+
+def check_toys(seed, device, wrap=lambda model: model):
+    generator = random.Random(seed)
+    for kind, objective, case in [
+        (toys.Tagger, toys.tagging, toys.mean_case),
+        (toys.Towers, toys.matching, toys.coupled_case),
+    ]:
+        torch.manual_seed(seed)
+        model, (batch, plain) = kind(), case(generator)
+        loss, expected = toys.reference(model, plain)
+        step = wb.Step(wrap(model.to(device)), objective(), **toys.any_limits(generator))
+        assert step.backward(batch).loss == pytest.approx(loss, rel=1e-9)
+        toys.assert_same(on_host(toys.gradients(model)), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_cut(seed):
+    check_toys(seed, DEVICE)
+
+
+def test_a_replay_draws_what_its_first_pass_drew():
+    model, (batch, _) = toys.Towers(dropout=0.5), toys.coupled_case(random.Random(3))
+    found = []
+    for memory in (None, 1):
+        torch.manual_seed(1)
+        found.append(stepped(model, toys.matching(), batch, micro_rows=2, memory=memory)[1])
+        found[-1]["next draw"] = torch.rand(4, device=DEVICE).cpu()
+    toys.assert_same(*found)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mistral", "gpt2", "mixtral"])
+def test_language_models_in_fp32(name):
+    model = lm.build(name, output_router_logits=False)
+    got = stepped(model, wb.losses.causal_lm(), wb.Rows(ROWS, lm.collate), micro_tokens=60)
+    assert got[2].paths >= lm.FAST
+    assert lm.error(got, lm.outcome(model, lm.per_row_loss(model, ROWS))) < 3e-5
+
+
+@pytest.mark.parametrize("kind", ["full", "lora", "checkpointed"])
+def test_bf16_is_as_close_to_fp32_as_the_plain_pass_is(kind):
+    model = lm.adapt(lm.build("llama")) if kind == "lora" else lm.build("llama")
+    exact = lm.outcome(model, lm.per_row_loss(model, ROWS))
+    if kind == "checkpointed":
+        model.gradient_checkpointing_enable()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        plain = stepped(model, wb.losses.causal_lm(fast=False), lm.collate(ROWS), micro_rows=len(ROWS))
+        got = stepped(model, wb.losses.causal_lm(), lm.collate(ROWS), micro_tokens=60)
+    assert got[2].paths >= lm.FAST | ({"attention"} if DEVICE.type == "cuda" else set())
+    assert lm.error(got, exact) < 2 * lm.error(plain, exact)
+
+
+def embed(model, micro):
+    mask = micro["attention_mask"][..., None]
+    return (model(**micro).last_hidden_state * mask).sum(1) / mask.sum(1)
+
+
+@pytest.mark.parametrize("memory", [None, 1])
+def test_info_nce(memory):
+    model = lm.build("bert", transformers.AutoModel)
+    sides = lm.collate(ROWS[:3]), lm.collate(ROWS[3:6])
+    query, positive = ({key: side[key] for key in ("input_ids", "attention_mask")} for side in sides)
+    got = stepped(model, wb.losses.info_nce(embed), {"query": query, "positive": positive}, micro_rows=2, memory=memory)
+    scores = 20 * F.normalize(embed(model, query)) @ F.normalize(embed(model, positive)).T
+    assert lm.error(got, lm.outcome(model, F.cross_entropy(scores, torch.arange(3)))) < 1e-4
+
+
+def test_a_fused_optimizer_takes_scaled_gradients():
+    model, x = nn.Linear(4, 3), torch.randn(9, 4)
+    _, expected = toys.reference(model, lambda model: model(x).square().sum() / 9)
+    scaler, optimizer = torch.amp.GradScaler(DEVICE.type), torch.optim.AdamW(model.to(DEVICE).parameters(), fused=True)
+    wb.Step(model, wb.Mean(lambda model, x: model(x).square().sum(), len), micro_rows=2, scaler=scaler).backward(x)
+    scaler.step(optimizer)
+    moments = {name: optimizer.state[p]["exp_avg"].cpu() * 10 for name, p in model.named_parameters()}
+    toys.assert_same(moments, expected, 1e-5)
+
+
+@needs_gpu
+def test_the_host_waits_no_more_often_for_more_passes():
+    model, waits = lm.adapt(lm.build("llama")).to(DEVICE), []
+    for rows in (4, 1):
+        step = wb.Step(model, wb.losses.causal_lm(), micro_rows=rows)
+        with torch.autocast("cuda", torch.bfloat16):
+            step.backward(wb.Rows(ROWS, lm.collate))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    step.backward(wb.Rows(ROWS, lm.collate))
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+        waits.append([f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)])
+    assert waits[0] and len(waits[1]) == len(waits[0]), waits[1]
+
+
+@needs_gpu
+def test_kept_graphs_stay_within_memory():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(8)]).to(DEVICE)
+    objective = wb.Coupled({"x": lambda model, x: model(x.expand(-1, 1024))[:, :4]}, lambda _, batch: batch["x"].std())
+    limit = torch.cuda.memory_allocated() + 1e9  # All graphs together take over 3 GB.
+    torch.cuda.reset_peak_memory_stats()
+    wb.Step(model, objective, micro_rows=2048, memory=limit).backward({"x": torch.randn(100_000, 1)})
+    assert limit - 7e8 < torch.cuda.max_memory_allocated() < limit
+
+
+def test_under_torchrun_replicated_and_sharded():
+    """With NCCL on as many as two GPUs, and otherwise with gloo."""
+    launch = ["torch.distributed.run", "--standalone", "--local-addr=localhost"]
+    launch += [f"--nproc-per-node={min(2, torch.cuda.device_count() or 2)}", __file__]
+    folders = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    done = subprocess.run([sys.executable, "-m", *launch], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert ("nccl" if DEVICE.type == "cuda" else "gloo") in done.stdout
+
+
+if __name__ == "__main__":
+    device = wb.init()
+    for seed in range(4):
+        check_toys(seed, device)
+        check_toys(seed, device, fully_shard)
+    print(dist.get_backend_config())
