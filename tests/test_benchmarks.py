@@ -3,23 +3,23 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
+import environments
 import pytest
 
 from benchmarks.speed import report
 
-ABSENT = ["datasets", "bitsandbytes", "deepspeed", "trl", "tyro"]
+ABSENT = ["datasets", "bitsandbytes", "deepspeed", "trl", "tyro", "wholebatch"]
 
 
 @pytest.mark.timeout(600)
 def test_gpu_check_passes_at_toy_size_without_the_packages_that_it_may_not_need(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    python = environments.without(tmp_path / "venv", *ABSENT)
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu_check", "--toy", "--out", tmp_path],
+        [python, "-m", "benchmarks.gpu_check", "--toy", "--out", tmp_path],
         cwd=Path(__file__).parents[1],
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )
