@@ -5,8 +5,10 @@ import io
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -16,7 +18,7 @@ from datasets import List, Value
 from PIL import Image
 
 from wholebatch._errors import InputError, Notice
-from wholebatch.recipes.tables import BadRow, as_flag, as_list, as_number, as_text, limits, read_table
+from wholebatch.recipes.tables import BadRow, as_flag, as_list, as_number, as_text, limits, pages, read_table
 
 TEXT = {"text": Value("string")}
 USUAL = {"query": ["query", "question"], "positive": ["positive", "answer"], "negative": ["negative"]}
@@ -210,6 +212,19 @@ def test_convert_equals_a_comprehension():
     assert len(chunks) > 1
     assert dataset.cache_files
     assert len(table.convert(lambda row: None, TEXT)) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Pages are released on Linux only.")
+def test_rows_that_have_been_converted_do_not_stay_in_memory(monkeypatch):
+    monkeypatch.setattr(pages, "RELEASE_BYTES", 1 << 20)
+    table, mapped = read_table(save("a.jsonl", *["x" * 2000] * 25_000)), []
+
+    def finish(rows):
+        mapped.append(int(re.search(r"RssFile:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
+        return rows
+
+    assert len(table.convert(copy_text, TEXT, finish=finish)) == 25_000
+    assert max(mapped) - mapped[0] < 15_000_000
 
 
 def test_bad_rows_are_named_or_counted(tmp_path):

@@ -168,6 +168,12 @@ def test_faults_name_the_file_and_the_cause(read, name, content, message):
         list(read(name, content))
 
 
+def test_column_limit(read):
+    assert len(read("a.jsonl", json.dumps(dict.fromkeys(range(limits.COLUMNS), 1))).columns) == limits.COLUMNS
+    with pytest.raises(InputError, match="line 1: there are more than the limit of 10,000 columns"):
+        read("a.jsonl", json.dumps(dict.fromkeys(range(limits.COLUMNS + 1), 1)))
+
+
 @pytest.mark.parametrize("wrap", ["{}", "[{}]"])
 def test_nesting_limit(read, wrap):
     def nested(depth):

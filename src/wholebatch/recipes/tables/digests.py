@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from wholebatch.recipes.tables import pages
 
 _ROWS = 1024
-_RELEASE_BYTES = 16 << 20
 
 _Place = tuple[str, ...]
 
@@ -26,7 +25,7 @@ def digest(table: pa.Table) -> bytes:
             for place, content in _streams(column, (name,)):
                 streams[place].update(content)
                 mapped += memoryview(content).nbytes
-        if mapped > _RELEASE_BYTES:
+        if mapped > pages.RELEASE_BYTES:
             mapped = 0
             pages.release([table])
     return hashlib.sha256(json.dumps(sorted((place, x.hexdigest()) for place, x in streams.items())).encode()).digest()

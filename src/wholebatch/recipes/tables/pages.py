@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+RELEASE_BYTES = 16 << 20  # What a reader may map before it releases.
+
 
 def release(tables: Iterable[pa.Table]) -> None:
     """Unmap the pages of these tables' files. The system maps each again when it is next read.

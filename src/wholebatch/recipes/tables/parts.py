@@ -14,7 +14,7 @@ from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
 
 from wholebatch._errors import InputError
-from wholebatch.recipes.tables import csv_files, digests, json_files, limits, scratch
+from wholebatch.recipes.tables import csv_files, digests, json_files, limits, pages, scratch
 from wholebatch.recipes.tables.decoding import Record, find_encoding, is_damaged, open_bytes, open_text
 from wholebatch.recipes.tables.values import BadRow, is_blank, parse_json, show
 
@@ -62,6 +62,7 @@ class Part:
 
     def chunks(self, columns: Collection[str] | None = None) -> Iterator[list[Row | BadRow]]:
         """All rows in order, a few megabytes at a time. With `columns`, others may be left out."""
+        mapped = 0
         for start in range(0, len(self), scratch.CHUNK_ROWS):
             pending = [self._only(self._data[start : start + scratch.CHUNK_ROWS], columns)]
             while pending:
@@ -70,6 +71,9 @@ class Part:
                     pending += [chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]]
                 else:
                     yield self._rows(chunk)
+                    if (mapped := mapped + chunk.nbytes) > pages.RELEASE_BYTES:
+                        mapped = 0
+                        pages.release([chunk])
 
     def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
         return chunk.select(list(columns)) if columns else chunk
