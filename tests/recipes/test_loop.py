@@ -6,9 +6,9 @@ import random
 import resource
 import shutil
 import signal
-import sys
 import time
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,6 @@ from safetensors.torch import load_file, save_file
 
 from wholebatch.recipes import checkpoints, outputs
 from wholebatch.recipes.charts import chart
-from wholebatch.recipes.commands import parse
 from wholebatch.recipes.embed import encoder  # noqa: F401  Forked ranks then need not import it.
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.loop import Run
@@ -192,6 +191,43 @@ def test_a_finished_run_is_left_alone_and_one_at_a_constant_rate_can_be_extended
     job.assert_equals(whole)
 
 
+def test_a_model_folder_is_the_same_under_any_of_its_names(job, tmp_path, monkeypatch, capsys):
+    shutil.copytree(job.model, tmp_path / "m")
+    shutil.copytree(job.model, tmp_path / "other")
+    monkeypatch.chdir(tmp_path)
+    assert [job.run("--steps", 1, "--model", name) for name in ("m", "./m", "m/", tmp_path / "m")] == [0] * 4
+    monkeypatch.chdir(tmp_path / "other")
+    assert job.run("--steps", 1, "--model", "../m") == 0
+    assert capsys.readouterr().out.count("already finished") == 4
+    assert job.run("--steps", 1, "--model", "../other") == 2
+    assert "--model was m and is now ../other" in capsys.readouterr().err
+
+
+def test_a_setting_that_is_newer_than_the_run_had_its_default(job, unbroken, capsys):
+    shutil.copytree(unbroken.out, job.out)
+    record = json.loads((job.out / "run.json").read_text())
+    del record["identity"]["symmetric"], record["identity"]["dims"]
+    (job.out / "run.json").write_text(json.dumps(record))
+    assert job.run() == 0 and "already finished" in capsys.readouterr().out
+    assert job.run("--symmetric") == 2 and "--symmetric was False and is now True" in capsys.readouterr().err
+
+
+def test_other_library_versions_get_a_notice(job, unbroken, monkeypatch, capsys):
+    shutil.copytree(unbroken.out, job.out, ignore=shutil.ignore_patterns("model"))
+    monkeypatch.setattr(checkpoints, "_versions", lambda: {"torch": "9.0"})
+    assert job.run() == 0 and f"torch {version('torch')} is now 9.0." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_lower_rate_is_accepted_after_the_message_that_asks_for_it(job, unbroken, world, capfd):
+    assert job.run("--lr", 1e30, world=world) == 1 and "lower --lr" in capfd.readouterr().err
+    failure = (job.out / "metrics.jsonl").read_text()
+    assert job.run(world=world) == 0 and "starts again, because --lr was 1e+30" in capfd.readouterr().err
+    job.assert_equals(unbroken)
+    assert (job.out / "failed-1/metrics.jsonl").read_text() == failure
+    assert job.run("--lr", 1e-4) == 2
+
+
 def test_a_second_run_is_refused_while_the_first_lives(job, monkeypatch, capsys):
     monkeypatch.setattr(outputs, "_LOCK_PATIENCE", 0)
     with outputs.Outputs(job.out).locked():
@@ -273,31 +309,6 @@ def test_bad_input_exits_with_2_before_the_model_is_loaded(job, tmp_path, conten
     assert not job.out.exists()
 
 
-def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    assert tiny.command("embed") == 2
-    assert "sentence_transformers. Install the extra: wholebatch[all]" in capsys.readouterr().err
-    assert tiny.command("embd") == 2 and "Did you mean embed" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        (
-            "a.yaml",
-            "batch-size: 7\nlr: 1e-3\nno_shuffle: true\ndims: [8, 4]\ncheckpointing: off\nepochs: 3\nmodel: 007",
-        ),
-        ("a.toml", 'batch_size=7\nlr=1e-3\nshuffle=false\ndims=[8,4]\ncheckpointing="off"\nepochs=3\nmodel="007"'),
-        ("a.json", '{"batch_size":7,"lr":1e-3,"shuffle":false,"dims":[8,4],"checkpointing":"off","model":"007"}'),
-    ],
-)
-def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, name, text):
-    (file := tmp_path / name).write_text(text)
-    found = parse(EmbedSettings, f"--lr 0.5 --config {file} --data d --out o --steps 2".split())
-    expected = {"batch_size": 7, "lr": 0.5, "shuffle": False, "dims": (8, 4), "checkpointing": "off", "steps": 2}
-    assert found == EmbedSettings(model="007", data="d", out=Path("o"), config=file, **expected)
-
-
 @pytest.mark.parametrize(
     ("schedule", "warmup", "rates"),
     [("linear", 0, [1, 0.75, 0.5, 0.25]), ("constant", 2, [0.5, 1, 1, 1]), ("cosine", 1, [1, 1, 0.75, 0.25])],
@@ -312,6 +323,16 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(job):
     page = (job.out / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page and "://" not in page
     assert page.count("<polyline") == 4 and "backward" in page
+
+
+def test_a_file_name_stays_text_in_the_terminal_and_the_report(job, tmp_path, capsys):
+    job.data = tiny.write(tmp_path / "[red]<b>\x1b[2J.jsonl", [*tiny.lines(Path(job.data)), {"query": "w1"}])
+    job.out = tmp_path / "[bold]\x1b[2Jout"
+    assert [job.run("--steps", 1, *more) for more in ([], ["--skip-bad-rows"])] == [2, 0]
+    shown, said = capsys.readouterr()
+    assert said.count("[red]<b>\\x1b[2J.jsonl, line 12") == 2 and "[bold]\\x1b[2Jout" in shown
+    assert "step 1/1  loss" in shown and "\x1b" not in shown + said
+    assert "[red]&lt;b&gt;" in (page := (job.out / "report.html").read_text()) and "[red]<b>" not in page
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_spike():

@@ -161,7 +161,7 @@ def with_paths(folder, rows):
     return [row | {side: f"images/{n}-{side}.png" for side in ("jpg_0", "jpg_1")} for n, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize("form", ["jsonl", "csv", "datasets"])
+@pytest.mark.parametrize("form", ["jsonl", "csv", "decimal-comma.CSV", "datasets"])
 def test_every_source_gives_the_same_loss(models, tmp_path, capsys, form):
     rows = [row | {"has_label": True, "num_example_per_prompt": n % 3 or None} for n, row in enumerate(choices(5))]
     every = [*rows, rows[0] | {"has_label": False, "label_0": -1.0, "label_1": -1.0}]
@@ -171,6 +171,13 @@ def test_every_source_gives_the_same_loss(models, tmp_path, capsys, form):
     elif form == "csv":
         with data.open("w", newline="") as file:
             csv.writer(file).writerows([every[0], *(row.values() for row in with_paths(tmp_path, every))])
+    elif form == "decimal-comma.CSV":
+        comma = [
+            x | {k: str(x[k]).replace(".", ",") for k in ("label_0", "label_1")} for x in with_paths(tmp_path, every)
+        ]
+        with data.open("w", newline="", encoding="utf-16") as file:
+            header = [name.replace("_", " ").title() for name in every[0]]
+            csv.writer(file, delimiter=";").writerows([["Choices"], [], header, *(row.values() for row in comma)])
     else:
         stored = datasets.Dataset.from_list(every)
         stored.cast_column("jpg_0", datasets.Image()).save_to_disk(data)
@@ -189,6 +196,7 @@ def test_every_source_gives_the_same_loss(models, tmp_path, capsys, form):
         ({"label_0": 1, "label_1": 1}, "must sum to 1, but are 1 and 1"),
         ({"label_0": 2, "label_1": -1}, "must not be negative"),
         ({"num_example_per_prompt": 0}, "must be at least 1"),
+        ({"num_example_per_prompt": "1.200"}, "ambiguous: write 1200 or 1.2"),
         ({"caption": " "}, "'caption' is empty"),
     ],
 )
@@ -211,6 +219,17 @@ def test_bad_rows_can_be_skipped_alike_on_every_process(models, tmp_path, capfd)
     assert "Skipped 1 of 7 rows" in capfd.readouterr().err
     expected = plain_loss(load(models["clip"]), models["clip"], rows).item()
     assert tiny.lines(tmp_path / "out/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_resume_is_refused_once_an_image_has_gone(models, tmp_path, capsys):
+    data, out = tiny.write(tmp_path / "data.jsonl", with_paths(tmp_path, choices(4))), tmp_path / "out"
+    flags = ["--skip-bad-rows", "--schedule", "constant", "--batch-size", 2, "--steps"]
+    assert run(models["clip"], data, out, *flags, 1) == 0
+    image = (tmp_path / "images/2-jpg_0.png").rename(tmp_path / "away.png")
+    assert run(models["clip"], data, out, *flags, 2) == 2
+    assert "4 usable rows of --data, and there are now 3" in capsys.readouterr().err
+    image.rename(tmp_path / "images/2-jpg_0.png")
+    assert run(models["clip"], data, out, *flags, 2) == 0
 
 
 def test_a_wrong_model_or_length_is_explained(models, tmp_path, capsys):
@@ -301,8 +320,20 @@ def test_score_equals_the_models_own_call(models, tmp_path, capsys, kind):
     assert found.scores == pytest.approx(expected.tolist(), abs=1e-5)
     assert found.probabilities == pytest.approx(expected.softmax(0).tolist(), abs=1e-5)
     assert found.preferred == expected.argmax()
-    assert tiny.command("score", "--model", models[kind], "--caption", "w1 w2", *paths, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["scores"] == found.scores
+    assert (
+        tiny.command("score", "--model", models[kind], "--caption", "w1 w2", "--json", tmp_path / "a.json", *paths) == 0
+    )
+    assert json.loads((tmp_path / "a.json").read_text())["scores"] == found.scores
+    assert f"Preferred: {paths[found.preferred]}" in capsys.readouterr().out
+
+
+def test_scoring_raises_value_errors(models, tmp_path):
+    with pytest.raises(ValueError, match="model_type"):
+        wb.Scorer(tmp_path)
+    scorer = wb.Scorer(models["clip"])
+    for caption, images, message in [("w1", [b"text"], "Image 0"), (" ", [b""], "empty"), ("w1", [], "no image")]:
+        with pytest.raises(ValueError, match=message):
+            scorer(caption, images)
 
 
 def test_score_uses_the_saved_threshold(models, tmp_path, capsys):
@@ -322,7 +353,12 @@ def test_score_uses_the_saved_threshold(models, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["w1", "gone.png"], "gone.png does not exist"), (["w1", __file__], "not an image"), (["", "a"], "is empty")],
+    [
+        (["w1", "gone.png"], "gone.png does not exist"),
+        (["w1", __file__], "not an image"),
+        (["", "a"], "is empty"),
+        (["w1", "--json", "a.png", "b.png"], "a.png is an image"),
+    ],
 )
 def test_score_names_bad_input_before_the_model_is_loaded(tmp_path, capsys, arguments, message):
     assert tiny.command("score", "--model", tmp_path, "--caption", *arguments) == 2
@@ -376,6 +412,8 @@ def test_embed_refuses_flags_for_the_other_kind_of_model(models, tmp_path, capsy
     assert "no column for image" in capsys.readouterr().err
     assert run(tiny.model(tmp_path / "bert"), data, tmp_path / "out", "--freeze", "text", command="embed") == 2
     assert "--freeze is for CLIP and SigLIP" in capsys.readouterr().err
+    assert run(tmp_path / "bert", data, tmp_path / "out", "--workers", 2, command="embed") == 2
+    assert "--workers is for CLIP and SigLIP" in capsys.readouterr().err
 
 
 def test_the_digits_example_learns(tmp_path):

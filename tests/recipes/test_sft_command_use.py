@@ -94,6 +94,13 @@ def test_other_questions_make_another_run(sft, tmp_path, capsys):
     assert "the content of --choice-data has changed" in capsys.readouterr().err
 
 
+def test_a_merge_without_the_last_checkpoint_does_not_train_again(sft, tmp_path, capsys):
+    assert sft("--lora-rank", 2) == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    assert sft("--lora-rank", 2, "--merge") == 2 and "without a checkpoint" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+
+
 def answers(folder, count):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     for row in ROWS[:count]:

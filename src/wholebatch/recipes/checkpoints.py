@@ -11,9 +11,10 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import metadata
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,18 @@ from wholebatch.recipes import files
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
+_LIBRARIES = (
+    "wholebatch",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "sentence-transformers",
+    "peft",
+    "bitsandbytes",
+    "deepspeed",
+    "pillow",
+)
 _FILE_BYTES = 128 << 20  # The writer holds two copies of a file in memory.
 
 
@@ -41,6 +54,14 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
+
+    def upgrades(self) -> str:
+        """A sentence on the libraries whose versions have changed since it was written, or nothing."""
+        then, now = self.manifest["versions"], _versions()
+        changed = [
+            f"{name} {then[name]} is now {now[name]}" for name in then if now.get(name, then[name]) != then[name]
+        ]
+        return f" Since it was written, {', '.join(changed)}." if changed else ""
 
 
 class Checkpoints:
@@ -59,6 +80,7 @@ class Checkpoints:
         tensors, values = trainee.state()
         shapes = {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()}
         manifest = {"format": FORMAT, "step": step, "progress": progress, "values": values, "tensors": shapes}
+        manifest["versions"] = _versions()
         parallel = self._parallel(tensors)
         if not parallel:
             tensors = {name: shards.gathered(tensor, peers) for name, tensor in tensors.items()}
@@ -98,7 +120,8 @@ class Checkpoints:
         theirs = {name: shape for name, (shape, _) in shapes.items() if name.startswith("model/")}
         if odd := ours.items() ^ theirs.items():
             name = min(odd)[0].removeprefix("model/")
-            raise InputError(f"{checkpoint.folder} is of another model than --model is now: they differ in {name}.")
+            fault = f"{checkpoint.folder} is of another model than --model is now: they differ in {name}."
+            raise InputError(fault + checkpoint.upgrades())
         trainee.load_state(Stored(shapes, checkpoint.manifest["values"], partial(self._read, checkpoint.folder)))
 
     def prune(self, keep: int, step: int, spare: Collection[int] = ()) -> None:
@@ -172,6 +195,15 @@ def _open(folder: Path) -> Checkpoint:
     if odd := found.items() ^ manifest["files"].items():
         raise ValueError(f"{min(odd)[0]} is missing or does not match its checksum")
     return Checkpoint(folder, manifest)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _checksum(path: Path) -> int:

@@ -11,26 +11,32 @@ from typing import Any
 
 import torch
 
-from wholebatch._errors import RunError, notice
+from wholebatch._errors import InputError, RunError, notice
 from wholebatch.batching.sampling import Batches
 from wholebatch.fast.patch import swapped
 from wholebatch.parallel.launch import init
 from wholebatch.parallel.peers import Peers, out_of_memory
-from wholebatch.recipes import files, models, report
-from wholebatch.recipes.checkpoints import Checkpoints
+from wholebatch.recipes import card, files, models, report
+from wholebatch.recipes.checkpoints import Checkpoint, Checkpoints
 from wholebatch.recipes.console import Console
 from wholebatch.recipes.culprits import narrow
 from wholebatch.recipes.feed import Feed, Item
+from wholebatch.recipes.identity import Identity
 from wholebatch.recipes.optimizers import learning_rate, make_optimizer
 from wholebatch.recipes.outputs import Outputs
 from wholebatch.recipes.processes import Interruption
 from wholebatch.recipes.recipe import Evaluator, Recipe
 from wholebatch.recipes.run_step import RunStep
 from wholebatch.recipes.settings import Settings
+from wholebatch.recipes.trackers import Trackers
 from wholebatch.terms import Result
 
 _MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
 _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
+
+
+class _DeadEnd(RunError):
+    """The run needs other settings or data, which its folder must then accept."""
 
 
 def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
@@ -46,20 +52,26 @@ def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
     with console.listening(), ExitStack() as held:
         with peers.together():
             recipe = held.enter_context(closing(choose(settings)(settings, peers)))
-            prints = peers.exchange({name: table and table.fingerprint for name, table in recipe.tables.items()})
+            prints = peers.exchange({name: x.fingerprint if x else None for name, x in recipe.tables.items()})
         if any(theirs != prints[0] for theirs in prints):
             raise RunError("The processes read different data. Every machine needs the same --data and --eval-data.")
         if recipe.preview():
             return 0
-        identity = {"command": settings.command, **settings.decisive(), **prints[0]}
+        identity = Identity(settings, prints[0])
         peers.lead(lambda: held.enter_context(outputs.locked()))
         earlier = peers.lead(lambda: outputs.earlier(identity))
-        run = Run(recipe, device, console, outputs)
+        run = Run(recipe, device, console, outputs, held.enter_context(Trackers()))
         if not run.resume(earlier):
             console.say(f"This run has already finished. Its model is in {settings.out / 'model'}")
             return 0
-        peers.lead(lambda: outputs.record(identity, run.total, finished=False))
-        if signal := run.train():
+        peers.lead(lambda: outputs.record(identity, run.total))
+        try:
+            signal = run.train()
+        except _DeadEnd:
+            if peers.rank == 0:
+                outputs.record(identity, run.total, failed=True)
+            raise
+        if signal:
             console.say(f"Stopped after step {run.done}. The same command resumes from there.")
             return 128 + signal
         run.finish()
@@ -72,8 +84,10 @@ def train(settings: Settings, choose: Callable[[Any], type[Recipe]]) -> int:
 class Run:
     """Every process makes the same calls. Only the first one writes."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, console: Console, outputs: Outputs) -> None:
-        self.recipe, self.console, self.outputs = recipe, console, outputs
+    def __init__(
+        self, recipe: Recipe, device: torch.device, console: Console, outputs: Outputs, trackers: Trackers
+    ) -> None:
+        self.recipe, self.console, self.outputs, self.trackers = recipe, console, outputs, trackers
         self.settings, self.peers = settings, peers = recipe.settings, recipe.peers
         torch.manual_seed(settings.seed)
         with peers.together():
@@ -111,28 +125,25 @@ class Run:
     def resume(self, earlier: dict[str, Any] | None) -> bool:
         """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
         finished = earlier is not None and earlier["finished"]
-        if earlier and earlier["steps"] == self.total and finished and self.peers.lead(self._has_model):
+        missing = self.peers.lead(lambda: [name for name in self.exports if not (self.settings.out / name).is_dir()])
+        if earlier and earlier["steps"] == self.total and finished and not missing:
             return False
-        checkpoint = self.checkpoints.newest()
+        if checkpoint := self.checkpoints.newest():
+            self._check_rows(checkpoint)
         if earlier and earlier["steps"] != self.total and (checkpoint or finished):
-            change = f"it has {earlier['steps']} steps, and --steps or --epochs now give {self.total}"
-            if checkpoint is None or checkpoint.step > self.total:
-                raise self.outputs.refusal(change)
-            if self.settings.schedule != "constant" and checkpoint.step > self.settings.warmup + 1:
-                raise self.outputs.refusal(
-                    f"{change}, which changes every rate of its {self.settings.schedule} schedule"
-                )
+            self._check_new_length(earlier["steps"], checkpoint)
+        elif finished and "model" not in missing and (checkpoint is None or checkpoint.step < self.total):
+            raise InputError(
+                f"The run in {self.settings.out} has finished without a checkpoint of its last step, which --merge "
+                "needs. Merge its adapter with PEFT's merge_and_unload(), or train again in another --out."
+            )
         with self._evaluating() as evaluator:
             self.recipe.baseline(evaluator)
         if checkpoint:
-            self.checkpoints.load(checkpoint, self.trainee)
-            progress = checkpoint.manifest["progress"]
-            self.done = checkpoint.step
-            self.position, self.skips = progress["batches"], progress["skips"]
-            self.batches.load_state_dict(self.position)
-            self.console.say(f"Resuming after step {self.done}.")
+            self._restore(checkpoint)
         for log in (self.outputs.metrics, self.outputs.evaluations):
             self.peers.lead(partial(log.rewind, self.done))
+        self.peers.lead(partial(self.trackers.open, self.settings, self.done + 1 if earlier else 0))
         return True
 
     def train(self) -> int:
@@ -151,8 +162,9 @@ class Run:
                 line = self._step(feed)
                 self.peers.lead(partial(self.outputs.metrics.append, line))
                 self.console.step(line)
+                self.trackers.log("train", line)
                 if self.skips >= _MOST_SKIPS:
-                    raise RunError(f"{self.skips} steps in a row were not finite. Check those rows, or lower --lr.")
+                    raise _DeadEnd(f"{self.skips} steps in a row were not finite. Mend those rows, or lower --lr.")
                 last = self.done == self.total
                 best = (last or _due(self.done, settings.eval_every)) and self._evaluate()
                 signal = 0 if last else max(self.peers.exchange(interruption.number))
@@ -170,6 +182,30 @@ class Run:
             sections = list(self.recipe.sections(evaluator))
         profiles = self.peers.exchange(self.timings.profile(self.peers.rank))
         self.peers.lead(lambda: report.write(self.settings, self.outputs, profiles, self.console.notices, sections))
+
+    def _check_new_length(self, before: int, checkpoint: Checkpoint | None) -> None:
+        change = f"it has {before} steps, and --steps or --epochs now give {self.total}"
+        if checkpoint is None or checkpoint.step > self.total:
+            raise self.outputs.refusal(change)
+        if self.settings.schedule != "constant" and checkpoint.step > self.settings.warmup + 1:
+            raise self.outputs.refusal(f"{change}, which changes every rate of its {self.settings.schedule} schedule")
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.manifest["progress"]
+        self.checkpoints.load(checkpoint, self.trainee)
+        self.done, self.position, self.skips = checkpoint.step, progress["batches"], progress["skips"]
+        self.batches.load_state_dict(self.position)
+        self.console.say(f"Resuming after step {self.done}.")
+        if upgrades := checkpoint.upgrades():
+            notice(f"Later steps may differ from those of a run without a break, after {checkpoint.folder}.{upgrades}")
+
+    def _check_rows(self, checkpoint: Checkpoint) -> None:
+        """The same files can give other rows, when an image has gone or a library reads them differently."""
+        if (before := checkpoint.manifest["progress"]["rows"]) != (now := len(self.recipe.dataset)):
+            raise InputError(
+                f"{checkpoint.folder} was trained on {before:,} usable rows of --data, and there are now {now:,}, so "
+                f"its place in the data is lost.{checkpoint.upgrades()} Restore what changed, or choose another --out."
+            )
 
     def _step(self, feed: Feed) -> dict[str, Any]:
         began, number = time.perf_counter(), self.done + 1
@@ -214,7 +250,7 @@ class Run:
                 raise RunError(str(error)) from None
             if not (self.may_checkpoint and self._start_checkpointing()):
                 fixes = "a smaller --max-length, --lora-rank, --bits 4, --checkpointing on or --engine fsdp"
-                raise RunError(f"Out of memory, even with one row in a pass. Try {fixes}.") from None
+                raise _DeadEnd(f"Out of memory, even with one row in a pass. Try {fixes}.") from None
         notice("Gradient checkpointing is on, because one row does not fit in memory without it.")
         return self._backward(batch)
 
@@ -253,7 +289,9 @@ class Run:
         with self._evaluating() as evaluator:
             metrics = self.recipe.evaluate(evaluator)
         self.console.evaluation(self.done, metrics)
-        self.peers.lead(lambda: log.append({"step": self.done, **metrics}))
+        line = {"step": self.done, **metrics}
+        self.peers.lead(lambda: log.append(line))
+        self.trackers.log("eval", line)
         if best := self._best_step() == self.done:
             self._export("best", self.recipe.save)
         return best
@@ -266,7 +304,9 @@ class Run:
 
     def _save(self) -> None:
         self.peers.lead(lambda: files.sync(self.outputs.metrics.path))  # A checkpoint must not be ahead of the log.
-        self.checkpoints.save(self.done, self.trainee, {"batches": self.position, "skips": self.skips})
+        self.trackers.flush()
+        progress = {"batches": self.position, "skips": self.skips, "rows": len(self.recipe.dataset)}
+        self.checkpoints.save(self.done, self.trainee, progress)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.done, spare=[self._best_step() or 0])
 
     def _export(self, name: str, save: Callable[[Path], None]) -> None:
@@ -274,12 +314,12 @@ class Run:
             with files.writing(self.settings.out / name) as draft, swapped(self.stored_rates):
                 draft.mkdir()
                 save(draft)
+                usage, rows, evaluations = self.recipe.usage(name), len(self.recipe.dataset), self.outputs.evaluations
+                readme = card.text(self.settings, usage, rows, self.done, evaluations.read())
+                (draft / "README.md").write_text(readme, encoding="utf-8")
 
         with self.trainee.whole():
             self.peers.lead(write)
-
-    def _has_model(self) -> bool:
-        return all((self.settings.out / name).is_dir() for name in self.exports)
 
 
 def _due(step: int, every: int) -> bool:

@@ -24,8 +24,9 @@ def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
     mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
     if mixers:
         options["exclude_modules"] = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
-    alpha = settings.lora_alpha or 2 * settings.lora_rank
-    config = LoraConfig(r=settings.lora_rank, lora_alpha=alpha, lora_dropout=settings.lora_dropout, **options)
+    config = LoraConfig(
+        r=settings.lora_rank, lora_alpha=settings.lora_alpha, lora_dropout=settings.lora_dropout, **options
+    )
     if settings.dropout is not None:
         config.lora_dropout = settings.dropout
     return get_peft_model(model, config)

@@ -6,15 +6,17 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from wholebatch._errors import InputError
+from wholebatch._errors import InputError, notice
 from wholebatch.recipes import files
-from wholebatch.recipes.settings import flag
+from wholebatch.recipes.identity import Identity
 
 FORMAT = 1
 _RESULTS = ("model", "merged", "best", "metrics.jsonl", "eval.jsonl", "checkpoints", "report.html")
+_TRACKERS = ("tensorboard", "wandb")
 _LOCK_PATIENCE = 3  # Seconds, for the processes of a run that was just killed to go.
 
 
@@ -76,7 +78,7 @@ class Outputs:
                 if new and [path.name for path in self.folder.iterdir()] == [".lock"]:  # The run never began.
                     files.remove(self.folder)
 
-    def earlier(self, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+    def earlier(self, identity: Identity) -> dict[str, Any] | None:
         """The record of the run that the folder holds, after making sure that it is this one."""
         results = [name for name in _RESULTS if (self.folder / name).exists()]
         if not results:
@@ -91,30 +93,34 @@ class Outputs:
         if results == [self.evaluations.path.name]:  # It failed in its first step, perhaps because of a setting.
             self.evaluations.path.unlink()
             return None
-        ours = json.loads(json.dumps(identity))
-        if ours["command"] != theirs["command"]:
-            raise self.refusal(f"it was made by `wholebatch {theirs['command']}`")
-        # A setting that the record lacks is newer than it, and its default is what happened then.
-        changes = [
-            _change(name, theirs[name], ours[name]) for name in ours if theirs.get(name, ours[name]) != ours[name]
-        ]
+        changes = identity.changes(theirs)
+        if changes and record.get("failed") and not changes.keys() & {"command", "model"}:
+            notice(
+                f"The run starts again, because {'; '.join(changes.values())}. Its failure is in {self._set_aside()}"
+            )
+            return None
         if changes:
-            raise self.refusal("; ".join(changes))
+            raise self.refusal("; ".join(changes.values()))
         return record
 
     def refusal(self, reason: str) -> InputError:
         return InputError(f"--out {self.folder} holds a different run: {reason}. Choose another folder, or remove it.")
 
-    def record(self, identity: Mapping[str, Any], steps: int, finished: bool) -> None:
-        content = {"format": FORMAT, "steps": steps, "finished": finished, "identity": identity}
+    def record(self, identity: Identity, steps: int, *, finished: bool = False, failed: bool = False) -> None:
+        """A run that has `failed` cannot go on with its settings, so others may take its place."""
+        content = {"format": FORMAT, "steps": steps, "finished": finished, "failed": failed}
         with files.writing(self._record) as draft:
-            draft.write_text(json.dumps(content, indent=2) + "\n")
+            draft.write_text(json.dumps(content | {"identity": identity.stored}, indent=2) + "\n")
 
-
-def _change(name: str, before: Any, now: Any) -> str:
-    if name.endswith("data"):
-        return f"the content of {flag(name)} has changed"
-    return f"{flag(name)} was {before} and is now {now}"
+    def _set_aside(self) -> Path:
+        places = (self.folder / f"failed-{number}" for number in count(1))
+        place = next(place for place in places if not place.exists())
+        with files.explained(place):
+            place.mkdir()
+            for name in (*_TRACKERS, *_RESULTS, self._record.name):
+                with suppress(FileNotFoundError):
+                    (self.folder / name).rename(place / name)
+        return place
 
 
 def _take(lock: IO[str]) -> bool:

@@ -13,6 +13,7 @@ from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
 from wholebatch.objectives import Callback, Objective
 from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.card import Usage
 from wholebatch.recipes.run_step import RunStep
 from wholebatch.recipes.settings import Settings
 from wholebatch.recipes.tables import Table, read_table
@@ -89,6 +90,10 @@ class Recipe(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
+
+    @abstractmethod
+    def usage(self, export: str) -> Usage:
+        """What the model card in that folder says about loading it."""
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
         """The folders that a finished run has, each with its `save`."""

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -87,16 +88,18 @@ class Settings:
     """Default: fp32 on CPU, bf16 on GPU. Trained weights stay in fp32."""
 
     save_every: int = setting(500, least=0, free=True)
-    """Steps between checkpoints. The last step gets one too. 0 saves only when the run is interrupted."""
+    """Steps between checkpoints. The last step gets one too, except at 0. An interrupted run always does."""
     keep_checkpoints: int = setting(2, least=1, free=True)
     """Older checkpoints are removed."""
     eval_every: int = setting(0, least=0, free=True)
     """Steps between evaluations. 0 evaluates only before and after."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = setting((), free=True)
+    """Also send metrics and evaluations to TensorBoard, to Weights & Biases, or to both."""
 
     nproc: int | None = setting(None, least=1, free=True)
     """Processes on this machine. Default: one per GPU, or one. Several machines use torchrun."""
     engine: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", free=True)
-    """ddp gives each process the whole model. fsdp and deepspeed shard it, with its gradient and optimizer."""
+    """ddp gives each process the whole model. fsdp and deepspeed shard it, and decay unused weights too."""
     zero_stage: Literal[1, 2, 3] | None = setting(None, free=True)
     """What deepspeed shards: 1 the optimizer, 2 the gradient too, 3 the weights too. Default: 3."""
     offload: bool = setting(False, free=True)
@@ -113,6 +116,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.lr is None:
             self.lr = self.lora_lr if self.lora_rank else self.full_lr
+        if self.lora_rank > 0 and self.lora_alpha is None:
+            self.lora_alpha = 2 * self.lora_rank
         if problem := next(self.problems(), None):
             raise InputError(problem)
 
@@ -140,6 +145,16 @@ class Settings:
             yield f"--out {self.out} is a file. Name a folder."
         if self.model.startswith((".", "/", "~")) and not Path(self.model).expanduser().is_dir():
             yield f"--model {self.model} is not a folder."
+        for package in self.log_to:
+            if find_spec(package) is None:
+                yield f"--log-to {package} needs the package {package}. Run `pip install {package}`."
+
+    def unused(self) -> dict[str, str]:
+        """The settings that do nothing in this run, each with the flag that it needs."""
+        found = {} if self.lora_rank else dict.fromkeys(["lora_alpha", "lora_dropout"], "--lora-rank")
+        found |= {} if self.bits == 4 else dict.fromkeys(["quant_type", "double_quant"], "--bits 4")
+        evaluates = any(value for name, value in vars(self).items() if name.endswith("_data"))
+        return found | ({"eval_every": "--eval-data"} if self.eval_every and not evaluates else {})
 
     @property
     def memory_bytes(self) -> int | None:

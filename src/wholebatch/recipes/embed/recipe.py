@@ -15,6 +15,7 @@ from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.objectives import Objective
 from wholebatch.parallel.peers import Peers
+from wholebatch.recipes.card import Usage
 from wholebatch.recipes.embed.data import read_pairs, turn
 from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
@@ -25,6 +26,10 @@ from wholebatch.recipes.vision.towers import KINDS, model_kind
 
 _CHARACTERS_PER_TOKEN = 4
 _EVAL_CHUNK = 16_384  # Texts that are tokenised at a time.
+_LOADING = """from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(folder)
+scores = model.similarity(model.encode_query(["a query"]), model.encode_document(["one text", "another text"]))"""
 
 
 def choose(settings: EmbedSettings) -> type[Recipe]:
@@ -38,8 +43,9 @@ class EmbedRecipe(Recipe):
     settings: EmbedSettings
 
     def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
-        if settings.freeze:
-            raise InputError(f"--freeze is for CLIP and SigLIP models, and {settings.model} is neither.")
+        for name in ("freeze", "workers"):
+            if getattr(settings, name):
+                raise InputError(f"--{name} is for CLIP and SigLIP models, and {settings.model} is neither.")
         super().__init__(settings, peers)
         read = partial(read_pairs, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows)
         self.dataset = read(self.table)
@@ -106,6 +112,9 @@ class EmbedRecipe(Recipe):
 
     def save(self, folder: Path) -> None:
         self._encoder.save(folder)
+
+    def usage(self, export: str) -> Usage:
+        return Usage("sentence-transformers", "sentence-similarity", _LOADING)
 
     def _loss_options(self) -> dict[str, Any]:
         scale = _learned_scale if self.settings.learn_scale else self.settings.scale

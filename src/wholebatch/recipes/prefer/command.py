@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import mimetypes
 import sys
 import warnings
 from pathlib import Path
@@ -25,14 +26,16 @@ class Flags:
     """Hub name or folder."""
     caption: str
     """What the images should show."""
-    json: bool = False
-    """Print one JSON object instead of a table."""
+    json: Annotated[Path | None, tyro.conf.arg(metavar="FILE", help_behavior_hint="")] = None
+    """Also write the result as JSON."""
 
 
 def score(argv: list[str]) -> int:
     flags = tyro.cli(Flags, args=argv, prog="wholebatch score")
     if flags.model.startswith((".", "/", "~")) and not Path(flags.model).expanduser().is_dir():
         raise InputError(f"--model {flags.model} is not a folder.")
+    if flags.json and (mimetypes.guess_type(flags.json)[0] or "").startswith("image/"):
+        raise InputError(f"--json takes the file to write, and {flags.json} is an image. Name one such as scores.json.")
     import transformers
 
     from wholebatch.recipes.prefer import scoring
@@ -45,10 +48,13 @@ def score(argv: list[str]) -> int:
         result = scoring.score(flags.model, flags.caption, flags.images)
     for warning in heard:
         print(f"notice: {printable(str(warning.message))}", file=sys.stderr)
+    print(_table([printable(name).replace("\n", "\\n") for name in flags.images], result))
     if flags.json:
-        print(json.dumps({"images": flags.images, **dataclasses.asdict(result)}))
-    else:
-        print(_table([printable(name).replace("\n", "\\n") for name in flags.images], result))
+        try:
+            flags.json.parent.mkdir(parents=True, exist_ok=True)
+            flags.json.write_text(json.dumps({"images": flags.images, **dataclasses.asdict(result)}, indent=2) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {flags.json}: {error.strerror}.") from None
     return 0
 
 

@@ -1,5 +1,6 @@
 """Rows in Pick-a-Pic's columns: a caption, two images, and how much each was preferred."""
 
+import re
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -48,11 +49,9 @@ def read_choices(table: Table, settings: Settings, peers: Peers, workers: Execut
             unlabelled += 1
             return None
         caption = as_text(*given["caption"])
-        count = as_number(*optional[_COUNT]) if _COUNT in optional else None
-        if count is not None and count < 1:
-            raise BadRow(f"{roles[_COUNT]!r} must be at least 1, but is {count:g}")
+        count = _count(*optional[_COUNT]) if _COUNT in optional else 0.0
         label = _label(given["label_0"], given["label_1"])
-        return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count or 0.0}
+        return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
     rows = table.convert(convert, _FEATURES, skip_bad_rows=settings.skip_bad_rows, columns=roles.values())
     if not len(rows):
@@ -64,6 +63,14 @@ def read_choices(table: Table, settings: Settings, peers: Peers, workers: Execut
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))
     return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), album)
+
+
+def _count(cell: Any, column: str) -> float:
+    if isinstance(cell, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text := cell.strip()):
+        raise BadRow(f"{column!r} is {text!r}, which is ambiguous: write {text.replace('.', '')} or {float(text):g}")
+    if (count := as_number(cell, column)) < 1:
+        raise BadRow(f"{column!r} must be at least 1, but is {count:g}")
+    return count
 
 
 def _label(first: tuple[Any, str], second: tuple[Any, str]) -> list[float]:

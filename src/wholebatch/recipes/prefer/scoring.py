@@ -1,7 +1,8 @@
 """Using a preference model. Only torch is imported until one is loaded."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,18 @@ if TYPE_CHECKING:
 _IMAGES_PER_PASS = 16
 
 
+class _BadValue(InputError, ValueError):
+    """Python callers catch `ValueError`, and the command line shows an `InputError`."""
+
+
+@contextmanager
+def _value_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise _BadValue(str(error)) from None
+
+
 @dataclass(frozen=True)
 class Scores:
     """Of some images, in the order in which they were given."""
@@ -35,13 +48,17 @@ class Scores:
 
 
 class Scorer:
-    """A CLIP or SigLIP model, by folder or hub name, loaded once. Calling it equals `score` with that model."""
+    """A CLIP or SigLIP model, by folder or hub name, loaded once. Calling it equals `score` with that model.
+
+    A model, caption or image that cannot be used raises `ValueError`.
+    """
 
     def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
         from wholebatch.recipes.vision.towers import Towers
 
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._towers = Towers(os.fspath(model), dtype=torch.float32)
+        with _value_errors():
+            self._towers = Towers(os.fspath(model), dtype=torch.float32)
         self._model = self._towers.model.to(self._device).eval()
 
     @torch.no_grad()
@@ -81,9 +98,9 @@ def _check_arguments(caption: str, images: "Sequence[Source]") -> None:
     if not isinstance(caption, str) or isinstance(images, str | bytes) or not isinstance(images, Sequence):
         raise TypeError("Scoring takes one caption and a list of images.")
     if not caption.strip() or not images:
-        raise InputError("There is no image to score." if caption.strip() else "The caption is empty.")
+        raise _BadValue("There is no image to score." if caption.strip() else "The caption is empty.")
     if any("\ud800" <= character <= "\udfff" for character in caption):
-        raise InputError("The caption is not valid Unicode text.")
+        raise _BadValue("The caption is not valid Unicode text.")
 
 
 def _picture(sources: "Sequence[Source]", index: int, least: int | None = None) -> "Image":
@@ -98,4 +115,4 @@ def _picture(sources: "Sequence[Source]", index: int, least: int | None = None) 
         return images.decode(images.read(source, Path()), least)
     except images.BadImage as why:
         name = source if isinstance(source, str | os.PathLike) and str(source).strip() else f"Image {index}"
-        raise InputError(f"{name} {why}.") from None
+        raise _BadValue(f"{name} {why}.") from None

@@ -80,7 +80,6 @@ class LanguageModel:
         if self._settings.lora_rank:
             # Left to decide, PEFT asks the hub whether the embeddings were resized.
             self.module.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # An empty form.
         else:
             self.module.save_pretrained(folder)
         self._save_tokenizer(folder)

@@ -12,6 +12,7 @@ from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.objectives import Objective
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes import processes
+from wholebatch.recipes.card import Usage
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
 from wholebatch.recipes.sft import batches, preview
 from wholebatch.recipes.sft.choices import Questions, read_questions
@@ -21,6 +22,16 @@ from wholebatch.recipes.sft.model import LanguageModel
 from wholebatch.recipes.sft.samples import Samples
 from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.recipes.tables import Table
+
+_WHOLE = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+_ADAPTER = """from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+model = AutoPeftModelForCausalLM.from_pretrained(folder)  # This adapter, on the base that adapter_config.json names.
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
 
 
 def choose(settings: SftSettings) -> type[Recipe]:
@@ -74,6 +85,11 @@ class SftRecipe(Recipe):
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)
+
+    def usage(self, export: str) -> Usage:
+        if self.settings.lora_rank and export != "merged":
+            return Usage("peft", "text-generation", _ADAPTER)
+        return Usage("transformers", "text-generation", _WHOLE)
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
         # One that an earlier part of the run wrote must not fall behind the adapter.

@@ -29,7 +29,7 @@ class SftSettings(Settings):
     sample_tokens: int = setting(64, least=1, free=True)
     """Most tokens in each of those answers."""
     merge: bool = setting(False, free=True)
-    """Also write OUT/merged, a whole model with the adapter added in. It can be given again after a run."""
+    """Also write OUT/merged, a whole model with the adapter added in. A finished run needs its last checkpoint."""
     dry_run: bool = setting(False, free=True)
     """Show rows with their targets marked, token statistics and the plan. Loads no weights, and needs no --out."""
 

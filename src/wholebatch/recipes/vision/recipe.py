@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from wholebatch.losses.towers import by_row
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes import models
+from wholebatch.recipes.card import Usage
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe
 from wholebatch.recipes.survey import survey
 from wholebatch.recipes.tables import Table
@@ -25,6 +26,13 @@ from wholebatch.recipes.vision.settings import VisionSettings
 from wholebatch.recipes.vision.towers import Towers
 
 _MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
+_LOADING = """from PIL import Image
+from transformers import AutoModel, AutoProcessor
+
+model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+images = [Image.open("a.png"), Image.open("b.png")]
+inputs = processor(text=["a caption"], images=images, padding="max_length", truncation=True, return_tensors="pt")
+scores = model(**inputs).logits_per_text"""
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,9 @@ class VisionRecipe(Recipe):
             for data in filter(None, [self.data, self.eval_data]):
                 survey(data.rows, data.album.table.source, "captions", self.towers.max_length, self._count_cut)
         return self.towers.model
+
+    def usage(self, export: str) -> Usage:
+        return Usage("transformers", "zero-shot-image-classification", _LOADING)
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)

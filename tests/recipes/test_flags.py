@@ -1,0 +1,126 @@
+"""Help, mistyped and useless flags, and `--config`. Nothing here trains."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from wholebatch._errors import InputError
+from wholebatch.recipes.commands import parse
+from wholebatch.recipes.embed.settings import EmbedSettings
+
+NEEDED = ["--model", "m", "--data", "d", "--out", "o"]
+HELP = """
+import sys
+from wholebatch import cli
+
+for command in ([], ["embed"], ["sft"], ["prefer"], ["score"]):
+    try:
+        cli.main([*command, "--help"])
+    except SystemExit as stop:
+        assert not stop.code
+    assert not {"torch", "transformers", "datasets"} & sys.modules.keys(), command
+"""
+
+
+def test_help_imports_nothing_heavy():
+    shown = subprocess.check_output([sys.executable, "-c", HELP], text=True)
+    assert "usage: wholebatch COMMAND" in shown and shown.count("--batch-size") >= 3 and "--json FILE" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        (["embed", *NEEDED, "--batchsize", 3], "--batch-size"),
+        (["sft", *NEEDED, "--lora-rnak", 3], "--lora-rank"),
+        (["prefer", *NEEDED, "--in-batch-negative"], "--in-batch-negatives"),
+        (["embed", "--model", "m", "--data", "d", "--output", "o"], "--out"),
+        (["score", "--model", "m", "--captoin", "c", "a.png"], "--caption"),
+    ],
+)
+def test_a_mistyped_flag_gets_a_suggestion(words, meant, capsys):
+    assert tiny.command(*words) == 2
+    said = capsys.readouterr().err
+    assert meant in said.replace(",", " ").replace("?", " ").split() and "--weight-decay" not in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lora-alpha 8", "--lora-alpha does nothing without --lora-rank"),
+        ("--lora-dropout=0.1 --lora-rank 0", "--lora-dropout does nothing without --lora-rank"),
+        ("--lora-rank 2 --quant-type nf4", "--quant-type does nothing without --bits 4"),
+        ("--lora-rank 2 --bits 8 --no-double-quant", "--no-double-quant does nothing without --bits 4"),
+        ("--eval-every 5", "--eval-every does nothing without --eval-data"),
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(flags, message, capsys):
+    assert tiny.command("sft", *NEEDED, *flags.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_default_that_is_spelled_out_is_the_same_run():
+    plain, spelled = (parse(EmbedSettings, [*NEEDED, "--lora-rank=4", *more]) for more in ([], ["--lora-alpha=8"]))
+    assert plain.decisive() == spelled.decisive()
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    assert tiny.command("embed") == 2
+    assert "sentence_transformers. Install the extra: wholebatch[all]" in capsys.readouterr().err
+    assert tiny.command("embd") == 2 and "Did you mean embed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.yaml",
+            "batch-size: 7\nlr: 1e-3\nno_shuffle: true\ndims: [8, 4]\ncheckpointing: off\nepochs: 3\nmodel: 007",
+        ),
+        ("a.toml", 'batch_size=7\nlr=1e-3\nshuffle=false\ndims=[8,4]\ncheckpointing="off"\nepochs=3\nmodel="007"'),
+        ("a.json", '{"batch_size":7,"lr":1e-3,"shuffle":false,"dims":[8,4],"checkpointing":"off","model":"007"}'),
+    ],
+)
+def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, name, text):
+    (file := tmp_path / name).write_text(text)
+    found = parse(EmbedSettings, f"--lr 0.5 --config {file} --data d --out o --steps 2".split())
+    expected = {"batch_size": 7, "lr": 0.5, "shuffle": False, "dims": (8, 4), "checkpointing": "off", "steps": 2}
+    assert found == EmbedSettings(model="007", data="d", out=Path("o"), config=file, **expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.yaml", 'query-prompt: ""\ndocument-prompt:', {"query_prompt": ""}),
+        ("a.json", '{"query-prompt": "", "document-prompt": null}', {"query_prompt": ""}),
+        ("a.json", '{\n\t"query-prompt": "\\ud83d\\udd0d "}', {"query_prompt": "\N{LEFT-POINTING MAGNIFYING GLASS} "}),
+        ("a.toml", 'query-prompt = ""\neval-data = ""', {"query_prompt": ""}),
+        ("a.yaml", "query-prompt: 'null'\nsteps: ~", {"query_prompt": "null"}),
+        ("a.yaml", "dims: 8 4\neval-data: [a.csv, b.csv]", {"dims": (8, 4), "eval_data": "a.csv,b.csv"}),
+        ("a.yaml", "log-to: wandb\ncolumns: {query: a}", {"log_to": ("wandb",), "columns": "query=a"}),
+    ],
+)
+def test_values_in_a_config_file(tmp_path, name, text, expected):
+    (file := tmp_path / name).write_text(text)
+    found = parse(EmbedSettings, [*NEEDED, f"--config={file}"])
+    assert found == EmbedSettings(model="m", data="d", out=Path("o"), config=file, **expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batch-sise: 3", "Did you mean 'batch-size'"),
+        ("batch-size: 3\nbatch_size: 4", "sets --batch-size twice"),
+        ("query-prompt: [query]", "takes one value"),
+        ("shuffle: maybe", "true or false"),
+        ("lora-alpha: 8", "does nothing without --lora-rank"),
+        ("- lr", "must map flags to values"),
+    ],
+)
+def test_faults_in_a_config_file(tmp_path, text, message):
+    (file := tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        parse(EmbedSettings, [*NEEDED, f"--config={file}"])
