@@ -128,10 +128,14 @@ def assert_same_run(found: Path, expected: Path, tolerance=1e-4):
         ("zero1", "prefer-qlora"),
     ],
 )
-def test_a_run_equals_one_process(home, layout, name):
+def test_a_run_equals_one_process(home, layout, name, capfd):
     command, model, flags = RUNS[name]
+    words = arguments(home, f"{name}-{layout}", command, model, flags + LAYOUTS[layout])
+    if layout == "fsdp" and "--bits" in flags and torch.__version__ < "2.13":
+        assert tiny.command(*words, world=2) == 2 and "needs torch 2.13" in capfd.readouterr().err
+        pytest.skip("This FSDP2 cannot shard quantised weights, and the command says so.")
     expected = alone(home, name, *RUNS[name])
-    spread(2, arguments(home, f"{name}-{layout}", command, model, flags + LAYOUTS[layout]))
+    spread(2, words)
     assert_same_run(home / f"{name}-{layout}", expected)
 
 

@@ -1,9 +1,11 @@
 """`wholebatch doctor` and `wholebatch compare`: flags in, reports and an exit code out."""
 
 import argparse
+import difflib
 import functools
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any, NoReturn
@@ -82,7 +84,12 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def read(self, argv: list[str]) -> argparse.Namespace:
-        flags = self.parse_args(argv)
+        flags, unknown = self.parse_known_args(argv)
+        if unknown:
+            known = re.findall(r"--[\w-]+", self.format_help())
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+            problem = f"Unrecognized arguments: {' '.join(unknown)}."
+            raise InputError(f"{problem} Did you mean {close[0]}?" if close else f"{problem} See `{self.prog} --help`.")
         if not flags.timeout > 0:
             self.error("--timeout must be above 0")
         # Better to learn this now than after a model has loaded.

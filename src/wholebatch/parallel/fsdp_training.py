@@ -12,7 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from wholebatch._errors import InputError
 from wholebatch.parallel.engine import assigned
+from wholebatch.parallel.fsdp_versions import SHARDS_INTEGERS
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.training import MakeOptimizer, Trainee
 from wholebatch.parallel.weights import Weights
@@ -40,6 +42,11 @@ class FullyShardedTrainee(Trainee):
                 self.optimizer.add_param_group(group | {"params": scalars})
 
     def _place(self, model: nn.Module) -> nn.Module:
+        if not SHARDS_INTEGERS and self.peers.lead(lambda: not all(p.is_floating_point() for p in model.parameters())):
+            raise InputError(
+                f"--engine fsdp with --bits needs torch 2.13 or later, but this is {torch.__version__}. "
+                "Upgrade torch, or use --engine deepspeed."
+            )
         self._weights = Weights(model, self.device, self.peers)
         self._classes = {unit: type(unit) for unit in [*_layers(model), model]}
         mesh = init_device_mesh(self.device.type, (self.peers.size,))

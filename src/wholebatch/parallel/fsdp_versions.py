@@ -10,6 +10,9 @@ from torch.distributed.utils import _apply_to_tensors
 
 from wholebatch.parallel.engine import assigned
 
+SHARDS_INTEGERS = torch.__version__ >= "2.13"
+"""Whether `fully_shard` is known to take parameters that are not floating-point, as quantised weights are."""
+
 
 def groups_of(state: Any) -> list[Any]:
     """The groups of parameters that a sharded module gathers and reduces."""
