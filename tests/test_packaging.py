@@ -36,13 +36,26 @@ def test_install(kind, tmp_path):
         (package,) = (source / "dist").iterdir()
 
     python = environments.without(home / "venv", "wholebatch")
-    run(python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", package, cwd=home)
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-compile",
+        package,
+        cwd=home,
+    )
     shutil.rmtree(source)
     site = Path(run(python, "-c", "import wholebatch; print(wholebatch.__file__)", cwd=home).strip()).parents[1]
     assert site.is_relative_to(home) and all((site / path).exists() for path in wanted)
 
     generator = random.Random(0)
-    tiny.write(home / "pairs.jsonl", [{"query": tiny.text(generator), "positive": tiny.text(generator)} for _ in range(8)])
+    tiny.write(
+        home / "pairs.jsonl", [{"query": tiny.text(generator), "positive": tiny.text(generator)} for _ in range(8)]
+    )
     flags = ["--model", tiny.model(home / "base"), "--data", "pairs.jsonl", "--batch-size", 4, "--out", "out"]
     run(home / "venv/bin/wholebatch", "embed", *flags, "--epochs", 1, cwd=home)
     assert [json.loads(line)["step"] for line in (home / "out/metrics.jsonl").read_text().splitlines()] == [1, 2]

@@ -10,6 +10,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "diagnosis"
 FAULTY, HEALTHY = EXAMPLES / "faulty", EXAMPLES / "healthy"
 TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node", "2"]
 
+pytestmark = pytest.mark.alone  # The doctor's findings rest on shares of time.
+
 
 def test_gradient_caching_on_an_unwrapped_model_with_chunks_of_one(doctor, two_ranks):
     report = doctor(*two_ranks, FAULTY / "replicas_diverge.py", flags=["--steps", 3])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from wholebatch import _tree
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients, broadcast
 
@@ -46,7 +47,7 @@ class Engine:
     @property
     def devices(self) -> list[torch.device]:
         """Where the model computes. Micro-batches go to the first."""
-        found = dict.fromkeys(parameter.device for parameter in self.module.parameters() if not parameter.is_meta)
+        found = dict.fromkeys(p.device for p in _tree.parameters(self.module) if not p.is_meta)
         return list(found) or [torch.device("cpu")]
 
     @property
@@ -88,7 +89,7 @@ class Engine:
         if train and self._scaler is not None:
             # On a process without rows too: the scaler sets itself up at its first use.
             self._scale = self._scaler.scale(torch.ones((), device=self.devices[0]))
-        own = [p for p in self.module.parameters() if p.requires_grad and self.replicated(p)] if train else []
+        own = [p for p in _tree.parameters(self.module) if p.requires_grad and self.replicated(p)] if train else []
         gradients = self._gradients = Gradients(own, self.peers, self._expected)
         try:
             with self._together(shrink), torch.set_grad_enabled(train):
