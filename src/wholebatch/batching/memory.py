@@ -31,10 +31,29 @@ def _room(device: torch.device, limit: float | None) -> float:
         if limit is not None:
             return limit - used
         return _USABLE["cuda"] * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used)
-    idle = _idle_heap()
     if limit is not None:
-        return limit - max(0, _field("/proc/self/status", "VmRSS:") * 1024 - idle)
-    return _USABLE["cpu"] * (_host_free() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")) + idle)
+        return limit - max(0, _resident() - _idle_heap())
+    return _USABLE["cpu"] * (_host_free() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")) + _idle_heap())
+
+
+class Heap:
+    """Watches the host's memory during a step, in which `allowed` more bytes may come into use.
+
+    Kept graphs can take several times the bytes of their tensors. glibc cannot put an aligned block into the hole that
+    a temporary of the same size left between them, and such holes stay resident.
+    """
+
+    def __init__(self, allowed: float) -> None:
+        self._start = _resident()
+        self._full = max(0, self._start - _idle_heap()) + allowed
+
+    def full(self, graph: float) -> bool:
+        """Whether the process has had to grow, and has no room to grow by another graph."""
+        return _resident() > max(self._start + graph / 2, self._full - graph)
+
+
+def _resident() -> int:
+    return _field("/proc/self/status", "VmRSS:") * 1024
 
 
 def _field(file: str, key: str) -> int:

@@ -14,6 +14,8 @@ from wholebatch.batching import memory
 from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
+_KEPT = 0.8  # The share of the room that kept graphs may take. The rest is for the loss and the backward passes.
+_KEPT_ON_HOST = 0.65  # The same with the heap's holes, which the backward passes add to.
 _PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
 
 
@@ -66,6 +68,7 @@ class Sizer:
         self._keep_ceiling = math.inf
         self._trainable = -1
         self._running: Micro | None = None
+        self._heap: memory.Heap | None = None
         self._fast, self._room, self._kept = _HOST, 0.0, 0.0
 
     def begin(self, devices: Sequence[torch.device]) -> None:
@@ -78,9 +81,10 @@ class Sizer:
         gradients = sum(memory.held(parameter) * (3 if parameter.itemsize < 4 else 1) for parameter in trainable)
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
-        self._running, self._kept = None, 0.0
+        self._running, self._kept, self._heap = None, 0.0, None
         if self._fast is _HOST:
             memory.keep_heap()
+            self._heap = memory.Heap(_KEPT_ON_HOST * self._room)
 
     def forget(self) -> None:
         """Drop what was learnt, because the model now builds other graphs."""
@@ -124,7 +128,10 @@ class Sizer:
         """Whether the graph just built can stay until the backward passes."""
         if not self._fits(micro):
             return False
-        self._kept += micro.tokens * self._token_bytes(micro.stream)
+        graph = micro.tokens * self._token_bytes(micro.stream)
+        if graph and self._heap and self._heap.full(_PEAK * graph):
+            self._keep_ceiling = min(self._keep_ceiling, self._kept + _PEAK * graph)
+        self._kept += graph
         return True
 
     @contextmanager
@@ -157,8 +164,7 @@ class Sizer:
 
     def _fits(self, micro: Micro) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
-        # A fifth of the room is left for the loss, and for what the allocator cannot reuse.
-        return graph == 0 or self._kept + _PEAK * graph <= min(0.8 * self._room, self._keep_ceiling)
+        return graph == 0 or self._kept + _PEAK * graph <= min(_KEPT * self._room, self._keep_ceiling)
 
 
 def _estimate_token_bytes(model: nn.Module) -> float:

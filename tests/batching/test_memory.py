@@ -1,0 +1,29 @@
+"""`memory` bounds what the process really holds, the allocator's waste included."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import psutil, torch, wholebatch as wb
+from wholebatch.batching.memory import peak
+
+class Spiky(torch.nn.Module):  # Like attention, it makes temporaries as large as what it saves.
+    def forward(self, x):
+        return (x + 1).softmax(-1).mul(2).sub(1)
+
+model = torch.nn.Sequential(torch.nn.Linear(1, 1024), *[Spiky() for _ in range(6)])
+objective = wb.Coupled({"x": lambda model, x: model(x)[:, :4]}, lambda _, batch: batch["x"].std())
+wb.Step(model, objective).backward({"x": torch.randn(4, 1)})  # torch sets itself up.
+start = psutil.Process().memory_info().rss
+step = wb.Step(model, objective, micro_rows=512, memory=start + 5e8)
+for _ in range(3):
+    step.backward({"x": torch.randn(24_000, 1)})  # All graphs together have 590 MB of tensors.
+print(peak(torch.device("cpu")) - start)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_kept_graphs_stay_within_memory_on_the_host():
+    assert 2e8 < int(subprocess.check_output([sys.executable, "-c", SCRIPT])) < 5e8
