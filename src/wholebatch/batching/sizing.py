@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch import _tree
-from wholebatch.batching import memory
+from wholebatch.batching import heap, memory
 from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
 _KEPT = 0.8  # The share of the room that kept graphs may take. The rest is for the loss and the backward passes.
-_KEPT_ON_HOST = 0.65  # The same with the heap's holes, which the backward passes add to.
 _PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
 
 
@@ -68,8 +67,8 @@ class Sizer:
         self._keep_ceiling = math.inf
         self._trainable = -1
         self._running: Micro | None = None
-        self._heap: memory.Heap | None = None
-        self._fast, self._room, self._kept = _HOST, 0.0, 0.0
+        self._heap: heap.Watch | None = None
+        self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
@@ -81,10 +80,8 @@ class Sizer:
         gradients = sum(memory.held(parameter) * (3 if parameter.itemsize < 4 else 1) for parameter in trainable)
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
-        self._running, self._kept, self._heap = None, 0.0, None
-        if self._fast is _HOST:
-            memory.keep_heap()
-            self._heap = memory.Heap(_KEPT_ON_HOST * self._room)
+        self._running, self._kept, self._keepable = None, 0.0, min(_KEPT * self._room, self._keep_ceiling)
+        self._heap = heap.Watch(self._room + gradients) if self._fast is _HOST else None
 
     def forget(self) -> None:
         """Drop what was learnt, because the model now builds other graphs."""
@@ -129,15 +126,19 @@ class Sizer:
         if not self._fits(micro):
             return False
         graph = micro.tokens * self._token_bytes(micro.stream)
-        if graph and self._heap and self._heap.full(_PEAK * graph):
-            self._keep_ceiling = min(self._keep_ceiling, self._kept + _PEAK * graph)
         self._kept += graph
+        if graph and self._heap and self._heap.full(_PEAK * graph):
+            self._keepable = 0.0
+            if self._keep_ceiling == math.inf:  # Or each later step would keep one graph more before it noticed.
+                self._keep_ceiling = self._kept + (_PEAK - 1) * graph
         return True
 
     @contextmanager
     def watch(self, micro: Micro) -> Iterator[None]:
         """Surrounds a forward pass, and measures its graph if the rows are the longest so far."""
         self._running = micro
+        if self._heap:
+            self._heap.tidy()
         if not (torch.is_grad_enabled() and self._unmeasured(micro)):
             yield
             return
@@ -164,7 +165,7 @@ class Sizer:
 
     def _fits(self, micro: Micro) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
-        return graph == 0 or self._kept + _PEAK * graph <= min(_KEPT * self._room, self._keep_ceiling)
+        return graph == 0 or self._kept + _PEAK * graph <= self._keepable
 
 
 def _estimate_token_bytes(model: nn.Module) -> float:

@@ -1,0 +1,103 @@
+"""The host's heap under glibc: keeping freed memory for the next pass, without letting the process outgrow its room.
+
+glibc cannot put an aligned block into the hole that a temporary of the same size left between two live ones. Such holes
+stay resident, and can take several times the bytes of the tensors. Without glibc, nothing here has an effect.
+"""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEEP_UNTIL, _RELEASE_FROM = 0.55, 0.92  # Shares of a step's room.
+
+
+class Watch:
+    """Follows the resident size through one step, in which `room` more bytes may come into use."""
+
+    def __init__(self, room: float) -> None:
+        _keep_freed_memory()
+        self._start, self._used, self._room = _resident(), used(), room
+
+    def full(self, graph: float) -> bool:
+        """Whether the process has had to grow, and should not grow by another kept graph."""
+        return _resident() > max(self._start + graph / 2, self._used + _KEEP_UNTIL * self._room - graph)
+
+    def tidy(self) -> None:
+        """Give the holes back to the system if the process is near its limit. Using them again costs page faults."""
+        if _glibc() and self._room > 0 and _resident() > self._used + _RELEASE_FROM * self._room:
+            _beside_blocks()
+            _glibc().malloc_trim(0)
+
+
+def used() -> int:
+    """The resident bytes that the next graph cannot reuse."""
+    if not _glibc():
+        return _resident()
+    info = _glibc().mallinfo2()
+    # Once holes have been given back, glibc's count of free bytes includes some that are not resident.
+    least = _beside_blocks() + info.mapped + info.allocated if _beside_blocks.cache_info().currsize else 0
+    return max(0, _resident() - info.free, min(least, _resident()))
+
+
+def idle() -> int:
+    """What glibc has kept of earlier graphs."""
+    return max(0, _resident() - used())
+
+
+@cache
+def _beside_blocks() -> int:
+    """The resident bytes outside glibc's blocks, as they were before any hole was given back."""
+    info = _glibc().mallinfo2()
+    return _resident() - info.free - info.mapped - info.allocated
+
+
+def _resident() -> int:
+    return field("/proc/self/status", "VmRSS:") * 1024
+
+
+def field(file: str, key: str) -> int:
+    """The number after `key` in a file of the kernel's, or 0 where there is none."""
+    with suppress(OSError, ValueError):
+        words = Path(file).read_text().split()
+        return int(words[words.index(key) + 1])
+    return 0
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("allocated", ctypes.c_size_t),
+        ("free", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t),
+    )
+
+
+@cache
+def _glibc() -> Any:
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if library is None or not hasattr(library, "mallinfo2"):
+        return None
+    library.mallinfo2.restype = _MallocInfo
+    return library
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Make glibc keep the memory of a freed graph for the next one, as a GPU's allocator does.
+
+    Otherwise it goes back to the system after each pass, and faulting it in again takes up to a fifth of a step.
+    """
+    if _glibc() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        _glibc().mallopt(_M_TRIM_THRESHOLD, -1)
+        # The larger size covers a chunk of logits, or a small vocabulary's gradient. Older versions refuse it.
+        for size in (32 << 20, 128 << 20):
+            _glibc().mallopt(_M_MMAP_THRESHOLD, size)
+
+
