@@ -55,7 +55,7 @@ def headline(scale):
         "sft", f"sft, batch {work.rows}", [*peers, _ours(sft, work)], work.precision, {"Trainer": 1.35, "TRL": 2}
     )
     work = replace(work, system=scale.system_tokens)
-    pair = [_trainer(work, rows // 2), _ours(sft, work)]
+    pair = [_trainer(work, rows), _ours(sft, work)]
     yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.3})
 
 
@@ -141,18 +141,17 @@ def settings(scale):
         ("trainer", _fewer(scale.sft, 2)),
         ("system", replace(_fewer(scale.sft, 4), system=scale.system_tokens)),
     ]:
-        sizes = [best, best // 2, best * 2 if name == "trainer" else 1]
         yield Case(
             f"{name}-rows",
             f"Trainer's micro-batch, {work.system} tokens of system prompt",
-            [_trainer(work, n, f"{n} rows") for n in sizes],
+            [_trainer(work, n, f"{n} rows") for n in (best, best // 2, best * 2)],
             work.precision,
         )
     work = _fewer(scale.sft, 2)
     if find_spec("trl"):
         peers = [
             Contender(f"{n} rows{', padding-free' * free}", partial(sft.trl, work, n, free))
-            for n, free in [(best, True), (best // 2, True), (best, False)]
+            for n, free in [(best, True), (best // 2, True), (best * 2, True), (best, False)]
         ]
         yield Case("trl-rows", "TRL's micro-batch", peers, work.precision)
     ours = [

@@ -33,7 +33,7 @@ def real(data, folder):
     small_embed = replace(embed, model=synthetic.model(folder / "bert", "bert", 64, 2, tokenizer=embed.model), rows=32)
     made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
     small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
-    return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 4, 256, (65_536, 384), 20_000, 2048)
+    return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
 def gpu(data, folder):
