@@ -1,12 +1,16 @@
 """The code in the manual runs, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
+
+import wholebatch as wb
+from wholebatch.recipes.commands import parse
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,6 +35,29 @@ def test_the_readme_example(tmp_path):
     }
     exec(code("README.md"), names)
     assert names["result"].counts == {"loss": 10}
+
+
+def test_the_readme_commands_are_accepted(monkeypatch):
+    monkeypatch.setattr("wholebatch.recipes.commands._train", lambda kind, argv: parse(kind, argv) and 0)
+    lines = re.findall(r"^wholebatch ((?:embed|sft|prefer) .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert [tiny.command(*shlex.split(line)) for line in lines] == [0, 0, 0]
+
+
+def test_the_fast_paths_page(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.model(tmp_path, "llama", AutoModelForCausalLM))
+    ids = torch.arange(4, 28).view(3, 8)
+    losses = [
+        wb.Step(model, eval(line)).backward({"input_ids": ids}).loss for line in code("docs/fast-paths.md").splitlines()
+    ]
+    assert losses == pytest.approx([model(ids, labels=ids).loss.item()] * 3, rel=1e-5)
+
+
+def test_the_scripts_and_targets_that_the_pages_name_exist():
+    text = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    files = set(re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+\.(?:py|sh|txt)", text))
+    assert files and [file for file in files if not (ROOT / file).exists()] == []
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert {"test", "bench"} <= set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

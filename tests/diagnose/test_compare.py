@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,9 +29,11 @@ def oks(comparison):
     return {name: check.ok for name, check in comparison.checks.items()}
 
 
-def test_accumulation_multiplies_the_gradient_of_trainers_bert_classifier(tmp_path):
-    command, report = f"python {TRAINER} --task classify", tmp_path / "report.json"
-    assert commands.compare(["--no-dropout", "--json", str(report), command, f"{command} --accumulate 4"]) == 1
+def test_accumulation_multiplies_the_gradient_of_trainers_bert_classifier(tmp_path, monkeypatch):
+    root, report = Path(__file__).parents[2], tmp_path / "report.json"
+    folder, words = re.search(r"cd (.*)\nwholebatch compare (.*)", (root / "docs/diagnosis.md").read_text()).groups()
+    monkeypatch.chdir(root / folder)
+    assert commands.compare(["--json", str(report), *shlex.split(words)]) == 1
     found = json.loads(report.read_text())
     assert (found["pattern"], found["factor"]) == ("constant-factor", pytest.approx(4, rel=1e-3))
     assert all(check["ok"] for check in found["checks"].values())

@@ -99,5 +99,3 @@ def _keep_freed_memory() -> None:
         # The larger size covers a chunk of logits, or a small vocabulary's gradient. Older versions refuse it.
         for size in (32 << 20, 128 << 20):
             _glibc().mallopt(_M_MMAP_THRESHOLD, size)
-
-
