@@ -14,11 +14,12 @@ RATE, WARM_UP_ROWS = 2e-5, 16
 
 
 def pairs(work):
-    """Rows that repeat a text are left out, since the two losses treat repeats differently."""
+    """Rows that repeat a text, but for case and spaces, are left out: the two losses treat repeats differently."""
     rows, seen = [], set()
     for row in work.read():
-        if seen.isdisjoint(texts := (row["question"], row["answer"])):
-            seen.update(texts)
+        texts = row["question"], row["answer"]
+        if seen.isdisjoint(plain := ["".join(text.lower().split()) for text in texts]):
+            seen.update(plain)
             rows.append(texts)
     if len(rows) < work.rows:
         raise ValueError(f"{work.data} has only {len(rows)} distinct pairs, and {work.rows} are needed.")

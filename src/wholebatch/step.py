@@ -15,7 +15,9 @@ from wholebatch.batching.cutting import Cutter
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.cache import Cache
 from wholebatch.diagnose.check import Report, check
+from wholebatch.fast import lookup
 from wholebatch.fast.dropout import CheapDropout
+from wholebatch.fast.patch import swapped
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Probe
 from wholebatch.parallel import engine_for
 from wholebatch.parallel.peers import Retry
@@ -59,6 +61,7 @@ class Step:
         self._cutter = Cutter(self._sizer, self._peers, self._engine.lockstep)
         self._objective, self._fast = objective, fast
         self._dropout = CheapDropout(self._engine.module) if fast else nullcontext
+        self._tables = lookup.tables(self._engine.module, self._engine.replicated) if fast else []
         self._bound: Mean | Coupled | None = None
         self._told_batch_norm = False
 
@@ -126,11 +129,12 @@ class Step:
         module, self._devices = self._engine.module, self._engine.devices
         self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
         start = Snapshot(self._devices, with_statistics(module))
+        tables = lookup.swaps(self._tables)
         while True:
             self._sizer.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
             try:
-                with self._engine.step(self._sizer.shrink, train), self._dropout():
+                with self._engine.step(self._sizer.shrink, train), self._dropout(), swapped(tables):
                     if isinstance(objective, Mean):
                         return self._mean(objective, batch)
                     return self._coupled(objective, batch)
