@@ -59,6 +59,11 @@ def cases(guide):
     """Our loss, the plain loss that it equals, and rows for them."""
     ranking, gist = losses.MultipleNegativesRankingLoss, losses.GISTEmbedLoss
 
+    # GIST compares similarities with `>`, so for two equal texts rounding would decide, in the plain loss too.
+    distinct = [
+        {name: f"{text} w{row} w{name[-1]}" for name, text in texts.items()} for row, texts in enumerate(table(2))
+    ]
+
     def nested(model, loss):
         return losses.MatryoshkaLoss(model, loss, [16, 4], [1, 0.5])
 
@@ -79,11 +84,11 @@ def cases(guide):
             lambda m: nested(m, ranking(m)),
             table(3),
         ),
-        "gist": (lambda m: CachedGISTEmbedLoss(m, guide, 0.1, 2, **GATHER), lambda m: gist(m, guide, 0.1), table(2)),
+        "gist": (lambda m: CachedGISTEmbedLoss(m, guide, 0.1, 2, **GATHER), lambda m: gist(m, guide, 0.1), distinct),
         "wrapped gist": (
             lambda m: Cached(gist(m, guide, 0.1), mini_batch_size=2, **GATHER),
             lambda m: gist(m, guide, 0.1),
-            table(2),
+            distinct,
         ),
         "scores": (
             lambda m: Cached(losses.CoSENTLoss(m), mini_batch_size=2, **GATHER),
@@ -99,6 +104,7 @@ def cases(guide):
 
 
 def gathered(encoder):
+    torch.manual_seed(0)
     guide = copy.deepcopy(encoder)
     for parameter in guide.parameters():
         parameter.data += torch.randn_like(parameter) / 10

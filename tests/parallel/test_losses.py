@@ -103,7 +103,6 @@ def _imported_before_the_ranks_fork():
     wb.losses.causal_lm()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_case(engine, case):
-    engines.passes(engine, case, CASES)
+def test_cases(engine):
+    engines.run_each(engine, CASES)

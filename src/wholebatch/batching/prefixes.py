@@ -31,7 +31,7 @@ class Prefixes:
     def plan(self, limits: Limits) -> list[tuple[list[int], int]]:
         """The rows and the cost of each pass, dearest first: as few as the limits allow, and about equally full."""
         passes = self._cut(limits.rows, limits.tokens)
-        low, high = 0, min(limits.tokens, max(cost for _, cost in passes))
+        low, high = 0.0, min(limits.tokens, max(cost for _, cost in passes))
         while high - low > 1 + high / 64:
             middle = (low + high) / 2
             if len(tighter := self._cut(limits.rows, middle)) <= len(passes):

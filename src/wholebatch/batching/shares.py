@@ -90,8 +90,8 @@ class Examples(Part):
         return example_lengths(self._rows.examples, self._rows.length)
 
     def ids(self) -> list[list[int]] | None:
-        found = [example.get("input_ids") if isinstance(example, Mapping) else None for example in self._rows.examples]
-        rows: list[Any] = [row.tolist() if hasattr(row, "tolist") else row for row in found]
+        found: list[Any] = [row.get("input_ids") if isinstance(row, Mapping) else None for row in self._rows.examples]
+        rows = [row.tolist() if hasattr(row, "tolist") else row for row in found]
         return rows if all(isinstance(row, list) and all(isinstance(x, int) for x in row[:1]) for row in rows) else None
 
     def guess(self) -> int:

@@ -221,7 +221,9 @@ class _Runner:
                     if "pack" in allowed:
                         with attempt("runs padded rows"):
                             self.packing = verifier.packing(share=share, kernel="attention" in allowed)
-            if "tail" in allowed and self.packing:
+            # Only some passes take it, and it moves the point at which a checkpoint's recomputation stops. Processes
+            # would then gather different parameters.
+            if "tail" in allowed and self.packing and not probe.lockstep:
                 with suppress(Unsupported):
                     self.tail = verifier.last_block(self.packing)
             for name, rewrite in {"norm": norm, "rotary": rotary}.items():

@@ -156,7 +156,8 @@ class Engine:
 def _uses_tf32(module: nn.Module) -> bool:
     """On a GPU. `get_float32_matmul_precision` would raise once a script has set `fp32_precision`."""
     convolves = any(isinstance(layer, _CONVOLUTIONS) for layer in module.modules())
-    backends: list[Any] = [torch.backends.cuda.matmul, *([torch.backends.cudnn.conv] if convolves else [])]
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, *([cudnn.conv] if convolves else [])]
     return any(backend.fp32_precision == "tf32" for backend in backends)
 
 

@@ -67,7 +67,7 @@ class WholeBatchMixin(EachRowOnce):
         if not isinstance(objective, Objective | None):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
         self._objective = objective
-        self._limits = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
+        self._limits: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
         self._chosen: tuple[nn.Module, Choice, Step] | None = None
         self._window: list[Any] = []
         self._terms: dict[str, list[float]] = defaultdict(list)
