@@ -35,7 +35,8 @@ def one_pass(work, plain):
 def large_loss(rows, width):
     """InfoNCE on given vectors. A learned factor for each coordinate stands for the encoder."""
     model = torch.nn.ParameterList([torch.ones(width)]).to(wb.init())
-    step = wb.Step(model, wb.losses.info_nce(lambda model, micro: model[0] * micro["table"](micro["row"])))
+    objective = wb.losses.info_nce(lambda model, micro: model[0] * micro["table"](micro["row"]))
+    step = wb.Step(model, objective, micro_rows=1024, memory=1e9 if model[0].is_cpu else None)
     # Few enough vectors that the inputs take no memory of their own: a row is the sum of two.
     table = torch.randn(1024, width, generator=torch.Generator().manual_seed(0)).to(model[0].device)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._state import RandomState, Snapshot, with_statistics
-from wholebatch.batching import nest, shares
+from wholebatch.batching import memory, nest, shares
 from wholebatch.batching.gather import Gathered, gather
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.parallel.engine import Engine
@@ -17,13 +17,15 @@ from wholebatch.parallel.engine import Engine
 # Passes with and without a graph may use different kernels. A replay that drew other numbers is far beyond this.
 _REPLAY_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3}
 _HALF_REPLAY_TOLERANCE = 5e-2
+_COPIES = 3.5  # The representations, their gradient, the outputs of kept graphs, and a copy of one stream of two.
 
 
 @dataclass
 class _Encoded:
     micro: Micro
     value: Any
-    """The encoder's result, without its graph."""
+    """The encoder's result, without its graph. None once it is a part of the global batch."""
+    shapes: dict[nest.Path, torch.Size]
     graph: dict[nest.Path, Any] | None
     """The same tensors with their graph, where it was kept."""
     random: RandomState
@@ -40,15 +42,21 @@ class Cache:
         self._encoded: list[_Encoded] = []
         self._leaves: dict[str, dict[nest.Path, Tensor]] = {}
         self._grads: dict[str, dict[nest.Path, Tensor]] = {}
+        self._firsts: dict[str, dict[nest.Path, Tensor]] = {}  # This process's rows, which a replay must give again.
         self._drift: dict[str, list[Tensor]] = {}
         self._streams: dict[str, Gathered] = {}
+        self._bytes = 0.0  # An estimate for the representations of the global batch.
         self.rows = 0
         """After `gather`: the global rows of the first encoded stream that has any."""
         self.own: dict[str, slice] = {}
         """After `gather`: this process's rows of each stream."""
 
-    def encode(self, micro: Micro) -> None:
-        """Run a first pass, and keep its graph if there is room."""
+    def encode(self, passes: Sequence[Micro]) -> None:
+        """Run the first passes, and keep the graphs that there is room for beside the representations."""
+        global_rows = self._engine.peers.size * sum(len(micro.rows) for micro in passes)
+        self._encoded = [self._encode(micro, global_rows) for micro in passes]
+
+    def _encode(self, micro: Micro, global_rows: int) -> _Encoded:
         random = RandomState(self._devices)
         graph = self._train and not self._engine.lockstep and self._sizer.builds_graph(micro)
         with torch.set_grad_enabled(graph):
@@ -64,14 +72,19 @@ class Cache:
             )
         # A copy, since a slice such as the first token's state would keep the whole sequence alive.
         value = nest.rebuild(output, lambda _, leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf)
+        tensors = {path: leaf for path, leaf in columns.items() if isinstance(leaf, Tensor)}
+        self._bytes = max(self._bytes, global_rows * sum(map(memory.held, tensors.values())) / max(1, rows))
+        self._sizer.reserve(_COPIES * self._bytes)
         keep = graph and (not any(map(_has_graph, columns.values())) or self._sizer.keeps(micro))
-        self._encoded.append(_Encoded(micro, value, columns if keep else None, random))
+        shapes = {path: tensor.shape for path, tensor in tensors.items()}
+        return _Encoded(micro, value, shapes, columns if keep else None, random)
 
     def gather(self, plain: Mapping[str, Any], encoded: Sequence[str]) -> dict[str, Any]:
         """The global batch: the `encoded` streams, as leaves of a graph, and the `plain` ones."""
         local = {name: nest.fresh(shares.collated(share), self._devices[0]) for name, share in plain.items()}
         for name in encoded:
             passes = [item for item in self._encoded if item.micro.stream == name and not item.micro.filler]
+            self._sizer.tidy(self._bytes)
             local[name] = self._in_order(passes) if passes else None
         self._streams = gather(local, self._engine.peers, self._devices[0])
         self.rows = next(filter(None, (self._streams[name].rows for name in encoded)), 0)
@@ -87,6 +100,7 @@ class Cache:
                 if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
             }
             batch[name] = nest.fill(batch[name], self._leaves[name])
+        self._sizer.tidy(self._bytes)
         return batch
 
     def collect(self, parts: bool) -> None:
@@ -100,9 +114,11 @@ class Cache:
         used = set().union(*peers.exchange({key for key, leaf in leaves.items() if leaf.grad is not None}))
         for (name, path), leaf in leaves.items():
             if (name, path) in used:
+                self._sizer.tidy(memory.held(leaf))
                 grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
                 grad, leaf.grad = grad.to(torch.promote_types(grad.dtype, torch.float32)), None
-                own = (peers.sum_(grad) if parts else grad)[self._streams[name].own]
+                own, first = ((peers.sum_(grad) if parts else grad)[self.own[name]], leaf.detach()[self.own[name]])
+                self._firsts.setdefault(name, {})[path] = first.clone() if peers.size > 1 else first
                 self._grads.setdefault(name, {})[path] = own * ((1 if parts else peers.size) / self._engine.gain)
         self._leaves.clear()
         self._streams.clear()
@@ -131,23 +147,26 @@ class Cache:
                 )
 
     def _surrogate(self, item: _Encoded) -> Tensor | None:
-        outputs, item.graph, first = item.graph, None, nest.by_row(item.value)
+        outputs, item.graph = item.graph, None
         if outputs is None:
             item.random.restore()
             outputs = nest.by_row(self._forward(item.micro, "recomputation"))
             self._drift.setdefault(item.micro.stream, []).extend(
-                _differs(outputs.get(path), first[path]).to(self._devices[0]) for path in self._grads[item.micro.stream]
+                _differs(outputs.get(path), self._first(item, path)).to(self._devices[0])
+                for path in self._grads[item.micro.stream]
             )
         total = None
         for path, grads in self._grads[item.micro.stream].items():
-            if _has_graph(output := outputs.get(path)) and output.shape == first[path].shape:
-                if item.micro.filler:
-                    grad = torch.zeros_like(output)
-                else:
-                    grad = grads[nest.corner((len(grads), *output.shape[1:]))][item.index].to(output.device)
+            if _has_graph(output := outputs.get(path)) and output.shape == item.shapes[path]:
+                grad = torch.zeros_like(output) if item.micro.filler else _rows_of(item, path, grads).to(output.device)
                 term = (output * grad.conj()).real.sum().to(self._devices[0])
                 total = term if total is None else total + term
         return total
+
+    def _first(self, item: _Encoded, path: nest.Path) -> Tensor:
+        if item.micro.filler:
+            return nest.by_row(item.value)[path]
+        return _rows_of(item, path, self._firsts[item.micro.stream][path])
 
     def _in_order(self, passes: list[_Encoded]) -> Any:
         places: list[int] = []
@@ -159,8 +178,15 @@ class Cache:
                 item.index = torch.tensor(index).to(self._devices[0], non_blocking=True)
                 places += index
         joined = nest.concat([item.value for item in passes])
+        for item in passes:
+            item.value = None
         joined = nest.select(joined, nest.by_row(joined), sorted(range(len(places)), key=places.__getitem__))
         return nest.rebuild(joined, lambda _, leaf: leaf.to(self._devices[0]) if isinstance(leaf, Tensor) else leaf)
+
+
+def _rows_of(item: _Encoded, path: nest.Path, share: Tensor) -> Tensor:
+    """One pass's rows of a tensor of the whole share, without the padding that joining the passes added."""
+    return share[nest.corner((len(share), *item.shapes[path][1:]))][item.index]
 
 
 def _any_column(tree: Any) -> Any:
@@ -174,9 +200,9 @@ def _has_graph(value: Any) -> TypeGuard[Tensor]:
 def _differs(replay: Tensor | None, first: Tensor) -> Tensor:
     if replay is None or replay.shape != first.shape:
         return torch.tensor(True)
-    tolerance = _REPLAY_TOLERANCE.get(first.dtype, _HALF_REPLAY_TOLERANCE)
-    if torch.is_autocast_enabled(first.device.type):
+    tolerance = _REPLAY_TOLERANCE.get(replay.dtype, _HALF_REPLAY_TOLERANCE)
+    if torch.is_autocast_enabled(replay.device.type):
         tolerance = _HALF_REPLAY_TOLERANCE
     dtype = torch.promote_types(first.dtype, torch.float32)
-    replay, first = (tensor.detach().to(dtype).nan_to_num(0, 0, 0) for tensor in (replay, first))
+    replay, first = (tensor.detach().to(first.device, dtype).nan_to_num(0, 0, 0) for tensor in (replay, first))
     return (replay - first).norm() > tolerance * first.norm()

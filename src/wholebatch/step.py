@@ -99,8 +99,7 @@ class Step:
             return self._forward(objective.encoders[micro.stream], micro, phase)
 
         cache = Cache(forward, self._engine, self._sizer)
-        for micro in chain(*passes.values()):
-            cache.encode(micro)
+        cache.encode(list(chain(*passes.values())))
         whole = cache.gather(others, list(passes))
 
         counts = read_counts(count(whole) if count and cache.rows else cache.rows)

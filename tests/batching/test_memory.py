@@ -27,3 +27,23 @@ print(peak(torch.device("cpu")) - start)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_kept_graphs_stay_within_memory_on_the_host():
     assert 2e8 < int(subprocess.check_output([sys.executable, "-c", SCRIPT])) < 5e8
+
+
+LARGE_LOSS = """
+import psutil, torch, wholebatch as wb
+from wholebatch.batching.memory import peak
+
+model = torch.nn.Linear(1, 8192)
+objective = wb.losses.info_nce(lambda model, x: model(x).tanh())
+wb.Step(model, objective).backward({"query": torch.randn(4, 1), "positive": torch.randn(4, 1)})
+start = psutil.Process().memory_info().rss
+step = wb.Step(model, objective, micro_rows=128, memory=start + 4e8)
+step.backward({"query": torch.randn(2048, 1), "positive": torch.randn(2048, 1)})
+print(peak(torch.device("cpu")) - start)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_contrastive_loss_holds_little_beside_the_representations_and_their_gradient():
+    both = 2 * 2 * 2048 * 8192 * 4
+    assert both < int(subprocess.check_output([sys.executable, "-c", LARGE_LOSS])) < 2 * both

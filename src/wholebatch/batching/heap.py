@@ -27,9 +27,9 @@ class Watch:
         """Whether the process has had to grow, and should not grow by another kept graph."""
         return _resident() > max(self._start + graph / 2, self._used + _KEEP_UNTIL * self._room - graph)
 
-    def tidy(self) -> None:
-        """Give the holes back to the system if the process is near its limit. Using them again costs page faults."""
-        if _glibc() and self._room > 0 and _resident() > self._used + _RELEASE_FROM * self._room:
+    def tidy(self, coming: float) -> None:
+        """Give the holes back if `coming` more bytes take the process near its limit. Reuse then costs page faults."""
+        if _glibc() and self._room > 0 and _resident() + coming > self._used + _RELEASE_FROM * self._room:
             _beside_blocks()
             _glibc().malloc_trim(0)
 

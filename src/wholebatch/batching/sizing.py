@@ -69,6 +69,7 @@ class Sizer:
         self._running: Micro | None = None
         self._heap: heap.Watch | None = None
         self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
+        self._reserved = 0.0
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
@@ -81,6 +82,7 @@ class Sizer:
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept, self._keepable = None, 0.0, min(_KEPT * self._room, self._keep_ceiling)
+        self._reserved = 0.0
         self._heap = heap.Watch(self._room + gradients) if self._fast is _HOST else None
 
     def forget(self) -> None:
@@ -117,6 +119,15 @@ class Sizer:
         fast = max(least, self._fast.graph_bytes // token_bytes, _PREFIXES * prefix)
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
 
+    def reserve(self, size: float) -> None:
+        """Leave this many bytes free of kept graphs, for the rest of the step."""
+        self._reserved = size
+
+    def tidy(self, coming: float = 0) -> None:
+        """Before allocating that many bytes, which may not fit into what earlier tensors left."""
+        if self._heap:
+            self._heap.tidy(coming)
+
     def builds_graph(self, micro: Micro) -> bool:
         """Whether a first pass should build its graph: to keep it, or to learn its size."""
         return self._unmeasured(micro) or self._fits(micro)
@@ -137,8 +148,7 @@ class Sizer:
     def watch(self, micro: Micro) -> Iterator[None]:
         """Surrounds a forward pass, and measures its graph if the rows are the longest so far."""
         self._running = micro
-        if self._heap:
-            self._heap.tidy()
+        self.tidy()
         if not (torch.is_grad_enabled() and self._unmeasured(micro)):
             yield
             return
@@ -165,7 +175,7 @@ class Sizer:
 
     def _fits(self, micro: Micro) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
-        return graph == 0 or self._kept + _PEAK * graph <= self._keepable
+        return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - self._reserved)
 
 
 def _estimate_token_bytes(model: nn.Module) -> float:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from wholebatch.batching.layout import Layout
 from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.losses.cosine import cosine_picks
 from wholebatch.losses.identity import row_ids
-from wholebatch.losses.tiles import tiled_sum, wide
 from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
 
 _CANDIDATES = ("positive", "negative", "document")
@@ -108,19 +108,16 @@ def info_nce_part(
 
     factor = scale(model) if callable(scale) else scale
     mine, terms = own["query"], {}
+    # The gradient of a slice is a copy, even where the slice is everything.
+    own_queries = queries if len(targets[mine]) == len(queries) else queries[mine]
     widths: Sequence[int | None] = dims or (None,)
     for dim in widths:
-        unit = partial(_unit, dim=dim)
-        total = _picks(factor * unit(queries[mine]), unit(candidates), query_index, targets, mine)
+        picks = partial(_picks, scale=factor, dim=dim, mine=mine)
+        total = picks(own_queries, candidates, query_index, targets)
         if symmetric:
-            positives = factor * unit(candidates[targets[mine]])
-            total = (total + _picks(positives, unit(distinct_queries), targets, query_index, mine)) / 2
+            total = (total + picks(candidates[targets[mine]], distinct_queries, targets, query_index)) / 2
         terms["loss" if dim is None else f"dim_{dim}"] = total / len(queries)
     return terms
-
-
-def _unit(vectors: Tensor, dim: int | None) -> Tensor:
-    return F.normalize(wide(vectors[:, :dim]), dim=1)
 
 
 def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -153,7 +150,16 @@ def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Ten
     return (vectors, order[places]) if len(order) == len(ids) else (vectors[order], places)
 
 
-def _picks(anchors: Tensor, options: Tensor, groups: Tensor, targets: Tensor, mine: slice) -> Tensor:
+def _picks(
+    anchors: Tensor,
+    options: Tensor,
+    groups: Tensor,
+    targets: Tensor,
+    *,
+    scale: float | Tensor,
+    dim: int | None,
+    mine: slice,
+) -> Tensor:
     """The summed cross-entropy of `anchors`, which are the rows `mine` of the global batch.
 
     Row i must pick `targets[i]`, and may not pick the targets of other rows with the same `groups` entry.
@@ -162,12 +168,12 @@ def _picks(anchors: Tensor, options: Tensor, groups: Tensor, targets: Tensor, mi
     their_groups, their_targets = groups[repeated], targets[repeated]
     groups, targets = groups[mine], targets[mine]
 
-    def tile_loss(tile: slice, anchors: Tensor, options: Tensor) -> Tensor:
-        scores = anchors @ options.T
-        if len(repeated):
-            related = (groups[tile, None] == their_groups) & (targets[tile, None] != their_targets)
-            hidden = torch.zeros_like(scores).index_add_(1, their_targets, related.to(scores.dtype)) > 0
-            scores = scores.masked_fill(hidden, -torch.inf)
-        return F.cross_entropy(scores, targets[tile], reduction="sum")
+    if dim is not None:
+        anchors, options = anchors[:, :dim], options[:, :dim]
 
-    return tiled_sum(tile_loss, len(options), anchors, options)
+    def hidden(tile: slice) -> Tensor:
+        related = (groups[tile, None] == their_groups) & (targets[tile, None] != their_targets)
+        counts = torch.zeros(len(related), len(options), device=related.device)
+        return counts.index_add_(1, their_targets, related.to(counts.dtype)) > 0
+
+    return cosine_picks(anchors, options, scale, targets, hidden if len(repeated) else None)

@@ -9,29 +9,34 @@ from torch import Tensor
 TILE_ELEMENTS = {"cpu": 1 << 22, "accelerator": 1 << 27}
 
 
+def tiles(rows: Tensor, width: int) -> list[slice]:
+    """Ranges of `rows` whose scores against `width` columns are few enough to hold."""
+    size = max(1, TILE_ELEMENTS["cpu" if rows.is_cpu else "accelerator"] // max(1, width))
+    return [slice(start, min(start + size, len(rows))) for start in range(0, len(rows), size)]
+
+
 def tiled_sum(function: Callable[..., Tensor], width: int, rows: Tensor, *shared: Tensor) -> Tensor:
     """Equals `function(slice(0, len(rows)), rows, *shared)`, where that is a sum over `rows`.
 
     `function(tile, rows[tile], *shared)` scores some rows against `width` columns. It runs without autocast, and
     each tile is differentiated at once, so that nothing is computed twice. Only the arguments get gradients.
     """
-    size = max(1, TILE_ELEMENTS["cpu" if rows.is_cpu else "accelerator"] // max(1, width))
+    ranges = tiles(rows, width)
     with torch.autocast(rows.device.type, enabled=False):
-        if len(rows) <= size:
+        if len(ranges) <= 1:
             return function(slice(0, len(rows)), rows, *shared)
-        return _TiledSum.apply(function, size, torch.is_grad_enabled(), rows, *shared)
+        return _TiledSum.apply(function, ranges, torch.is_grad_enabled(), rows, *shared)
 
 
 class _TiledSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Tensor], size: int, train: bool, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, function: Callable[..., Tensor], ranges: list[slice], train: bool, *inputs: Tensor) -> Tensor:
         grads = [torch.zeros_like(tensor) if train and tensor.requires_grad else None for tensor in inputs]
         rows, *shared = (tensor.detach() for tensor in inputs)
         for tensor, grad in zip(shared, grads[1:], strict=True):
             tensor.requires_grad_(grad is not None).grad = grad
         totals = []
-        for start in range(0, len(rows), size):
-            tile = slice(start, min(start + size, len(rows)))
+        for tile in ranges:
             some = rows[tile]
             if grads[0] is not None:
                 some.requires_grad_().grad = grads[0][tile]
