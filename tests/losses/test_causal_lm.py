@@ -103,14 +103,14 @@ def test_two_processes():
             assert found[name][2] == reference[2], name
 
 
-@pytest.mark.parametrize("fast", [False, {"trim"}, {"pack"}, {"pack", "share"}, {"head"}, {"lora"}], ids=str)
+@pytest.mark.parametrize("fast", [False, ["trim"], ["pack"], ["pack", "share"], ["head"], ["lora"]], ids=str)
 def test_each_rewrite_alone(fast):
     model = adapt(build("gemma2"))
     expected = outcome(model, per_row_loss(model, ROWS))
     with notices() as said, shapes(model) as passes:
         got = stepped(model, collate(ROWS, extra=3), wb.losses.causal_lm(fast=fast))
     assert error(got, expected) < ROUNDING
-    assert got[2] == (fast or set()) and not said
+    assert got[2] == set(fast or ()) and not said
     tokens = sum(len(row["input_ids"]) for row in ROWS)
     if "pack" in got[2]:
         assert passes == [(1, tokens - (8 + 5) * ("share" in got[2]))]
