@@ -38,7 +38,7 @@ def case(losses):
 
     both = {"peer": records([99, 4, 6, 3], [4, 3, 2, 1]), "ours": records([1, 2, 2, 2], losses)}
     facts = {"title": "work", "precision": "fp32", "targets": {"peer": 2.1}, "together": False, "same_rows": True}
-    return facts | {"rate": 100, "processes": {"peer": 1, "ours": 1}, "records": both}
+    return facts | {"machine": "any", "rate": 100, "processes": {"peer": 1, "ours": 1}, "records": both}
 
 
 def test_the_table_pairs_rounds_leaves_out_the_warm_up_and_shows_a_miss():

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.speed import core, report, workers
 from benchmarks.speed.cases import GROUPS
-from benchmarks.speed.scales import SCALES
+from benchmarks.speed.scales import SCALES, cpu
 
 _PRELOADED = ["benchmarks.speed.cases", "peft", "sentence_transformers", "transformers.models.llama.modeling_llama"]
 
@@ -45,7 +45,8 @@ def parse():
 
 
 def machine():
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
+    host = f"{os.cpu_count()} cores of {cpu('model name') or 'a CPU'}"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else host
     return ", ".join(
         [device, *(f"{name} {version(name)}" for name in ("torch", "transformers", "sentence-transformers"))]
     )
@@ -63,13 +64,14 @@ def measure(case, scale, rounds):
         case.contenders, rounds or case.rounds or scale.rounds, together=case.together, start=scale.start
     )
     facts = {name: getattr(case, name) for name in ("title", "precision", "targets", "together", "same_rows")}
-    return facts | {"rate": rate, "processes": {one.name: one.processes for one in case.contenders}, "records": records}
+    processes = {one.name: one.processes for one in case.contenders}
+    return facts | {"machine": machine(), "rate": rate, "processes": processes, "records": records}
 
 
 def main():
     parser, options = parse()
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    stored, results = options.out / "speed.json", {"machine": machine(), "cases": {}}
+    stored, results = options.out / "speed.json", {"cases": {}}
     if options.update and stored.exists():
         results["cases"] = json.loads(stored.read_text())["cases"]
     options.out.mkdir(parents=True, exist_ok=True)
@@ -83,7 +85,7 @@ def main():
             done = results["cases"] | {case.name: measure(case, scale, options.rounds)}
             results["cases"] = {known.name: done[known.name] for _, known in cases if known.name in done}
             stored.write_text(json.dumps(results, indent=1))
-    (options.out / "speed.md").write_text(text := f"{results['machine']}\n\n{report.table(results)}\n")
+    (options.out / "speed.md").write_text(text := f"{report.machines(results)}\n\n{report.table(results)}\n")
     report.plot(results, options.out / "speed.png")
     print(text)
     return "\n".join(line for case in results["cases"].values() for line in report.disagreements(case)) or 0

@@ -100,9 +100,9 @@ def precisions(scale):
         small = "" if first.model == scale.embed.model else ", very small model"
         if first != scale.embed:
             pair = [_peer(first, scale.peer_tokens), _ours(embed, first, memory=scale.little)]
-            yield Case(f"embed-{precision}", f"embed in {precision}{small}", pair, precision)
+            yield Case(f"embed-{precision}", f"embed in {precision}, batch {first.rows}{small}", pair, precision)
             pair = [_trainer(second, scale.trainer_rows), _ours(sft, second)]
-            yield Case(f"sft-{precision}", f"sft in {precision}{small}", pair, precision)
+            yield Case(f"sft-{precision}", f"sft in {precision}, batch {second.rows}{small}", pair, precision)
 
 
 def levers(scale):

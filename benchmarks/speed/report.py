@@ -2,6 +2,7 @@
 
 import math
 from statistics import median
+from string import ascii_uppercase
 
 # Rounding differs between contenders, and AdamW carries it into the later steps.
 _AGREEMENT = {"fp32": 1e-3, "bf16": 3e-2}
@@ -46,6 +47,20 @@ def _spread(values):
     return f"{median(values):.2f}×" + (f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else "")
 
 
+def _letters(results):
+    """A letter for each machine. There are several if `--update` was used on another one."""
+    names = dict.fromkeys(case["machine"] for case in results["cases"].values())
+    return dict(zip(names, ascii_uppercase, strict=False))
+
+
+def machines(results):
+    return "\n".join(f"- Machine {letter}: {name}" for name, letter in _letters(results).items())
+
+
+def _title(case, results):
+    return f"{case['title']} ({_letters(results)[case['machine']]})"
+
+
 def table(results):
     lines = [_HEAD, ["---"] * len(_HEAD)]
     for case in results["cases"].values():
@@ -54,7 +69,7 @@ def table(results):
             peak = case["rate"] * case["processes"][name]
             lines.append(
                 [
-                    "" if place else case["title"],
+                    "" if place else _title(case, results),
                     name,
                     f"{seconds:.3g}",
                     "; ".join(_spread(values) + f" {rival}" * (len(found) > 1) for rival, values, _ in found),
@@ -71,7 +86,7 @@ def plot(results, file):
     from matplotlib.figure import Figure
 
     bars = [
-        (f"{case['title']}: {name} over {rival}", values, aim)
+        (f"{_title(case, results)}: {name} over {rival}", values, aim)
         for case in results["cases"].values()
         for name in case["records"]
         for rival, values, aim in _comparisons(case, name)
@@ -87,5 +102,5 @@ def plot(results, file):
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars], fontsize=8)
     axes.set(ylim=(len(bars) - 0.4, -0.6), xlabel="Speed: median, least and most. Diamonds are targets.")
-    figure.suptitle(results["machine"], fontsize=9)
+    figure.suptitle(machines(results), fontsize=9)
     figure.savefig(file, dpi=100)

@@ -1,6 +1,7 @@
 """The sizes at which the comparisons run: real models on a CPU, random ones on a GPU, and toys for the tests."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from benchmarks.speed import synthetic
 from benchmarks.speed.work import Work
@@ -26,13 +27,23 @@ class Scale:
     start: str = "spawn"
 
 
+def cpu(key):
+    """A line of Linux's description of the processor."""
+    file = Path("/proc/cpuinfo")
+    lines = [line.partition(":") for line in file.read_text().splitlines()] if file.exists() else []
+    return next((value.strip() for name, _, value in lines if name.strip() == key), "")
+
+
 def real(data, folder):
     embed = Work("sentence-transformers/all-MiniLM-L6-v2", data / "medquad/train.jsonl", 256)
     sft = Work("HuggingFaceTB/SmolLM2-135M-Instruct", data / "gsm8k/train.jsonl", 32)
-    # A CPU without bf16 instructions is a hundred times slower in it, so those models are very small.
-    small_embed = replace(embed, model=synthetic.model(folder / "bert", "bert", 64, 2, tokenizer=embed.model), rows=32)
-    made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
-    small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
+    small_embed, small_sft = replace(embed, rows=64), replace(sft, rows=16)
+    if "bf16" not in cpu("flags"):  # Without such instructions, bf16 can be a hundred times slower.
+        small_embed = replace(
+            embed, model=synthetic.model(folder / "bert", "bert", 64, 2, tokenizer=embed.model), rows=32
+        )
+        made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
+        small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
     return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
