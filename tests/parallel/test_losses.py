@@ -12,6 +12,7 @@ from parallel import engines
 from safetensors.torch import save_file
 
 import wholebatch as wb
+from wholebatch.parallel.fsdp_versions import SHARDS_INTEGERS
 
 TOLERANCE = 1e-4  # fp32
 
@@ -92,7 +93,6 @@ def info_nce(engine):
 
 
 CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
-CASES += [four_bit_base]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -106,3 +106,10 @@ def _imported_before_the_ranks_fork():
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_cases(engine):
     engines.run_each(engine, CASES)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_four_bit_base(engine):
+    if engine == "fsdp" and not SHARDS_INTEGERS:
+        pytest.skip("This torch's fully_shard takes floating-point parameters only.")
+    engines.run(engine, four_bit_base)
