@@ -145,6 +145,13 @@ def in_newer_fsdp2(name):
     return name in fsdp2_attributes()
 
 
+@used_in("parallel/fsdp_versions.py", "manual_backward_finalization")
+def in_fsdp2_with_manual_finalisation(name):
+    if not hasattr(importlib.import_module("torch.distributed.fsdp").FSDPModule, "set_manual_backward_finalization"):
+        pytest.skip("This torch is older than the name.")
+    return name in fsdp2_attributes()
+
+
 # transformers
 
 

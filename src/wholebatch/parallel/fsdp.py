@@ -12,8 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
 
+from wholebatch.parallel import fsdp_versions as versions
 from wholebatch.parallel.engine import assigned
-from wholebatch.parallel.fsdp_versions import casting, forget_passes, groups_of, reducing_unused, unsharded
+from wholebatch.parallel.fsdp_versions import groups_of
 from wholebatch.parallel.lockstep import Lockstep
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients
@@ -23,6 +24,7 @@ class FullySharded(Lockstep):
     """Every pass reduces its gradient to shards, so no process ever holds a whole one."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> None:
+        versions.warn_if_untested()
         self._states: dict[nn.Module, Any] = {
             unit: unit._get_fsdp_state() for unit in module.modules() if isinstance(unit, FSDPModule)
         }
@@ -47,7 +49,7 @@ class FullySharded(Lockstep):
 
     @property
     def dtypes(self) -> set[torch.dtype]:
-        policies = [group.mp_policy for group in self._groups]
+        policies = [policy for group in self._groups for policy in versions.policies_of(group)]
         chosen = {dtype for p in policies for dtype in (p.param_dtype, p.reduce_dtype, p.output_dtype) if dtype}
         return super().dtypes | chosen
 
@@ -71,11 +73,13 @@ class FullySharded(Lockstep):
                 settings.callback(self._reset)
                 for group in self._groups:
                     settings.enter_context(assigned(group, **_SUM_EVERY_PASS))
+                for root in self._outermost:
+                    settings.enter_context(versions.finishing_itself(self._states[root]))
                 with super().step(shrink, train):
                     yield
         except BaseException:
             shards.restore()
-            for parameter in (parameter for group in self._groups for parameter in unsharded(group)):
+            for parameter in (parameter for group in self._groups for parameter in versions.unsharded(group)):
                 parameter.grad = None
             raise
         else:
@@ -98,7 +102,7 @@ class FullySharded(Lockstep):
                 state._pre_forward(state._modules[0], (None,), {})
                 # As during recomputation, the root's own hooks then only cast, should the callback call the root.
                 state._training_state = TrainingState.PRE_BACKWARD
-                casts.enter_context(casting(state))
+                casts.enter_context(versions.casting(state))
             yield
         for state in reversed(states):
             state._training_state = TrainingState.FORWARD
@@ -114,7 +118,7 @@ class FullySharded(Lockstep):
             for state in dict.fromkeys(self._states.values()):
                 for group in groups_of(state):
                     used = not self._called.isdisjoint(state._modules)
-                    settings.enter_context(reducing_unused(group, used))
+                    settings.enter_context(versions.reducing_unused(group, used))
             with self._shards.backward(last=False):
                 yield []
 
@@ -127,7 +131,7 @@ class FullySharded(Lockstep):
         """Reshard, and forget the passes that were not differentiated or did not end."""
         for root in self._outermost:
             if self._states[root]._is_root:
-                forget_passes(self._states[root])
+                versions.forget_passes(self._states[root])
         self._reshard()
 
 

@@ -1,17 +1,28 @@
-"""FSDP2's private state where it differs between versions of torch. Before 2.13 it lacks what is filled in here."""
+"""FSDP2's private state where it differs between versions of torch, behind functions that work alike on all."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
+from wholebatch._errors import notice
 from wholebatch.parallel.engine import assigned
 
 SHARDS_INTEGERS = torch.__version__ >= "2.13"
 """Whether `fully_shard` is known to take parameters that are not floating-point, as quantised weights are."""
+_FIRST_UNTESTED = "2.17.0.dev0"
+
+
+def warn_if_untested() -> None:
+    if torch.__version__ >= _FIRST_UNTESTED:
+        notice(
+            f"A step under FSDP2 uses private state of torch, and this wholebatch is not tested on torch "
+            f"{torch.__version__}. Verify the gradient with `step.check(batch)`, or a few losses with `--engine ddp`.",
+            once=True,
+        )
 
 
 def groups_of(state: Any) -> list[Any]:
@@ -19,6 +30,17 @@ def groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def policies_of(group: Any) -> list[Any]:
+    """The mixed-precision policies of a group, which newer versions keep for each parameter."""
+    return [group.mp_policy] if hasattr(group, "mp_policy") else [one.mp_policy for one in group.fsdp_params]
+
+
+def finishing_itself(state: Any) -> AbstractContextManager[None]:
+    """Inside, every backward pass ends its own reductions, even if the user has asked to do that by hand."""
+    manual = hasattr(state._state_ctx, "manual_backward_finalization")
+    return assigned(state._state_ctx, manual_backward_finalization=False) if manual else nullcontext()
 
 
 def unsharded(group: Any) -> list[torch.nn.Parameter]:
@@ -68,7 +90,11 @@ def casting(state: Any) -> Iterator[None]:
 def forget_passes(root: Any) -> None:
     """Leave a root and the modules under it as a finished backward pass does, however far their passes got."""
     if hasattr(root, "_reset_iter_state"):
-        root._reset_iter_state()
+        groups = [group for state in root._state_ctx.all_states for group in groups_of(state)]
+        shards = [(one.sharded_param, one.sharded_param.grad) for group in groups for one in group.fsdp_params]
+        root._reset_iter_state()  # In torch 2.16 it also clears the gradients of the passes that did finish.
+        for shard, grad in shards:
+            shard.grad = grad
         return
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
