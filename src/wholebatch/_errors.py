@@ -25,6 +25,13 @@ def notice(message: str, *, once: bool = False) -> None:
     warnings.warn(message, Notice, stacklevel=2)
 
 
+def require_text(*arguments: str) -> None:
+    """Bytes of a command line that its locale cannot decode arrive as surrogates, which tokenizers and files refuse."""
+    for argument in arguments:
+        if any("\ud800" <= char <= "\udfff" for char in argument):
+            raise InputError(f"{argument!a} is not valid text. Give it in UTF-8; if it is, set PYTHONUTF8=1.")
+
+
 def printable(text: str) -> str:
     """Messages quote the user's files, whose control characters must not reach the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

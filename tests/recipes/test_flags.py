@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+from wholebatch import cli
 from wholebatch._errors import InputError
 from wholebatch.recipes.commands import parse
 from wholebatch.recipes.embed.settings import EmbedSettings
@@ -117,6 +118,7 @@ def test_values_in_a_config_file(tmp_path, name, text, expected):
         ("query-prompt: [query]", "takes one value"),
         ("shuffle: maybe", "true or false"),
         ("lora-alpha: 8", "does nothing without --lora-rank"),
+        ('query-prompt: "\\ud83d"', "not valid text"),
         ("- lr", "must map flags to values"),
     ],
 )
@@ -124,3 +126,10 @@ def test_faults_in_a_config_file(tmp_path, text, message):
     (file := tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         parse(EmbedSettings, [*NEEDED, f"--config={file}"])
+
+
+@pytest.mark.parametrize("words", [["embed", *NEEDED, "--query-prompt"], ["score", "a.png", "--model=m", "--caption"]])
+def test_bytes_that_the_locale_cannot_decode_are_refused(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*words, b"caf\xe9".decode(errors="surrogateescape")])
+    assert "'caf\\udce9' is not valid text" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import tyro
 
-from wholebatch._errors import InputError
+from wholebatch._errors import InputError, require_text
 from wholebatch.recipes import config_files, processes
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.prefer.settings import PreferSettings
@@ -50,6 +50,7 @@ def parse(kind: type[S], argv: list[str]) -> S:
     if any(argument.split("=")[0] in ("--steps", "--epochs") for argument in argv):
         stored = {name: words for name, words in stored.items() if name not in ("steps", "epochs")}
     arguments = [*(word for words in stored.values() for word in words), *argv]
+    require_text(*arguments)
     settings = tyro.cli(kind, args=arguments, prog=f"wholebatch {kind.command}", description=kind.__doc__)
     given = [argument.split("=")[0].replace("_", "-") for argument in arguments]
     for name, needs in settings.unused().items():

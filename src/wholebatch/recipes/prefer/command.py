@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from wholebatch._errors import InputError, Notice, printable
+from wholebatch._errors import InputError, Notice, printable, require_text
 
 if TYPE_CHECKING:
     from wholebatch.recipes.prefer.scoring import Scores
@@ -32,6 +32,7 @@ class Flags:
 
 def score(argv: list[str]) -> int:
     flags = tyro.cli(Flags, args=argv, prog="wholebatch score")
+    require_text(flags.caption, flags.model)
     if flags.model.startswith((".", "/", "~")) and not Path(flags.model).expanduser().is_dir():
         raise InputError(f"--model {flags.model} is not a folder.")
     if flags.json and (mimetypes.guess_type(flags.json)[0] or "").startswith("image/"):
