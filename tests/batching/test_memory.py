@@ -1,9 +1,13 @@
 """`memory` bounds what the process really holds, the allocator's waste included."""
 
+import mmap
 import subprocess
 import sys
 
 import pytest
+import torch
+
+from wholebatch.batching import heap, memory
 
 SCRIPT = """
 import psutil, torch, wholebatch as wb
@@ -47,3 +51,18 @@ print(peak(torch.device("cpu")) - start)
 def test_a_contrastive_loss_holds_little_beside_the_representations_and_their_gradient():
     both = 2 * 2 * 2048 * 8192 * 4
     assert both < int(subprocess.check_output([sys.executable, "-c", LARGE_LOSS])) < 2 * both
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size from /proc")
+@pytest.mark.parametrize(("access", "counted"), [(mmap.ACCESS_READ, False), (mmap.ACCESS_COPY, True)])
+def test_mapped_weights_count_towards_memory_and_a_mapped_data_set_does_not(tmp_path, access, counted):
+    size, cpu = 1 << 30, [torch.device("cpu")]
+    with (tmp_path / "mapped").open("w+b") as file:
+        file.truncate(size)
+        before, files = memory.room(cpu, 2e9), heap.field("/proc/self/status", "RssFile:")
+        with mmap.mmap(file.fileno(), size, access=access) as mapped:
+            assert not any(mapped[:: mmap.PAGESIZE])
+            if (heap.field("/proc/self/status", "RssFile:") - files) * 1024 < 0.9 * size:
+                pytest.skip("This folder's files are held in memory.")
+            taken = before - memory.room(cpu, 2e9)
+    assert taken > 0.8 * size if counted else taken < 0.4 * size

@@ -8,12 +8,13 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEEP_UNTIL, _RELEASE_FROM = 0.55, 0.92  # Shares of a step's room.
+_CODE = 300 << 20  # About what torch and transformers keep resident of their shared libraries.
 
 
 class Watch:
@@ -57,7 +58,17 @@ def _beside_blocks() -> int:
 
 
 def _resident() -> int:
-    return field("/proc/self/status", "VmRSS:") * 1024
+    """Without the pages of a mapped data set, which can be any number and which the system drops when it needs room."""
+    total, files = (field("/proc/self/status", key) * 1024 for key in ("VmRSS:", "RssFile:"))
+    return total if files <= _CODE else total - max(0, files - _CODE - _mapped_weights(files >> 25))
+
+
+@lru_cache(1)
+def _mapped_weights(_until_this_changes: int) -> int:
+    """The size of the files that are mapped for private writing, as weights are and data sets are not."""
+    mappings = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+    spans = (span.split(b"-") for span, mode, _, _, inode, *_ in mappings if mode == b"rw-p" and inode != b"0")
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 def field(file: str, key: str) -> int:
