@@ -6,6 +6,7 @@ stay resident, and can take several times the bytes of the tensors. Without glib
 
 import ctypes
 import os
+import re
 import sys
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -15,6 +16,7 @@ from typing import Any
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEEP_UNTIL, _RELEASE_FROM = 0.55, 0.92  # Shares of a step's room.
 _CODE = 300 << 20  # About what torch and transformers keep resident of their shared libraries.
+_LIBRARY = re.compile(rb"\.so[.\d]*$")
 
 
 class Watch:
@@ -60,15 +62,18 @@ def _beside_blocks() -> int:
 def _resident() -> int:
     """Without the pages of a mapped data set, which can be any number and which the system drops when it needs room."""
     total, files = (field("/proc/self/status", key) * 1024 for key in ("VmRSS:", "RssFile:"))
-    return total if files <= _CODE else total - max(0, files - _CODE - _mapped_weights(files >> 25))
+    if files <= _CODE:
+        return total
+    writable = field("/proc/self/status", "VmData:") * 1024
+    return total - max(0, files - _CODE - _mapped_weights(files >> 25, writable >> 25))
 
 
 @lru_cache(1)
-def _mapped_weights(_until_this_changes: int) -> int:
-    """The size of the files that are mapped for private writing, as weights are and data sets are not."""
-    mappings = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-    spans = (span.split(b"-") for span, mode, _, _, inode, *_ in mappings if mode == b"rw-p" and inode != b"0")
-    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+def _mapped_weights(*_until_these_change: int) -> int:
+    """The size of the files, libraries aside, that are mapped for private writing. Weights are; data sets are not."""
+    lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines())
+    files = (line for line in lines if line[1] == b"rw-p" and line[4] != b"0" and not _LIBRARY.search(line[-1]))
+    return sum(int(end, 16) - int(start, 16) for start, end in (line[0].split(b"-") for line in files))
 
 
 def field(file: str, key: str) -> int:
