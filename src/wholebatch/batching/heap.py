@@ -61,10 +61,10 @@ def _beside_blocks() -> int:
 
 def _resident() -> int:
     """Without the pages of a mapped data set, which can be any number and which the system drops when it needs room."""
-    total, files = (field("/proc/self/status", key) * 1024 for key in ("VmRSS:", "RssFile:"))
+    status = _words("/proc/self/status")
+    total, files, writable = (_after(status, key) * 1024 for key in ("VmRSS:", "RssFile:", "VmData:"))
     if files <= _CODE:
         return total
-    writable = field("/proc/self/status", "VmData:") * 1024
     return total - max(0, files - _CODE - _mapped_weights(files >> 25, writable >> 25))
 
 
@@ -78,8 +78,17 @@ def _mapped_weights(*_until_these_change: int) -> int:
 
 def field(file: str, key: str) -> int:
     """The number after `key` in a file of the kernel's, or 0 where there is none."""
+    return _after(_words(file), key)
+
+
+def _words(file: str) -> list[str]:
     with suppress(OSError, ValueError):
-        words = Path(file).read_text().split()
+        return Path(file).read_text().split()
+    return []
+
+
+def _after(words: list[str], key: str) -> int:
+    with suppress(ValueError):
         return int(words[words.index(key) + 1])
     return 0
 

@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 
 from wholebatch.parallel import fsdp_versions as versions
 from wholebatch.parallel.engine import assigned
-from wholebatch.parallel.fsdp_versions import groups_of
 from wholebatch.parallel.lockstep import Lockstep
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.replicas import Gradients
@@ -28,7 +27,7 @@ class FullySharded(Lockstep):
         self._states: dict[nn.Module, Any] = {
             unit: unit._get_fsdp_state() for unit in module.modules() if isinstance(unit, FSDPModule)
         }
-        self._groups = [group for state in dict.fromkeys(self._states.values()) for group in groups_of(state)]
+        self._groups = [group for state in dict.fromkeys(self._states.values()) for group in versions.groups_of(state)]
         self._outermost = dict(_outermost(module))
         meshes = list(dict.fromkeys(group.mesh_info.mesh for group in self._groups))
         if group is None and meshes and meshes[0].ndim == 1 and meshes[0].size() < dist.get_world_size():
@@ -116,7 +115,7 @@ class FullySharded(Lockstep):
         with ExitStack() as settings:
             # Only for the modules of this pass: FSDP2 would also reduce zeros for every other tower.
             for state in dict.fromkeys(self._states.values()):
-                for group in groups_of(state):
+                for group in versions.groups_of(state):
                     used = not self._called.isdisjoint(state._modules)
                     settings.enter_context(versions.reducing_unused(group, used))
             with self._shards.backward(last=False):
