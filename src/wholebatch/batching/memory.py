@@ -1,20 +1,14 @@
 """How much memory a process has, uses, and spends on a graph."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from wholebatch.batching import heap
+from wholebatch.batching import heap, host
 
 _USABLE = {"cpu": 0.7, "cuda": 0.9}  # Of what is free. A host that runs out kills the process, so it gets more slack.
-_CGROUPS = [
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
-]
 
 
 def room(devices: Sequence[torch.device], limit: float | None) -> float:
@@ -30,17 +24,7 @@ def _room(device: torch.device, limit: float | None) -> float:
         return _USABLE["cuda"] * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used)
     if limit is not None:
         return limit - heap.used()
-    return _USABLE["cpu"] * (_host_free() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")) + heap.idle())
-
-
-def _host_free() -> float:
-    free: float = heap.field("/proc/meminfo", "MemAvailable:") * 1024
-    if not free:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if hasattr(os, "sysconf") else 4 << 30
-    for limit, stat, key in _CGROUPS:
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) - heap.field(stat, key))
-    return free
+    return _USABLE["cpu"] * (host.share() + heap.idle())
 
 
 def peak(device: torch.device) -> int:
