@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,14 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from wholebatch._errors import InputError
 from wholebatch.batching.shares import Rows
 from wholebatch.recipes import lora, models
 from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.embed.tokenizer import TextTokenizer
 
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
-_CHUNK = 256  # Texts that are tokenised, and so padded, together.
 _DEFAULT_MOST_TOKENS = 512  # For a language model, whose own limit may be a hundred thousand.
 
 
@@ -46,18 +45,13 @@ class Encoder:
             for module in list(model)[1:]:
                 module.float()
 
+    @cached_property
+    def texts(self) -> TextTokenizer:
+        return TextTokenizer(self.model)
+
     def rows(self, texts: Sequence[str], task: str) -> Rows:
         """Texts as the stream of queries or of documents."""
-        examples, constants = self._tokenise(texts, task)
-        return Rows(examples, partial(self._collate, constants | {"task": task}))
-
-    def count_cut(self, texts: Sequence[str], task: str) -> int:
-        limit = self.model.max_seq_length
-        self.model.max_seq_length = limit + 1
-        try:
-            return sum(len(example["input_ids"]) > limit for example in self._tokenise(texts, task)[0])
-        finally:
-            self.model.max_seq_length = limit
+        return self.texts.rows(texts, task)
 
     @staticmethod
     def encode(model: Any, features: dict[str, Any]) -> Tensor:
@@ -66,30 +60,6 @@ class Encoder:
     def save(self, folder: Path) -> None:
         with lora.merged(self._transformer):
             self.model.save(str(folder), create_model_card=False)
-
-    def _tokenise(self, texts: Sequence[str], task: str) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
-        examples: list[dict[str, Tensor]] = []
-        constants: dict[str, Any] = {}
-        for start in range(0, len(texts), _CHUNK):
-            chunk = list(texts[start : start + _CHUNK])
-            features = self.model.preprocess(chunk, prompt=self.model.prompts[task] or None, task=task)
-            mask = features["attention_mask"].bool()
-            lengths = mask.sum(1).tolist()
-            tokens = {key: value for key, value in features.items() if getattr(value, "shape", None) == mask.shape}
-            constants = {key: value for key, value in features.items() if key not in tokens}
-            columns = [value[mask].split(lengths) for value in tokens.values()]
-            examples += [dict(zip(tokens, row, strict=True)) for row in zip(*columns, strict=True)]
-        return examples, constants
-
-    def _collate(self, constants: dict[str, Any], examples: list[dict[str, Tensor]]) -> dict[str, Any]:
-        tokenizer = self.model.tokenizer
-        pad = partial(pad_sequence, batch_first=True, padding_side=tokenizer.padding_side)
-        return constants | {
-            key: pad(
-                [example[key] for example in examples], padding_value=tokenizer.pad_token_id * (key == "input_ids")
-            )
-            for key in examples[0]
-        }
 
     def _set_tokenizer(self) -> None:
         tokenizer, wanted = self.model.tokenizer, self._settings.max_length

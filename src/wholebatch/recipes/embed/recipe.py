@@ -130,7 +130,8 @@ class EmbedRecipe(Recipe):
 
     def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
         documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
-        cut = self._encoder.count_cut(rows["query"], "query") + self._encoder.count_cut(documents, "document")
+        count = self._encoder.texts.count_cut
+        cut = count(rows["query"], "query") + count(documents, "document")
         return cut, len(rows["query"]) + len(documents)
 
 
