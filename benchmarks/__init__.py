@@ -1,0 +1,1 @@
+"""Not a namespace package, which any installed package of this name would hide."""
