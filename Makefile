@@ -5,7 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: test lint demo bench gpu-check
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone' --ignore tests/gpu
+	$(BIN)/python tests/simulated_cuda $(BIN)/pytest --numprocesses 2 --dist worksteal -rs tests/gpu
 	$(BIN)/pytest -m alone
 
 lint: .venv/dev

@@ -26,7 +26,7 @@ def main():
     folders = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(folders)}
     commands = [
-        ["pytest", "-q", "-p", "no:cacheprovider", "tests/test_device.py"],
+        ["pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"],
         ["benchmarks.speed", "--scale", "toy" if options.toy else "gpu", "--out", options.out.absolute()],
     ]
     codes = [subprocess.run([sys.executable, "-m", *words], cwd=ROOT, env=environment).returncode for words in commands]

@@ -1,7 +1,4 @@
-"""Exactness on the GPU, or on the CPU where there is none. The references are always plain passes on the CPU.
-
-These tests fork nothing, since CUDA does not survive a fork, and import neither datasets nor bitsandbytes.
-"""
+"""Gradients on the device against plain passes on the CPU."""
 
 import copy
 import os
@@ -13,6 +10,7 @@ from pathlib import Path
 
 import language_models as lm
 import pytest
+import simulated_cuda
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,9 +21,8 @@ from torch.distributed.fsdp import fully_shard
 
 import wholebatch as wb
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda")
 ROWS = lm.examples()
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 def on_host(gradients):
@@ -85,7 +82,7 @@ def test_bf16_is_as_close_to_fp32_as_the_plain_pass_is(kind):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         plain = stepped(model, wb.losses.causal_lm(fast=False), lm.collate(ROWS), micro_rows=len(ROWS))
         got = stepped(model, wb.losses.causal_lm(), lm.collate(ROWS), micro_tokens=60)
-    assert got[2].paths >= lm.FAST | ({"attention"} if DEVICE.type == "cuda" else set())
+    assert got[2].paths >= lm.FAST | {"attention"}
     assert lm.error(got, exact) < 2 * lm.error(plain, exact)
 
 
@@ -114,7 +111,6 @@ def test_a_fused_optimizer_takes_scaled_gradients():
     toys.assert_same(moments, expected, 1e-5)
 
 
-@needs_gpu
 def test_the_host_waits_no_more_often_for_more_passes():
     model, waits = lm.adapt(lm.build("llama")).to(DEVICE), []
     for rows in (4, 1):
@@ -132,25 +128,23 @@ def test_the_host_waits_no_more_often_for_more_passes():
     assert waits[0] and len(waits[1]) == len(waits[0]), waits[1]
 
 
-@needs_gpu
 def test_kept_graphs_stay_within_memory():
-    model = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(8)]).to(DEVICE)
+    model = nn.Sequential(nn.PReLU(), *[nn.Softmax(1) for _ in range(8)]).to(DEVICE)
     objective = wb.Coupled({"x": lambda model, x: model(x.expand(-1, 1024))[:, :4]}, lambda _, batch: batch["x"].std())
-    limit = torch.cuda.memory_allocated() + 1e9  # All graphs together take over 3 GB.
+    limit = torch.cuda.memory_allocated() + 2e8  # All graphs together take over 600 MB.
     torch.cuda.reset_peak_memory_stats()
-    wb.Step(model, objective, micro_rows=2048, memory=limit).backward({"x": torch.randn(100_000, 1)})
-    assert limit - 7e8 < torch.cuda.max_memory_allocated() < limit
+    wb.Step(model, objective, micro_rows=400, memory=limit).backward({"x": torch.randn(20_000, 1)})
+    assert limit - 1.4e8 < torch.cuda.max_memory_allocated() < limit
 
 
 def test_under_torchrun_replicated_and_sharded():
-    """With NCCL on as many as two GPUs, and otherwise with gloo."""
     launch = ["torch.distributed.run", "--standalone", "--local-addr=localhost"]
-    launch += [f"--nproc-per-node={min(2, torch.cuda.device_count() or 2)}", __file__]
-    folders = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    launch += [f"--nproc-per-node={min(2, torch.cuda.device_count())}", __file__]
+    folders = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     done = subprocess.run([sys.executable, "-m", *launch], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert ("nccl" if DEVICE.type == "cuda" else "gloo") in done.stdout
+    assert ("gloo" if simulated_cuda.ACTIVE else "nccl") in done.stdout
 
 
 if __name__ == "__main__":
