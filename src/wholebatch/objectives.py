@@ -88,6 +88,8 @@ class Mean(Objective):
     """
 
     _layout = Layout()
+    _finite = False
+    """`total` is finite on a pass that counts nothing, so the host need not wait for the device to see that."""
 
     def __init__(
         self, total: Callback, count: Callable[[Any], Any], *, weights: Mapping[str, float] | None = None

@@ -85,7 +85,8 @@ class Step:
         terms = Terms(objective.weights, global_counts(counts, self._peers), divide=True)
         with self._engine.reducing():
             for micro, count in zip(passes, counts, strict=True):
-                loss = terms.add(self._forward(objective.total, micro), count, share=0 if micro.filler else 1)
+                own = None if objective._finite else count
+                loss = terms.add(self._forward(objective.total, micro), own, share=0 if micro.filler else 1)
                 self._engine.backward(loss, last=micro is passes[-1])
                 del loss
         return terms.result(self._peers)

@@ -70,7 +70,10 @@ class Terms:
         return not any(self._counts.values())
 
     def add(self, values: Any, counts: Mapping[str, float] | None = None, *, share: float = 1) -> Tensor | None:
-        """Record `share` of a callback's result, and return what it adds to the loss. `counts` are its own counts."""
+        """Record `share` of a callback's result, and return what it adds to the loss.
+
+        Given its own `counts`, a term that counts nothing is left out if it is not finite, which waits for the device.
+        """
         loss = None
         for name, value in (values if isinstance(values, Mapping) else {_LONE: values}).items():
             value = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value

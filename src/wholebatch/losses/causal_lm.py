@@ -70,6 +70,8 @@ class _Pass(NamedTuple):
 
 
 class _Dense(Mean):
+    _finite = True
+
     def __init__(self, runner: "_Runner") -> None:
         super().__init__(lambda model, micro: runner.run(model, micro)[0], lambda micro: len(micro.targets))
         self._layout, self.paths = runner.layout, runner.paths

@@ -81,7 +81,7 @@ class _Pairwise(Objective):
 
     def _mean(self, trimmed: bool) -> Mean:
         mean = Mean(self._total, lambda micro: micro["weight"].double().sum())
-        mean._layout = Layout(prepare=partial(_prepare, trimmed))
+        mean._layout, mean._finite = Layout(prepare=partial(_prepare, trimmed)), True
         return mean
 
     def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:
