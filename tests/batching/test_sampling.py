@@ -1,8 +1,13 @@
 import hashlib
 import itertools
+import warnings
 
+import datasets
+import numpy as np
+import pyarrow
 import pytest
 import ranks
+import torch
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,3 +102,96 @@ def test_the_order_that_saved_positions_refer_to_never_changes():
     assert streamed[:3] + streamed[-3:] == [3468, 3688, 2554, 4775, 3352, 2107] and sorted(streamed) == list(
         range(5000)
     )
+
+
+SIZES = [1 + row * row % 17 for row in range(23)]
+TEXTS = [{"input_ids": [row] * size} for row, size in enumerate(SIZES)]
+
+
+class Lazy:
+    def __init__(self):
+        self.loaded = []
+
+    def __len__(self):
+        return len(TEXTS)
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return TEXTS[index]
+
+
+def shares_and_loads():
+    """For each kind of data set, the rows that this process got, and those that it loaded."""
+    found, order = {}, [(5 * row + 1) % 23 for row in range(23)]
+    scrambled, back = [TEXTS[row] for row in order], [order.index(row) for row in range(23)]
+
+    def record(name, data, loaded=None, **options):
+        with warnings.catch_warnings(record=True) as told:
+            batches = [rows.examples for rows in wb.Batches(data, 10, list, seed=3, **options)]
+        found[name] = [[row["input_ids"][0] for row in rows] for rows in batches], loaded, len(told)
+
+    def watched(table):
+        loaded = []
+        return table.with_transform(lambda rows: loaded.extend(ids[0] for ids in rows["input_ids"]) or rows), loaded
+
+    record("function", TEXTS, length=lambda row: len(row["input_ids"]))
+    record("list", TEXTS)
+    record("subset", torch.utils.data.Subset(scrambled, back))
+    record("arrow", *watched(datasets.Dataset.from_list(TEXTS)))
+    record("selected", *watched(datasets.Dataset.from_list(scrambled).select(back)))
+    record("sequence", lazy := Lazy(), lazy.loaded, length=SIZES)
+    record("unknown", lazy := Lazy(), lazy.loaded)
+    return found
+
+
+def test_a_process_loads_only_its_own_rows_and_shares_stay_balanced():
+    everyone, alone = ranks.run(4, shares_and_loads), shares_and_loads()["list"][0]
+    for found in everyone:
+        for name, (batches, loaded, notices) in found.items():
+            assert loaded is None or loaded == [row for batch in batches for row in batch], name
+            assert name == "unknown" or (batches, notices) == found["function"][::2], name
+    assert max(found["unknown"][2] for found in everyone) == 1
+    for index, batch in enumerate(alone):
+        assert [row for found in everyone for row in found["unknown"][0][index]] == batch
+        assert sorted(row for found in everyone for row in found["arrow"][0][index]) == sorted(batch)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        np.array,
+        torch.tensor,
+        pyarrow.array,
+        lambda lengths: datasets.Dataset.from_dict({"length": lengths})["length"],
+        lambda lengths: datasets.Dataset.from_dict({"length": lengths}).to_pandas()["length"].set_axis([2, 0, 1]),
+    ],
+)
+def test_a_sequence_of_lengths_also_plans_the_passes(form):
+    seen, model = [], torch.nn.Linear(1, 1)
+    objective = wb.Mean(lambda model, micro: seen.append(micro) or model.weight.sum(), lambda micro: 1)
+    [rows] = wb.Batches("abc", 3, "".join, seed=1, length=form([1, 9, 2]))
+    wb.Step(model, objective, micro_tokens=8).backward(rows)
+    assert [sorted(micro) for micro in seen] == [["b"], ["a", "c"]]
+
+
+@pytest.mark.parametrize(
+    ("data", "length", "message"),
+    [
+        ("abc", [1, 2], r"shape \[2\] for 3 examples"),
+        ("abc", [1, -2, 3], "it has -2"),
+        ("abc", [1, 2.5, 3], "it has 2.5"),
+        ("abc", "length", "this str is neither"),
+        ("abc", 7, "this int is neither"),
+        (Stream("abc"), [1, 2, 3], "needs a function"),
+    ],
+)
+def test_lengths_that_do_not_fit_the_data_are_refused(data, length, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.Batches(data, 2, list, length=length)
+
+
+def test_rows_refuse_too_few_lengths():
+    with pytest.raises(ValueError, match="2 entries for 3 examples"):
+        wb.Rows([1, 2, 3], list, length=[1, 2])

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
+from wholebatch._errors import notice
+from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows, Window, example_lengths
 from wholebatch.parallel.peers import Peers
@@ -63,10 +66,13 @@ class Batches:
     """This process's `Rows` of successive global batches of `size` examples.
 
     Which examples form a batch does not depend on the number of processes. One iteration is one epoch, the next one
-    reshuffles, and the short last batch is kept. Where examples have lengths, from `input_ids` or `length`, each
-    process gets about the same number of tokens; otherwise it gets a consecutive run and loads no other example.
+    reshuffles, and the short last batch is kept.
 
-    A data set without a length must be the same on every process, and is shuffled within a buffer.
+    A process loads only its own examples. It gets about as many tokens as the others if lengths are known beforehand:
+    from `length`, a sequence with one for each example, or from the `input_ids` in a list or a Hugging Face `Dataset`.
+    Otherwise it gets a consecutive run. If `length` is a function, every process loads the whole batch to call it.
+
+    A data set without a length must be the same on every process. Each reads all of it, and shuffles within a buffer.
     """
 
     def __init__(
@@ -77,17 +83,22 @@ class Batches:
         *,
         seed: int = 0,
         shuffle: bool = True,
-        length: Callable[[Any], int] | None = None,
+        length: Callable[[Any], int] | Sequence[int] | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
         self._dataset, self._size, self._collate = dataset, _positive("size", size), collate
-        self._seed, self._shuffle, self._length, self._group = seed, shuffle, length, group
+        self._seed, self._shuffle, self._group = seed, shuffle, group
         self._indexed = (
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
         )
         self._epoch = self._position = 0
         self._started = False
-        self._has_lengths = True if length else None
+        self._length = length if callable(length) else None
+        self._given: Lookup | None = None
+        if length is not None and not callable(length):
+            if not self._indexed:
+                raise TypeError("A data set without indices needs a function of an example as its length.")
+            self._given = given_lengths(length, len(dataset))
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -105,7 +116,7 @@ class Batches:
             self._position += len(batch)
             if not following:
                 self._epoch, self._position, self._started = self._epoch + 1, 0, False
-            yield Rows(self._share(batch, peers), self._collate, length=self._length)
+            yield self._share(batch, peers)
             batch = following + list(islice(items, self._size - 1))
 
     def state_dict(self) -> dict[str, int]:
@@ -115,6 +126,10 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
         self._started = False
+
+    @cached_property
+    def _stored(self) -> Lookup:
+        return stored_lengths(self._dataset)
 
     def _order(self) -> Iterator[int]:
         size = len(self._dataset)
@@ -142,12 +157,23 @@ class Batches:
         many = getattr(self._dataset, "__getitems__", None)
         return list(many(list(items))) if many else [self._dataset[index] for index in items]
 
-    def _share(self, batch: list[Any], peers: Peers) -> list[Any]:
-        if peers.size > 1 and self._has_lengths is None:
-            self._has_lengths = example_lengths(self._load(batch[:1]), None) is not None
-        if peers.size > 1 and self._has_lengths:
+    def _share(self, batch: list[Any], peers: Peers) -> Rows:
+        if self._length is not None or not self._indexed:
             examples = self._load(batch)
-            lengths = example_lengths(examples, self._length) or [1] * len(examples)
-            return [examples[row] for row in divide(lengths, peers.size)[peers.rank]]
-        run = runs(len(batch), peers.size)[peers.rank]
-        return self._load(batch[run.start : run.stop])
+            lengths = example_lengths(examples, self._length) if peers.size > 1 else None
+            return Rows(_own(examples, lengths, peers), self._collate, length=self._length)
+        lengths = (self._given or self._stored)(batch) if peers.size > 1 else None
+        mine = _own(batch, lengths, peers)
+        examples = self._load(mine)
+        if peers.size > 1 and lengths is None and len(set(example_lengths(examples, None) or ())) > 1:
+            notice(
+                "Batches divides rows among processes by count, because it cannot know this data set's lengths "
+                "without loading it. To divide by tokens, pass length= with one number for each example.",
+                once=True,
+            )
+        return Rows(examples, self._collate, length=self._given(mine) if self._given else None)
+
+
+def _own(items: list[Any], lengths: list[int] | None, peers: Peers) -> list[Any]:
+    shares = runs(len(items), peers.size) if lengths is None else divide(lengths, peers.size)
+    return [items[row] for row in shares[peers.rank]]

@@ -16,7 +16,7 @@ _UNKNOWN_TOKENS = 256
 class Rows:
     """Examples that a step cuts first and collates after. It equals the batch `collate(examples)`.
 
-    An example's length is `length(example)`, or that of its `input_ids`.
+    An example's length is `length(example)`, its entry in a sequence `length`, or else that of its `input_ids`.
     """
 
     def __init__(
@@ -24,11 +24,15 @@ class Rows:
         examples: Iterable[Any],
         collate: Callable[[list[Any]], Any],
         *,
-        length: Callable[[Any], int] | None = None,
+        length: Callable[[Any], int] | Sequence[int] | None = None,
     ) -> None:
         if isinstance(examples, Mapping | str) or not callable(collate):
             raise TypeError("Rows takes a sequence of examples, and a function that collates a list of them.")
-        self.examples, self.collate, self.length = list(examples), collate, length
+        self.examples, self.collate = list(examples), collate
+        self.length = length if callable(length) else None
+        self._lengths = None if length is None or callable(length) else list(map(int, length))
+        if self._lengths is not None and len(self._lengths) != len(self):
+            raise ValueError(f"length has {len(self._lengths):,} entries for {len(self):,} examples.")
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -87,7 +91,7 @@ class Examples(Part):
         self._rows, self.size = rows, len(rows)
 
     def lengths(self, padding: str) -> list[int] | None:
-        return example_lengths(self._rows.examples, self._rows.length)
+        return self._rows._lengths or example_lengths(self._rows.examples, self._rows.length)
 
     def ids(self) -> list[list[int]] | None:
         found: list[Any] = [row.get("input_ids") if isinstance(row, Mapping) else None for row in self._rows.examples]
