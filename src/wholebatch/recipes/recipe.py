@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from wholebatch._errors import RunError
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
 from wholebatch.objectives import Callback, Objective
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes.card import Usage
 from wholebatch.recipes.run_step import RunStep
-from wholebatch.recipes.settings import Settings
+from wholebatch.recipes.settings import Settings, flag
 from wholebatch.recipes.tables import Table, read_table
 
 Example = dict[str, Any]
@@ -42,6 +43,11 @@ class Evaluator:
         rows = runs(len(items), self.peers.size) if costs is None else divide(costs, self.peers.size)
         return [items[row] for row in rows[self.peers.rank]]
 
+    def load(self, dataset: Any, rows: range, costs: Sequence[float] | None = None) -> list[Example]:
+        """This process's part of those rows of a data set. It loads no others."""
+        mine = self.mine(rows, costs)
+        return dataset.__getitems__(mine) if mine else []
+
     def encode(self, callback: Callback, share: Rows) -> Any:
         """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
         return self.step.encode(callback, share)
@@ -56,8 +62,8 @@ class Recipe(ABC):
 
     best: ClassVar[str | None] = None
     """The evaluation metric, higher being better, by which the best checkpoint is kept."""
-    length: Callable[[Example], int] | None = None
-    """An example's cost, by which a batch is divided among processes. Without it they get consecutive runs."""
+    length: Sequence[int] | None = None
+    """Each example's cost, by which a batch is divided among processes. The default is the length of `input_ids`."""
     dataset: Any
     """The examples to train on, once `load` has run."""
 
@@ -67,6 +73,20 @@ class Recipe(ABC):
         self.eval_table = read_table(settings.eval_data, split="eval") if settings.eval_data else None
         self.tables = {"data": self.table, "eval_data": self.eval_table}
         """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
+        self.require_same(*self.tables)
+
+    def require_same(self, *names: str) -> None:
+        """Processes divide the work on these `tables`, so all must have read the same rows."""
+        if self.peers.size == 1:  # A wrong column need not wait for a large file's hash.
+            return
+        mine = [table.fingerprint if (table := self.tables[name]) else None for name in names]
+        for name, prints in zip(names, zip(*self.peers.exchange(mine), strict=True), strict=True):
+            if len(set(prints)) > 1:
+                raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
+
+    def gather(self, work: Callable[[int, int], Any]) -> list[Any]:
+        """Every process's `work(rank, processes)`. It is for the constructor and `load`, which all run together."""
+        return self.peers.exchange(work(self.peers.rank, self.peers.size))
 
     def preview(self) -> bool:
         """Do a dry run, if the flags ask for one, and say whether they did."""

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
 from datasets import Dataset, List, Value
 
 from wholebatch._errors import notice
@@ -16,6 +18,7 @@ _USUAL = {
 }
 _FEATURES = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
 _LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages", "negativepassages", "hardnegatives"}
+_BYTES_PER_TOKEN = 4
 
 
 def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Dataset:
@@ -38,6 +41,26 @@ def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Datase
     if several:
         notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")
     return dataset
+
+
+def costs(dataset: Dataset, most_tokens: int, negatives: int | None) -> np.ndarray:
+    """The bytes that a model reads of each row's query, first positive and first `negatives`, from Arrow's offsets."""
+
+    def sizes(texts: Any) -> np.ndarray:
+        return pc.binary_length(texts).to_numpy().clip(max=most_tokens * _BYTES_PER_TOKEN)
+
+    def leading(lists: Any, count: int | None) -> np.ndarray:
+        offsets = lists.offsets.to_numpy()
+        before = np.concatenate([[0], sizes(lists.values).cumsum()])
+        ends = offsets[1:] if count is None else np.minimum(offsets[1:], offsets[:-1].astype(np.int64) + count)
+        return before[ends] - before[offsets[:-1]]
+
+    return np.concatenate(
+        [
+            sizes(rows["query"]) + leading(rows["positives"], 1) + leading(rows["negatives"], negatives)
+            for rows in dataset.data.table.to_batches()
+        ]
+    )
 
 
 def _texts(cell: Any, column: str) -> list[str]:

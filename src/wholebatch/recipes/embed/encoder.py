@@ -51,7 +51,7 @@ class Encoder:
 
     def rows(self, texts: Sequence[str], task: str) -> Rows:
         """Texts as the stream of queries or of documents."""
-        return self.texts.rows(texts, task)
+        return self.texts.tokenise(texts, task).rows()
 
     @staticmethod
     def encode(model: Any, features: dict[str, Any]) -> Tensor:

@@ -1,9 +1,11 @@
 """`wholebatch embed` for texts: InfoNCE on a sentence-transformers model."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.objectives import Objective
 from wholebatch.parallel.peers import Peers
 from wholebatch.recipes.card import Usage
-from wholebatch.recipes.embed.data import read_pairs, turn
+from wholebatch.recipes.embed.data import costs, read_pairs, turn
 from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
@@ -24,8 +26,7 @@ from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
 from wholebatch.recipes.survey import survey
 from wholebatch.recipes.vision.towers import KINDS, model_kind
 
-_CHARACTERS_PER_TOKEN = 4
-_EVAL_CHUNK = 16_384  # Texts that are tokenised at a time.
+_EVAL_CHUNK = 16_384  # Texts that all processes together tokenise at a time.
 _LOADING = """from sentence_transformers import SentenceTransformer
 
 model = SentenceTransformer(folder)
@@ -57,40 +58,52 @@ class EmbedRecipe(Recipe):
         self._encoder = Encoder(self.settings, device)
         if self.settings.learn_scale:
             self._encoder.model.log_scale = nn.Parameter(torch.tensor([math.log(self.settings.scale)]))
+        limit = self._encoder.model.max_seq_length
         for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
-            if table and self.peers.rank == 0:
-                survey(dataset, table.source, "texts", self._encoder.model.max_seq_length, self._count_cut)
+            if table:
+                survey(dataset, table.source, "texts", limit, self._count_cut, self.gather)
+        self.length = self._costs(self.dataset, self.settings.negatives)
         return self._encoder.model
 
     def objective(self) -> Objective:
         return info_nce(self._encoder.encode, **self._loss_options())
 
-    def length(self, example: Example) -> int:
-        most = self._encoder.model.max_seq_length * _CHARACTERS_PER_TOKEN
-        return sum(min(len(text), most) for text in [example["query"], *self._candidates(example, 0)])
-
     def share(self, examples: list[Example], epoch: int) -> Share:
         queries = [example["query"] for example in examples]
         candidates = [self._candidates(example, epoch) for example in examples]
-        documents = list(dict.fromkeys(text for texts in candidates for text in texts))
-        batch: dict[str, Any] = {
-            "query": self._encoder.rows(queries, "query"),
-            "document": self._encoder.rows(documents, "document"),
-            "query_id": _ids(queries),
-            "document_id": _ids(documents),
-            "positive_id": _ids([texts[0] for texts in candidates]),
+        documents = {text: text_id(text) for texts in candidates for text in texts}
+        query_tokens = self._encoder.texts.tokenise(queries, "query")
+        document_tokens = self._encoder.texts.tokenise(list(documents), "document")
+        batch = {
+            "query": query_tokens.rows(),
+            "document": document_tokens.rows(),
+            "query_id": _ids(map(text_id, queries)),
+            "document_id": _ids(documents.values()),
+            "positive_id": _ids(documents[texts[0]] for texts in candidates),
         }
-        sizes = {text: len(row["input_ids"]) for text, row in zip(documents, batch["document"].examples, strict=True)}
-        tokens = sum(len(row["input_ids"]) for row in batch["query"].examples)
-        return Share(batch, tokens + sum(sizes[text] for texts in candidates for text in texts))
+        sizes = dict(zip(documents, document_tokens.lengths, strict=True))
+        return Share(batch, sum(query_tokens.lengths) + sum(sizes[text] for texts in candidates for text in texts))
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """Each distinct query ranks all distinct positives and negatives. The loss is over batches in file order."""
-        examples = list(self._eval_dataset or ())
-        queries = _numbered(example["query"] for example in examples)
-        documents = _numbered(text for example in examples for text in example["positives"] + example["negatives"])
-        query_vectors = self._embed(evaluator, list(queries), "query")
-        document_vectors = self._embed(evaluator, list(documents), "document")
+        dataset: Any = self._eval_dataset
+        texts: dict[str, dict[int, str]] = {"query": {}, "document": {}}
+
+        def identify(text: str, task: str) -> int:
+            texts[task][number := text_id(text)] = text
+            return number
+
+        def own_rows() -> list[Example]:
+            """With ids in place of their texts, which stay on this process."""
+            return [
+                {"row": row["row"], "query": identify(row["query"], "query")}
+                | {key: [identify(text, "document") for text in row[key]] for key in ("positives", "negatives")}
+                for row in evaluator.load(dataset, range(len(dataset)), self._costs(dataset, None))
+            ]
+
+        examples = sorted((row for theirs in self.peers.agree(own_rows) for row in theirs), key=lambda row: row["row"])
+        query_vectors, queries = self._embed(evaluator, texts["query"], "query")
+        document_vectors, documents = self._embed(evaluator, texts["document"], "document")
         options = self._loss_options()
         if self.settings.learn_scale:
             options["scale"] = evaluator.call(lambda model, _: _learned_scale(model), None).item()
@@ -120,13 +133,30 @@ class EmbedRecipe(Recipe):
         scale = _learned_scale if self.settings.learn_scale else self.settings.scale
         return {"scale": scale, "symmetric": self.settings.symmetric, "dims": self.settings.dims or None}
 
-    def _candidates(self, example: Example, epoch: int) -> list[str]:
+    def _candidates(self, example: Example, epoch: int) -> list[Any]:
         """The row's positive, then its hard negatives."""
         return turn(example["positives"], 1, epoch) + turn(example["negatives"], self.settings.negatives, epoch)
 
-    def _embed(self, evaluator: Evaluator, texts: list[str], task: str) -> Tensor:
-        shares = (evaluator.mine(texts[start : start + _EVAL_CHUNK]) for start in range(0, len(texts), _EVAL_CHUNK))
-        return torch.cat([evaluator.encode(self._encoder.encode, self._encoder.rows(mine, task)) for mine in shares])
+    def _costs(self, dataset: Any, negatives: int | None) -> Any:
+        return costs(dataset, self._encoder.model.max_seq_length, negatives)
+
+    def _embed(self, evaluator: Evaluator, texts: Mapping[int, str], task: str) -> tuple[Tensor, dict[int, int]]:
+        """The vectors of all processes' `texts`, each encoded by one that has it, and each id's place among them."""
+        holders = defaultdict(list)
+        for rank, theirs in enumerate(self.peers.exchange(list(texts))):
+            for number in theirs:
+                holders[number].append(rank)
+        # Ids are hashes, so in their order a chunk has about as many texts of each process.
+        numbers, vectors = sorted(holders), []
+        places: dict[int, int] = {}
+        for start in range(0, len(numbers), _EVAL_CHUNK):
+            shares: list[list[int]] = [[] for _ in range(self.peers.size)]
+            for number in numbers[start : start + _EVAL_CHUNK]:
+                shares[holders[number][number % len(holders[number])]].append(number)
+            rows = self._encoder.rows([texts[number] for number in shares[self.peers.rank]], task)
+            vectors.append(evaluator.encode(self._encoder.encode, rows))
+            places |= {number: place for place, number in enumerate(chain(*shares), start)}
+        return torch.cat(vectors), places
 
     def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
         documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
@@ -139,9 +169,5 @@ def _learned_scale(model: Any) -> Tensor:
     return model.log_scale.exp()
 
 
-def _ids(texts: Sequence[str]) -> Tensor:
-    return torch.tensor([text_id(text) for text in texts], dtype=torch.long)
-
-
-def _numbered(texts: Any) -> dict[str, int]:
-    return {text: number for number, text in enumerate(dict.fromkeys(texts))}
+def _ids(numbers: Iterable[int]) -> Tensor:
+    return torch.tensor(list(numbers), dtype=torch.long)

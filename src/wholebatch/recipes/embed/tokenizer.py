@@ -1,54 +1,127 @@
 """Texts as the tokens that a sentence-transformers model makes of them, padded only within a pass."""
 
-from collections.abc import Sequence
-from functools import partial
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+import numpy as np
+import torch
+from sentence_transformers.base.modules import Transformer
+from transformers import PreTrainedTokenizerFast
 
 from wholebatch.batching.shares import Rows
 
-_CHUNK = 256  # Texts that are tokenised, and so padded, together.
+_CHUNK = 256  # Texts that are tokenised together. Until it is cut, a text takes some hundred bytes for each character.
+_PROBE = "  Déjà VU,\tagain\n"  # Stripping it, or changing its case or its spaces, would show.
+_FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids"}
+
+_Columns = dict[str, np.ndarray]
+"""Each feature that has a value for each token, with the texts end to end."""
+_Chunk = tuple[_Columns, list[int]]
+
+
+class Tokens:
+    """Some texts' tokens. `constants` are the features that are the same for all."""
+
+    def __init__(self, chunks: Sequence[_Chunk], constants: dict[str, Any], tokenizer: Any) -> None:
+        self.lengths = [length for _, lengths in chunks for length in lengths]
+        self._bounds = np.cumsum([0, *self.lengths])
+        names = chunks[0][0] if chunks else ()
+        self._columns = {name: np.concatenate([columns[name] for columns, _ in chunks]) for name in names}
+        self._constants, self._side, self._pad = constants, tokenizer.padding_side, tokenizer.pad_token_id
+
+    def rows(self) -> Rows:
+        return Rows(range(len(self.lengths)), self._collate, length=self.lengths.__getitem__)
+
+    def _collate(self, rows: list[int]) -> dict[str, Any]:
+        index = np.array(rows)[:, None]
+        starts, ends = self._bounds[index], self._bounds[index + 1]
+        width = (ends - starts).max()
+        places = (starts if self._side == "right" else ends - width) + np.arange(width)
+        padding = (places < starts) | (places >= ends)
+        features = dict(self._constants)
+        for name, column in self._columns.items():
+            values = column.take(places, mode="clip")
+            values[padding] = self._pad if name == "input_ids" else 0
+            features[name] = torch.from_numpy(values)
+        return features
 
 
 class TextTokenizer:
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    """Equals the model's own `preprocess`.
 
-    def rows(self, texts: Sequence[str], task: str) -> Rows:
-        """Texts as the stream of queries or of documents."""
-        examples, constants = self._tokenise(texts, task)
-        return Rows(examples, partial(self._collate, constants | {"task": task}))
+    That spends much of its time in Python, where it holds up the thread that runs the model. So where it only hands
+    the texts to a Rust tokenizer, they go there directly.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._lock = threading.RLock()  # A tokenizer keeps each call's options in itself.
+
+    def tokenise(self, texts: Sequence[str], task: str) -> Tokens:
+        if not texts:
+            return Tokens([], {}, self._model.tokenizer)
+        with self._lock:
+            # This also gives the Rust tokenizer the limit and the options of the task.
+            expected, constants = self._preprocess([texts[0], _PROBE], task)
+            names = list(expected[0])
+            if self._is_plain(names) and _equal(self._encode([texts[0], _PROBE], task, names), expected):
+                chunks = [self._encode(chunk, task, names) for chunk in _chunks(texts)]
+            else:
+                chunks = [self._preprocess(chunk, task)[0] for chunk in _chunks(texts)]
+        return Tokens(chunks, constants | {"task": task}, self._model.tokenizer)
 
     def count_cut(self, texts: Sequence[str], task: str) -> int:
-        limit = self.model.max_seq_length
-        self.model.max_seq_length = limit + 1
+        with self._lock:
+            limit = self._model.max_seq_length
+            self._model.max_seq_length = limit + 1
+            try:
+                return sum(length > limit for length in self.tokenise(texts, task).lengths)
+            finally:
+                self._model.max_seq_length = limit
+
+    def _preprocess(self, texts: list[str], task: str) -> tuple[_Chunk, dict[str, Any]]:
+        features = self._model.preprocess(texts, prompt=self._model.prompts[task] or None, task=task)
+        mask = features["attention_mask"].bool()
+        columns = {name: x[mask].numpy() for name, x in features.items() if getattr(x, "shape", None) == mask.shape}
+        return (columns, mask.sum(1).tolist()), {name: x for name, x in features.items() if name not in columns}
+
+    def _is_plain(self, names: list[str]) -> bool:
+        """Whether no code of the model's own, and no chat template, comes between a text and the Rust tokenizer."""
+        module = self._model[0]
+        tokenizer: Any = type(getattr(module, "processor", None))
+        return (
+            type(module).preprocess is Transformer.preprocess
+            and list(module.modality_config) == ["text"]
+            and issubclass(tokenizer, PreTrainedTokenizerFast)
+            and tokenizer.__call__ is PreTrainedTokenizerFast.__call__
+            and tokenizer._encode_plus is PreTrainedTokenizerFast._encode_plus
+            and set(names) <= {*_FIELDS, "attention_mask"}
+        )
+
+    def _encode(self, texts: list[str], task: str, names: list[str]) -> _Chunk:
+        core, prompt = self._model.tokenizer.backend_tokenizer, self._model.prompts[task] or ""
+        padding = core.padding
+        core.no_padding()
         try:
-            return sum(len(example["input_ids"]) > limit for example in self._tokenise(texts, task)[0])
+            encodings = core.encode_batch_fast([prompt + text for text in texts])  # It leaves out the offsets.
         finally:
-            self.model.max_seq_length = limit
+            if padding:  # It is saved with the model.
+                core.enable_padding(**padding)
+        lengths = list(map(len, encodings))
 
-    def _tokenise(self, texts: Sequence[str], task: str) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
-        examples: list[dict[str, Tensor]] = []
-        constants: dict[str, Any] = {}
-        for start in range(0, len(texts), _CHUNK):
-            chunk = list(texts[start : start + _CHUNK])
-            features = self.model.preprocess(chunk, prompt=self.model.prompts[task] or None, task=task)
-            mask = features["attention_mask"].bool()
-            lengths = mask.sum(1).tolist()
-            tokens = {key: value for key, value in features.items() if getattr(value, "shape", None) == mask.shape}
-            constants = {key: value for key, value in features.items() if key not in tokens}
-            columns = [value[mask].split(lengths) for value in tokens.values()]
-            examples += [dict(zip(tokens, row, strict=True)) for row in zip(*columns, strict=True)]
-        return examples, constants
+        def column(name: str) -> np.ndarray:
+            if name == "attention_mask":
+                return np.ones(sum(lengths), np.int64)
+            return np.fromiter(chain.from_iterable(getattr(x, _FIELDS[name]) for x in encodings), np.int64)
 
-    def _collate(self, constants: dict[str, Any], examples: list[dict[str, Tensor]]) -> dict[str, Any]:
-        tokenizer = self.model.tokenizer
-        pad = partial(pad_sequence, batch_first=True, padding_side=tokenizer.padding_side)
-        return constants | {
-            key: pad(
-                [example[key] for example in examples], padding_value=tokenizer.pad_token_id * (key == "input_ids")
-            )
-            for key in examples[0]
-        }
+        return {name: column(name) for name in names}, lengths
+
+
+def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
+    return (list(texts[start : start + _CHUNK]) for start in range(0, len(texts), _CHUNK))
+
+
+def _equal(first: _Chunk, second: _Chunk) -> bool:
+    return first[1] == second[1] and all(np.array_equal(values, second[0][name]) for name, values in first[0].items())

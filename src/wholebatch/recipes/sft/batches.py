@@ -2,38 +2,51 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from wholebatch.recipes.recipe import Evaluator, Example
 from wholebatch.recipes.sft.targets import IGNORED
 
-_CHUNK = 1024  # Rows that are in memory at a time.
+_CHUNK = 1024  # Rows that all processes together have in memory at a time.
 
 
-def length(example: Example) -> int:
-    return len(example["input_ids"])
+def lengths(dataset: Dataset) -> np.ndarray:
+    """Each row's tokens, from the column's offsets."""
+    return pc.list_value_length(dataset.data.column("input_ids")).to_numpy()
 
 
-def padded(rows: Sequence[list[int]], side: str = "right") -> dict[str, Tensor]:
+def arrays(dataset: Dataset) -> Dataset:
+    """The data set with arrays for lists, so that loading a row makes no Python object for each token."""
+    return dataset.with_format("numpy")
+
+
+def padded(rows: Sequence[Sequence[int]], side: str = "right") -> dict[str, Tensor]:
     """A model's inputs. The mask marks the padding, so the tokenizer needs no token for it."""
-    return {"input_ids": _stack(rows, 0, side), "attention_mask": _stack([[1] * len(row) for row in rows], 0, side)}
+    sizes = np.array([len(row) for row in rows])
+    mask = np.arange(sizes.max())[:: 1 if side == "right" else -1] < sizes[:, None]
+    return {"input_ids": _spread(rows, mask, 0), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
 
 
 def collate(examples: list[Example]) -> dict[str, Tensor]:
-    labels = _stack([example["labels"] for example in examples], IGNORED, "right")
-    return padded([example["input_ids"] for example in examples]) | {"labels": labels}
+    inputs = padded([example["input_ids"] for example in examples])
+    mask = inputs["attention_mask"].numpy() != 0
+    return inputs | {"labels": _spread([example["labels"] for example in examples], mask, IGNORED)}
 
 
 def chunks(dataset: Dataset, evaluator: Evaluator) -> Iterator[list[Example]]:
     """This process's share of successive parts of a data set. Every process gets equally many, empty or not."""
+    costs, source = lengths(dataset), arrays(dataset)
     for start in range(0, len(dataset), _CHUNK):
-        examples = dataset.__getitems__(list(range(start, min(start + _CHUNK, len(dataset)))))
-        yield evaluator.mine(examples, [length(example) for example in examples])
+        part = slice(start, start + _CHUNK)
+        yield evaluator.load(source, range(len(dataset))[part], costs[part].tolist())
 
 
-def _stack(rows: Sequence[list[int]], filler: int, side: str) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
+def _spread(rows: Sequence[Sequence[int]], mask: np.ndarray, filler: int) -> Tensor:
+    """The rows' values where `mask` is set, and `filler` elsewhere."""
+    values = np.full(mask.shape, filler, np.int64)
+    values[mask] = np.concatenate(rows)
+    return torch.from_numpy(values)

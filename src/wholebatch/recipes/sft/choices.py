@@ -8,6 +8,7 @@ from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import List, Value
 from torch import Tensor
@@ -16,7 +17,7 @@ from wholebatch._errors import InputError, notice
 from wholebatch.batching.shares import Rows
 from wholebatch.recipes.recipe import Evaluator, Example
 from wholebatch.recipes.sft.batches import chunks, padded
-from wholebatch.recipes.tables import BadRow, Table, as_list, as_text, csv_files, is_blank, read_table
+from wholebatch.recipes.tables import BadRow, Gather, Table, as_list, as_text, csv_files, is_blank, read_table
 from wholebatch.recipes.tables.decoding import Record, find_encoding
 from wholebatch.recipes.tables.parts import Part, TextPart, open_file
 from wholebatch.recipes.tables.roles import listing, plain
@@ -28,7 +29,12 @@ _USUAL = {
     "answer": ["answer", "target", "label"],
     **{letter: [letter] for letter in LETTERS},
 }
-_FEATURES = {"input_ids": List(Value("int32")), "letters": List(Value("int32")), "answer": Value("int64")}
+_FEATURES = {
+    "input_ids": List(Value("int32")),
+    "letters": List(Value("int32")),
+    "answer": Value("int64"),
+    "cut": Value("bool"),
+}
 
 
 def read_questions(source: str) -> Table:
@@ -46,14 +52,13 @@ def read_questions(source: str) -> Table:
 class Questions:
     """A question counts as right if its answer's letter is the likeliest of its letters to follow "Answer:"."""
 
-    def __init__(self, table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool) -> None:
+    def __init__(self, table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool, gather: Gather) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._roles = table.roles(_USUAL, None, required=())
-        self._cut = 0
-        self._dataset = table.convert(self._convert, _FEATURES, skip_bad_rows=skip_bad_rows)
-        if self._cut:
+        self._dataset = table.convert(self._convert, _FEATURES, skip_bad_rows=skip_bad_rows, gather=gather)
+        if cut := self._dataset.data.column("cut").to_numpy().sum():
             notice(
-                f"{self._cut:,} of {len(self._dataset):,} questions in {table.source} are longer than {max_length} "
+                f"{cut:,} of {len(self._dataset):,} questions in {table.source} are longer than {max_length} "
                 "tokens. They are cut on the left, so that the choices stay."
             )
 
@@ -76,8 +81,8 @@ class Questions:
         letters = [token for whole in answered["input_ids"] for token in whole[len(ids) : len(ids) + 1]]
         if len(set(letters)) < len(choices):
             raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
-        self._cut += len(ids) > self._max_length
-        return {"input_ids": ids[-self._max_length :], "letters": letters, "answer": answer}
+        cut = len(ids) > self._max_length
+        return {"input_ids": ids[-self._max_length :], "letters": letters, "answer": answer, "cut": cut}
 
 
 def _choices(cells: Mapping[str, Any]) -> list[str]:
@@ -127,10 +132,10 @@ def _headerless(path: Path, encoding: str, width: int) -> Iterator[Record]:
 def _collate(examples: list[Example]) -> dict[str, Tensor]:
     width = max(len(example["letters"]) for example in examples)
     # A repeated letter cannot win, since `argmax` takes the first of equals.
-    letters = [example["letters"] + example["letters"][:1] * (width - len(example["letters"])) for example in examples]
+    letters = [np.resize(example["letters"], width) for example in examples]
     answers = [example["answer"] for example in examples]
     inputs = padded([example["input_ids"] for example in examples])
-    return inputs | {"letters": torch.tensor(letters), "answer": torch.tensor(answers)}
+    return inputs | {"letters": torch.from_numpy(np.array(letters, np.int64)), "answer": torch.tensor(answers)}
 
 
 def _is_right(model: Any, batch: dict[str, Tensor]) -> Tensor:

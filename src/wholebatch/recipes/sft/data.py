@@ -3,26 +3,29 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, List, Value
 
 from wholebatch._errors import InputError, notice
+from wholebatch.recipes.sft.batches import lengths
 from wholebatch.recipes.sft.formats import Chat, detect
 from wholebatch.recipes.sft.targets import IGNORED, Encoder
-from wholebatch.recipes.tables import Table
+from wholebatch.recipes.tables import Gather, Table, alone
 
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
+_COUNTED = {"targets": Value("int32"), "cut": Value("bool"), "templated": Value("bool"), "control": Value("bool")}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Statistics:
     """Counts over the rows as they are trained on, after truncation."""
 
-    rows: int = 0
-    tokens: int = 0
-    targets: int = 0
-    longest: int = 0
-    cut_rows: int = 0
-    rows_without_targets: int = 0
+    rows: int
+    tokens: int
+    targets: int
+    longest: int
+    cut_rows: int
+    rows_without_targets: int
 
 
 @dataclass(frozen=True)
@@ -42,40 +45,39 @@ def tokenise(
     columns: str | None = None,
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
+    gather: Gather = alone,
 ) -> Tokenised:
     """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
     read = detect(table, columns)
     encoder = Encoder(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt)
     control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    statistics = Statistics()
-    first_without_targets: int | None = None
-    with_control_tokens = 0
 
     def render(row: dict[str, Any]) -> dict[str, Any]:
-        nonlocal with_control_tokens
         example = read(row)
-        rendered = encoder.render(example)
+        rendered, control = encoder.render(example), False
         if isinstance(example, Chat):
             words = "\n".join(turn["content"] for turn in example.messages)
-            with_control_tokens += any(token in words for token in control_tokens)
-        return {"rendered": rendered}
+            control = any(token in words for token in control_tokens)
+        return {"rendered": rendered, "templated": rendered.templated, "control": control}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        nonlocal first_without_targets
-        batch = encoder.encode([row["rendered"] for row in rows])
-        for ids, labels, cut in batch:
-            targets = len(labels) - labels.count(IGNORED)
-            if not targets and first_without_targets is None:
-                first_without_targets = statistics.rows
-            statistics.rows += 1
-            statistics.tokens += len(ids)
-            statistics.targets += targets
-            statistics.longest = max(statistics.longest, len(ids))
-            statistics.cut_rows += cut
-            statistics.rows_without_targets += not targets
-        return [{"input_ids": ids, "labels": labels} for ids, labels, _ in batch]
+        batch = encoder.encode([row.pop("rendered") for row in rows])
+        return [
+            row | {"input_ids": ids, "labels": labels, "targets": len(labels) - labels.count(IGNORED), "cut": cut}
+            for row, (ids, labels, cut) in zip(rows, batch, strict=True)
+        ]
 
-    dataset = table.convert(render, _FEATURES, skip_bad_rows=skip_bad_rows, finish=encode)
+    dataset = table.convert(render, _FEATURES | _COUNTED, skip_bad_rows=skip_bad_rows, finish=encode, gather=gather)
+    sizes, counts = lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
+    without_targets = np.flatnonzero(counts["targets"] == 0)
+    statistics = Statistics(
+        rows=len(dataset),
+        tokens=int(sizes.sum()),
+        targets=int(counts["targets"].sum()),
+        longest=int(sizes.max()),
+        cut_rows=int(counts["cut"].sum()),
+        rows_without_targets=len(without_targets),
+    )
 
     def share(count: int) -> str:
         return f"{count:,} of {statistics.rows:,} rows in {table.source}"
@@ -89,11 +91,12 @@ def tokenise(
         raise InputError(f"No row of {table.source} has a target: {cause}")
     if statistics.cut_rows:
         notice(f"{share(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right.")
-    if first_without_targets is not None:
+    if len(without_targets):
         notice(
             f"{share(statistics.rows_without_targets)} have no target in their first {max_length} tokens and add "
-            f"nothing to the loss. The first is {table.where(dataset[first_without_targets]['row'])}."
+            f"nothing to the loss. The first is {table.where(dataset[int(without_targets[0])]['row'])}."
         )
-    if with_control_tokens:
+    if with_control_tokens := int(counts["control"].sum()):
         notice(f"{share(with_control_tokens)} spell out a special token in a turn. It is read as that token.")
-    return Tokenised(dataset, statistics, encoder.plain_template)
+    template = encoder.plain_template if counts["templated"].any() else None
+    return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template)

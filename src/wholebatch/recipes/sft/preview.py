@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from rich.console import Console
 from rich.text import Text
@@ -15,6 +14,7 @@ from wholebatch._errors import printable
 from wholebatch.batching.plan import divide, plan
 from wholebatch.batching.sizing import Sizer
 from wholebatch.recipes.recipe import Example
+from wholebatch.recipes.sft import batches
 from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.model import LanguageModel
 from wholebatch.recipes.sft.settings import SftSettings
@@ -40,7 +40,7 @@ def show(settings: SftSettings, model: LanguageModel, sets: Sequence[tuple[Table
         block(title, _marked(example, model.tokenizer))
     for table, tokenised in sets:
         block(table.source, *_statistics(tokenised, model.max_length))
-    block("Plan", *_plan(settings, model.outline(), _lengths(data), processes))
+    block("Plan", *_plan(settings, model.outline(), batches.lengths(data.dataset), processes))
     console.print("This was a dry run: no weights were loaded, and nothing was written.")
 
 
@@ -57,13 +57,9 @@ def _marked(example: Example, tokenizer: Any) -> Text:
     return text
 
 
-def _lengths(data: Tokenised) -> np.ndarray:
-    return pc.list_value_length(data.dataset.data.column("input_ids")).to_numpy()
-
-
 def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     counts = data.statistics
-    median, high = np.percentile(_lengths(data), [50, 95], method="inverted_cdf")
+    median, high = np.percentile(batches.lengths(data.dataset), [50, 95], method="inverted_cdf")
     yield f"  rows     {counts.rows:,}, of them {counts.rows_without_targets:,} without a target"
     yield f"  tokens   {counts.tokens:,}, with {counts.targets:,} targets ({counts.targets / counts.tokens:.0%})"
     yield f"  lengths  median {median:,}, 95th percentile {high:,}, longest {counts.longest:,}"
@@ -71,14 +67,14 @@ def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
 
 
 def _plan(settings: SftSettings, outline: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
-    batches = math.ceil(len(lengths) / settings.batch_size)
-    steps = settings.total_steps(batches)
+    per_epoch = math.ceil(len(lengths) / settings.batch_size)
+    steps = settings.total_steps(per_epoch)
     trained = sum(parameter.numel() for parameter in outline.parameters() if parameter.requires_grad)
     total = sum(parameter.numel() for parameter in outline.parameters())
     method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "full fine-tuning"
     base = {None: "", 4: f" on a base in 4 bits ({settings.quant_type})", 8: " on a base in 8 bits"}[settings.bits]
     yield f"  weights  {trained:,} of {total:,} train: {method}{base}, computing in {settings.precision}"
-    yield f"  steps    {steps:,}, of {settings.batch_size:,} rows each; an epoch has {batches:,}"
+    yield f"  steps    {steps:,}, of {settings.batch_size:,} rows each; an epoch has {per_epoch:,}"
     yield f"  updates  {settings.optimizer}, rate {settings.lr:g}, {settings.schedule}, {settings.warmup} warm-up steps"
 
     # Evenly spaced ranks of all the lengths make a typical batch.

@@ -40,7 +40,6 @@ def choose(settings: SftSettings) -> type[Recipe]:
 
 class SftRecipe(Recipe):
     settings: SftSettings
-    length = staticmethod(batches.length)
 
     def __init__(self, settings: SftSettings, peers: Peers) -> None:
         super().__init__(settings, peers)
@@ -48,13 +47,14 @@ class SftRecipe(Recipe):
         for table in tables:
             detect(table, settings.columns)  # A wrong file need not wait for the tokenizer to download.
         choices = self.tables["choice_data"] = read_questions(settings.choice_data) if settings.choice_data else None
+        self.require_same("choice_data")
         model = self._model = LanguageModel(settings)
         self._sets = [(table, self._tokenise(table)) for table in tables]
-        self.dataset = self._sets[0][1].dataset
+        self.dataset = batches.arrays(self._sets[0][1].dataset)
         self._questions = None
         if choices:
             limit = min(model.max_length, model.positions or model.max_length)
-            self._questions = Questions(choices, model.tokenizer, limit, settings.skip_bad_rows)
+            self._questions = Questions(choices, model.tokenizer, limit, settings.skip_bad_rows, self.gather)
         self._samples = Samples(settings, model, *self._sets[-1])
 
     def preview(self) -> bool:
@@ -71,7 +71,7 @@ class SftRecipe(Recipe):
         return causal_lm(fast=self.settings.fast)
 
     def share(self, examples: list[Example], epoch: int) -> Share:
-        return Share(Rows(examples, batches.collate), sum(map(batches.length, examples)))
+        return Share(Rows(examples, batches.collate), sum(len(example["input_ids"]) for example in examples))
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
@@ -111,6 +111,7 @@ class SftRecipe(Recipe):
             columns=self.settings.columns,
             train_on_prompt=self.settings.train_on_prompt,
             skip_bad_rows=self.settings.skip_bad_rows,
+            gather=self.gather,
         )
         self._model.admit(data, table.source)
         return data

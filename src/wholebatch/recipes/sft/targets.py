@@ -57,8 +57,14 @@ class Encoder:
         sample = tokenizer("a", return_special_tokens_mask=True)
         mask = sample["special_tokens_mask"]
         self._opening: list[int] = sample["input_ids"][: mask.index(0)] if 0 in mask else []
-        self.plain_template: str | None = None
-        """The template that stood in for the tokenizer's, if it has none and a conversation needed one."""
+
+    @property
+    def plain_template(self) -> str | None:
+        """The template that stands in for the tokenizer's, if it has none."""
+        if self._tokenizer.chat_template:
+            return None
+        opening = "".join(self._tokenizer.convert_ids_to_tokens(self._opening))
+        return "{{ " + json.dumps(opening, ensure_ascii=False) + " }}" + _PLAIN_TEMPLATE
 
     def render(self, example: Chat | str) -> Rendered:
         if isinstance(example, str):
@@ -102,8 +108,6 @@ class Encoder:
         if not self._tokenizer.chat_template:
             end = self._tokenizer.convert_ids_to_tokens(self._end_of_text)
             notice(f"The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...{end}'.")
-            opening = "".join(self._tokenizer.convert_ids_to_tokens(self._opening))
-            self.plain_template = "{{ " + json.dumps(opening, ensure_ascii=False) + " }}" + _PLAIN_TEMPLATE
         return Template(self._tokenizer, self.plain_template)
 
     def _tokenise(self, pieces: Sequence[Piece]) -> list[tuple[list[int], list[bool]]]:

@@ -14,7 +14,7 @@ from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
 
 from wholebatch._errors import InputError
-from wholebatch.recipes.tables import csv_files, digests, json_files, limits, pages, scratch
+from wholebatch.recipes.tables import csv_files, digests, json_files, limits, scratch
 from wholebatch.recipes.tables.decoding import Record, find_encoding, is_damaged, open_bytes, open_text
 from wholebatch.recipes.tables.values import BadRow, is_blank, parse_json, show
 
@@ -60,20 +60,16 @@ class Part:
     def arrow(self) -> pa.Table:
         return self._data.data.table
 
-    def chunks(self, columns: Collection[str] | None = None) -> Iterator[list[Row | BadRow]]:
-        """All rows in order, a few megabytes at a time. With `columns`, others may be left out."""
-        mapped = 0
-        for start in range(0, len(self), scratch.CHUNK_ROWS):
-            pending = [self._only(self._data[start : start + scratch.CHUNK_ROWS], columns)]
-            while pending:
-                chunk = pending.pop()
-                if len(chunk) > 1 and chunk.nbytes > scratch.CHUNK_BYTES:
-                    pending += [chunk[len(chunk) // 2 :], chunk[: len(chunk) // 2]]
-                else:
-                    yield self._rows(chunk)
-                    if (mapped := mapped + chunk.nbytes) > pages.RELEASE_BYTES:
-                        mapped = 0
-                        pages.release([chunk])
+    def chunk(self, start: int, rows: int, columns: Collection[str] | None = None) -> tuple[int, int]:
+        """Where a chunk of at most `rows` rows and a few megabytes ends, and its bytes. It reads no values."""
+        chunk = self._only(self._data[start : start + rows], columns)
+        while len(chunk) > 1 and chunk.nbytes > scratch.CHUNK_BYTES:
+            chunk = chunk[: len(chunk) // 2]
+        return start + len(chunk), chunk.nbytes
+
+    def rows(self, indices: range, columns: Collection[str] | None = None) -> list[Row | BadRow]:
+        """Consecutive rows. With `columns`, others may be left out."""
+        return self._rows(self._only(self._data[indices.start : indices.stop], columns)) if indices else []
 
     def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
         return chunk.select(list(columns)) if columns else chunk
@@ -91,9 +87,9 @@ class TextPart(Part):
 
     def __init__(self, path: Path, records: Iterable[Record]) -> None:
         columns: dict[str, None] = {}
-        digest = hashlib.sha256()
+        digest, schema = hashlib.sha256(), pa.schema(dict.fromkeys(Record._fields, pa.string()))
 
-        def chunks() -> Iterator[list[Row]]:
+        def chunks() -> Iterator[pa.Table]:
             chunk: list[Row] = []
             size = 0
             for record in _checked(records, columns, path):
@@ -101,11 +97,10 @@ class TextPart(Part):
                 chunk.append(record._asdict())
                 size += len(record.json)
                 if len(chunk) == scratch.CHUNK_ROWS or size > scratch.CHUNK_BYTES:
-                    yield chunk
+                    yield pa.Table.from_pylist(chunk, schema)
                     chunk, size = [], 0
-            yield chunk
+            yield pa.Table.from_pylist(chunk, schema)
 
-        schema = pa.schema(dict.fromkeys(Record._fields, pa.string()))
         super().__init__(str(path), path.absolute().parent, scratch.write(chunks(), schema))
         self.columns, self._digest = list(columns), digest.digest()
         if len(self) and not columns:

@@ -8,7 +8,6 @@ import tempfile
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
@@ -35,13 +34,13 @@ def new_path(suffix: str) -> Path:
     return _folder(os.getpid()) / f"{uuid.uuid4().hex}{suffix}"
 
 
-def write(chunks: Iterable[list[dict[str, Any]]], schema: pa.Schema) -> Dataset:
-    """`Dataset.from_list` of all the chunks' rows, with one chunk in memory at a time."""
+def write(chunks: Iterable[pa.Table], schema: pa.Schema) -> Dataset:
+    """All the chunks' rows, with one chunk in memory at a time."""
     path = new_path(".arrow")
     with pa.ipc.new_stream(str(path), schema) as writer:
-        for rows in filter(None, chunks):
+        for chunk in filter(len, chunks):
             try:
-                writer.write_table(pa.Table.from_pylist(rows, schema))
+                writer.write_table(chunk.combine_chunks())
             except OSError as error:
                 raise InputError(f"Cannot write {path}: {error}. Set TMPDIR to a folder with more room.") from None
     return Dataset.from_file(str(path))

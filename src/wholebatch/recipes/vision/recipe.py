@@ -46,6 +46,7 @@ class Encoded:
     """A batch of all processes' rows, with unit vectors of shape [rows, width] and [rows, images, width]."""
 
     examples: list[Example]
+    """Without their captions."""
     captions: Tensor
     images: Tensor
     ids: Tensor
@@ -75,9 +76,9 @@ class VisionRecipe(Recipe):
         settings = self.settings
         self.towers = Towers(settings.model, settings.max_length, **models.load_options(settings, device))
         self.towers.choose_trained(settings, settings.freeze)
-        if self.peers.rank == 0:
-            for data in filter(None, [self.data, self.eval_data]):
-                survey(data.rows, data.album.table.source, "captions", self.towers.max_length, self._count_cut)
+        for data in filter(None, [self.data, self.eval_data]):
+            source = data.album.table.source
+            survey(data.rows, source, "captions", self.towers.max_length, self._count_cut, self.gather)
         return self.towers.model
 
     def usage(self, export: str) -> Usage:
@@ -94,10 +95,12 @@ class VisionRecipe(Recipe):
         """Batches in file order."""
         size, peers = self.settings.batch_size, evaluator.peers
         for start in range(0, len(data.rows), size):
-            examples = data.rows.__getitems__(list(range(start, min(start + size, len(data.rows)))))
             with peers.together():
-                streams = Inputs(evaluator.mine(examples), data.album, self.towers).streams()
-                everyone = peers.exchange({name: ids for name, ids in streams.items() if isinstance(ids, Tensor)})
+                mine = evaluator.load(data.rows, range(len(data.rows))[start : start + size])
+                streams = Inputs(mine, data.album, self.towers).streams()
+                own_ids = {name: ids for name, ids in streams.items() if isinstance(ids, Tensor)}
+                numbers = [{name: value for name, value in row.items() if name != "caption"} for row in mine]
+                everyone, rows = zip(*peers.exchange((own_ids, numbers)), strict=True)
             batch = {
                 "caption": evaluator.encode(self.towers.encode_caption, streams["caption"]),
                 "image": evaluator.encode(self.towers.encode_image, streams["image"]),
@@ -105,6 +108,7 @@ class VisionRecipe(Recipe):
             batch |= {
                 name: torch.cat([ids[name] for ids in everyone]).to(batch["image"].device) for name in everyone[0]
             }
+            examples = [row for theirs in rows for row in theirs]
             yield Encoded(examples, *by_row(batch, data.album.columns), batch["row_ids"])
 
     @cached_property

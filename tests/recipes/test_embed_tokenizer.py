@@ -1,0 +1,83 @@
+"""The tokens of `embed` are those of the model's own preprocessing."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Transformer
+from transformers import ByT5Tokenizer
+
+from wholebatch.recipes.embed.data import costs, read_pairs
+from wholebatch.recipes.embed.tokenizer import TextTokenizer
+from wholebatch.recipes.tables import read_table, scratch
+
+GENERATOR = random.Random(0)
+TEXTS = [tiny.text(GENERATOR) for _ in range(300)] + [" W1\tw2 ", "w3 </s> <pad> w4", "é", "https://w5.png"]
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
+
+
+class Rewriting(Transformer):
+    def preprocess(self, inputs, **options):
+        return super().preprocess([text.replace("é", "w7") for text in inputs], **options)
+
+
+def left_padding(model):
+    model.tokenizer.padding_side, model.tokenizer.pad_token = "left", "</s>"
+
+
+CASES = {  # How the tokenizer is made, what is then done to the model, and whether the texts go straight to Rust.
+    "plain": ({}, lambda model: None, True),
+    "types": ({"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}, lambda model: None, True),
+    "prompt": ({}, lambda model: model.prompts.update(query="w1 w2 "), True),
+    "query length": ({}, lambda model: setattr(model[0], "query_length", 5), True),
+    "left": ({}, left_padding, True),
+    "split": ({"split_special_tokens": True}, lambda model: None, True),
+    "options": ({}, lambda model: model[0].processing_kwargs.update(text={"add_special_tokens": False}), False),
+    "own code": ({}, lambda model: setattr(model[0], "__class__", Rewriting), False),
+    "template": ({"chat_template": TEMPLATE}, lambda model: None, False),
+    "python": ({}, lambda model: setattr(model[0], "processor", ByT5Tokenizer()), False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_pass_has_the_features_that_the_model_makes_of_its_texts(tmp_path, monkeypatch, case):
+    options, change, direct = CASES[case]
+    model = SentenceTransformer(tiny.model(tmp_path, words=tiny.tokenizer(**options)), device="cpu")
+    change(model)
+    model.max_seq_length, preprocess, sizes = 10, model.preprocess, []
+    monkeypatch.setattr(
+        model, "preprocess", lambda texts, **rest: sizes.append(len(texts)) or preprocess(texts, **rest)
+    )
+    tokenizer = TextTokenizer(model)
+    for task in ("query", "document"):
+        rows = tokenizer.tokenise(TEXTS, task).rows()
+        for some in (rows.examples, [0], [3, 299, 302]):
+            expected = preprocess([TEXTS[row] for row in some], prompt=model.prompts[task] or None, task=task)
+            found = rows.collate(some)
+            assert found.keys() == {*expected, "task"} and found["task"] == task
+            for name, value in expected.items():
+                if isinstance(value, torch.Tensor):
+                    torch.testing.assert_close(found[name], value, rtol=0, atol=0)
+                else:
+                    assert found[name] == value
+            assert [rows.length(row) for row in some] == expected["attention_mask"].sum(1).tolist()
+    assert (max(sizes) <= 2) == direct
+
+
+def test_counting_cut_texts_leaves_the_limit_as_it_was(tmp_path):
+    model = SentenceTransformer(tiny.model(tmp_path), device="cpu")
+    model.max_seq_length, tokenizer = 10, TextTokenizer(model)
+    assert tokenizer.count_cut(TEXTS, "query") == sum(len(text.split()) + 2 > 10 for text in TEXTS)
+    assert max(tokenizer.tokenise(TEXTS, "query").lengths) == 10
+
+
+@pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+@pytest.mark.parametrize("negatives", [None, 0, 2])
+def test_a_rows_cost_is_the_bytes_that_the_model_reads(tmp_path, monkeypatch, negatives):
+    monkeypatch.setattr(scratch, "CHUNK_ROWS", 4)
+    rows = [{"query": TEXTS[-i], "pos": TEXTS[i : i + 2], "neg": TEXTS[50 + i : 50 + i + i % 4]} for i in range(11)]
+    dataset = read_pairs(read_table(tiny.write(tmp_path / "rows.jsonl", rows)), None, skip_bad_rows=False)
+    read = [[row["query"], row["pos"][0], *row["neg"][:negatives]] for row in rows]
+    assert costs(dataset, 5, negatives).tolist() == [sum(min(len(x.encode()), 20) for x in texts) for texts in read]
