@@ -23,12 +23,16 @@ _HEADS = _BASE | {"num_attention_heads": 4}
 # Fewer positions than a pack has tokens, and windows that are longer than the trial's rows but shorter than ours.
 _LLAMA = _HEADS | {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8, "max_position_embeddings": 40}
 _WINDOW = {"sliding_window": 16}
+_CHUNKS = {"attention_chunk_size": 16, "no_rope_layers": [1, 0]}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "output_router_logits": True}
 _QUIET = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "intermediate_size": 48}
 
 CONFIGS = {
     "llama": _LLAMA,
     "gemma2": _LLAMA | _WINDOW | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 1.0},
+    "gemma3_text": _LLAMA | _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "llama4_text": _LLAMA | _CHUNKS | {"intermediate_size_mlp": 48, "moe_layers": [], "attn_temperature_tuning": False},
+    "qwen3": _LLAMA,
     "cohere": _LLAMA | {"logit_scale": 0.25},
     "granite": _LLAMA | {"logits_scaling": 4.0},
     "mistral": _LLAMA | _WINDOW,
@@ -111,7 +115,7 @@ def outcome(model, loss):
 def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
-    return step.backward(batch).loss, take_gradients(model), step._bound.paths - KERNELS
+    return step.backward(batch).loss, take_gradients(model), step._bound.paths - KERNELS - {"gate"}
 
 
 def probe_of(model, batch):

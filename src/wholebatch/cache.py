@@ -1,6 +1,6 @@
 """Gradient caching (Gao et al., 2021): representations first, then each pass's slice of their gradient."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeGuard
@@ -79,14 +79,20 @@ class Cache:
         shapes = {path: tensor.shape for path, tensor in tensors.items()}
         return _Encoded(micro, value, shapes, columns if keep else None, random)
 
-    def gather(self, plain: Mapping[str, Any], encoded: Sequence[str]) -> dict[str, Any]:
+    def gather(self, plain: Mapping[str, Any], encoded: Sequence[str], on_host: Collection[str]) -> dict[str, Any]:
         """The global batch: the `encoded` streams, as leaves of a graph, and the `plain` ones."""
-        local = {name: nest.fresh(shares.collated(share), self._devices[0]) for name, share in plain.items()}
+
+        def place(name: str) -> torch.device:
+            return torch.device("cpu") if name in on_host else self._devices[0]
+
+        local = {name: shares.collated(share) for name, share in plain.items()}
+        local |= nest.fetched({name: tree for name, tree in local.items() if name in on_host})
+        local = {name: nest.fresh(tree, place(name)) for name, tree in local.items()}
         for name in encoded:
             passes = [item for item in self._encoded if item.micro.stream == name and not item.micro.filler]
             self._sizer.tidy(self._bytes)
             local[name] = self._in_order(passes) if passes else None
-        self._streams = gather(local, self._engine.peers, self._devices[0])
+        self._streams = gather(local, self._engine.peers, place)
         self.rows = next(filter(None, (self._streams[name].rows for name in encoded)), 0)
         self.own = {name: stream.own for name, stream in self._streams.items()}
         batch = {name: stream.value for name, stream in self._streams.items()}
@@ -138,8 +144,9 @@ class Cache:
                 yield self._surrogate(item), item is needed[-1]
         finally:
             after.restore()
-        for name, drifts in self._drift.items():
-            if torch.stack(drifts).any():
+        drifts = nest.fetched({name: torch.stack(drifts) for name, drifts in self._drift.items() if drifts})
+        for name, drifted in drifts.items():
+            if drifted.any():
                 raise RuntimeError(
                     f"The replay of stream {name!r} differs from its first pass, so its gradient would be wrong. "
                     "An encoder must give the same result when it runs again: draw from torch's default generators "
@@ -175,7 +182,7 @@ class Cache:
             for item in group:
                 rows = item.micro.rows if item.micro.cuttable else range(len(_any_column(item.value)))
                 index = [start + row for row in rows]
-                item.index = torch.tensor(index).to(self._devices[0], non_blocking=True)
+                item.index = nest.moved(torch.tensor(index), self._devices[0])
                 places += index
         joined = nest.concat([item.value for item in passes])
         for item in passes:

@@ -57,6 +57,8 @@ class Tuning:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
     """Encoded streams that a batch may leave out."""
+    on_host: frozenset[str] = frozenset()
+    """Streams without an encoder, such as ids, that the loss reads on the host so as not to wait for the device."""
     lone: bool = False
     """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
     part: Callable[..., Any] | None = None
@@ -101,6 +103,9 @@ class Mean(Objective):
     def _bind(self, probe: Probe) -> "Mean | Coupled":
         return self
 
+    def _ahead(self, batch: Any, cutter: Cutter, device: torch.device) -> None:
+        cutter.ahead("", batch, self._layout, device)
+
 
 class Coupled(Objective):
     """A loss that equals `loss(model, {name: encode(model, batch[name])})` on the whole batch.
@@ -121,6 +126,11 @@ class Coupled(Objective):
 
     def _bind(self, probe: Probe) -> "Mean | Coupled":
         return self
+
+    def _ahead(self, batch: Any, cutter: Cutter, device: torch.device) -> None:
+        streams = dict.fromkeys(self.encoders, batch) if self._tuning.lone else batch
+        for name in self.encoders.keys() & streams.keys() if isinstance(streams, Mapping) else ():
+            cutter.ahead(name, streams[name], self._tuning.layouts.get(name, Layout()), device)
 
     def _cut(self, batch: Any, cutter: Cutter) -> tuple[dict[str, list[Micro]], dict[str, Any]]:
         """The passes of each stream that has an encoder, and the other streams as they are."""

@@ -15,7 +15,7 @@ from wholebatch.batching.cutting import Cutter
 from wholebatch.batching.sizing import Micro, Sizer
 from wholebatch.cache import Cache
 from wholebatch.diagnose.check import Report, check
-from wholebatch.fast import lookup
+from wholebatch.fast import flash, lookup, products
 from wholebatch.fast.dropout import CheapDropout
 from wholebatch.fast.patch import swapped
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Probe
@@ -81,7 +81,8 @@ class Step:
     def _mean(self, objective: Mean, batch: Any) -> Result:
         """Count first. Then each pass's total over the global count is a part of the loss, and parts add up."""
         passes = self._cutter.passes("", batch, objective._layout)
-        counts = [{} if micro.filler else read_counts(objective.count(micro.batch)) for micro in passes]
+        found = nest.fetched({at: objective.count(micro.batch) for at, micro in enumerate(passes) if not micro.filler})
+        counts = [read_counts(found[at]) if at in found else {} for at in range(len(passes))]
         terms = Terms(objective.weights, global_counts(counts, self._peers), divide=True)
         with self._engine.reducing():
             for micro, count in zip(passes, counts, strict=True):
@@ -101,7 +102,7 @@ class Step:
 
         cache = Cache(forward, self._engine, self._sizer)
         cache.encode(list(chain(*passes.values())))
-        whole = cache.gather(others, list(passes))
+        whole = cache.gather(others, list(passes), objective._tuning.on_host)
 
         counts = read_counts(count(whole) if count and cache.rows else cache.rows)
         terms = Terms(objective.weights, counts, divide=False)
@@ -129,12 +130,13 @@ class Step:
         module, self._devices = self._engine.module, self._engine.devices
         self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
         start = Snapshot(self._devices, with_statistics(module))
-        tables = lookup.swaps(self._tables)
+        swaps = [*lookup.swaps(self._tables), *products.swaps(self._devices[0])] if self._fast else []
+        attention = flash.without_cudnn if self._fast else nullcontext
         while True:
             self._sizer.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
             try:
-                with self._engine.step(self._sizer.shrink, train), self._dropout(), swapped(tables):
+                with self._engine.step(self._sizer.shrink, train), self._dropout(), swapped(swaps), attention():
                     if isinstance(objective, Mean):
                         return self._mean(objective, batch)
                     return self._coupled(objective, batch)

@@ -34,7 +34,7 @@ def unsettled(model):
     ("name", "expected"),
     [
         ("llama", KERNELS),
-        ("gemma2", KERNELS),
+        ("gemma2", KERNELS - {"attention"}),  # It caps its scores.
         ("cohere", {"attention", "tail"}),  # Its rotation pairs neighbours, and its norm subtracts the mean.
         ("gpt2", {"attention", "tail"}),
         ("mixtral", KERNELS - {"tail"}),
@@ -59,7 +59,7 @@ def graph_of(loss):
 
 @pytest.mark.parametrize(
     ("path", "node"),
-    [("attention", "_Causal"), ("tail", "IndexCopy"), ("norm", "_Fused"), ("rotary", "_Rotation")],
+    [("attention", "_Causal"), ("tail", "IndexCopy"), ("norm", "_OnHost"), ("rotary", "_Rotation")],
 )
 def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
     model, rotation = build("llama"), modeling_llama.apply_rotary_pos_emb
@@ -123,7 +123,7 @@ class GatedRMSNorm(modeling_llama.LlamaRMSNorm):
 
 @pytest.mark.parametrize("kind", [OutsideRMSNorm, SquaredRMSNorm, GatedRMSNorm])
 def test_norm_of_another_form_is_left_alone(kind):
-    assert norm.swaps(modeling_llama.LlamaRMSNorm(8)) and not norm.swaps(kind(8))
+    assert norm.rewrite(modeling_llama.LlamaRMSNorm(8)).swaps() and not norm.rewrite(kind(8)).swaps()
 
 
 def test_block_that_is_not_the_last_to_run_is_not_skipped():

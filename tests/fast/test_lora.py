@@ -50,11 +50,11 @@ def test_equals_peft(case):
     make, fuses = CASES[case]
     model, x = make(), torch.randn(5, 2, 6, dtype=torch.float64, requires_grad=True)
     inputs, results = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)], []
-    for context in (nullcontext(), swapped(lora.swaps(lora.layers(model)))):
+    for context in (nullcontext(), swapped(lora.rewrite(model).swaps())):
         torch.manual_seed(1)
         with context:
             output = model(x.transpose(0, 1))
         node = output.grad_fn.name()
         results.append([output, *torch.autograd.grad(output.mul_(2).sin().sum(), inputs, materialize_grads=True)])
     torch.testing.assert_close(*results, rtol=1e-10, atol=1e-12)
-    assert ("Fused" in node) == fuses
+    assert ("Adapted" in node) == fuses

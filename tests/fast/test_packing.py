@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from language_models import build, collate, error, examples, outcome, probe_of
-from torch.nn.attention import varlen
 
+from wholebatch.batching.memory import graph_bytes
+from wholebatch.fast import attention
 from wholebatch.fast.packing import pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten
 from wholebatch.fast.verify import Verifier
@@ -19,18 +19,30 @@ ATTENDED = BATCH["attention_mask"].bool()
 
 @given(st.lists(st.lists(st.integers(1, 2), max_size=9), min_size=1, max_size=8).filter(any), st.booleans())
 def test_indices(rows, share):
+    rows = [[3, 3, 3, *row] if row else row for row in rows]  # So rows with anything else in common have enough.
     batch = collate([{"input_ids": row, "labels": row} for row in rows])
     packed = pack(batch, share=share)
     ids, positions = packed.inputs["input_ids"][0], packed.inputs["position_ids"][0]
     prefixes = [tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)]
-    assert len(ids) == len(set(prefixes) if share else prefixes)
-    assert ids[packed.tokens].tolist() == [prefix[-1] for prefix in prefixes]
-    assert positions[packed.tokens].tolist() == [len(prefix) - 1 for prefix in prefixes]
-    assert len(set(zip(packed.tokens.tolist(), prefixes, strict=True))) == len(ids)
-    assert torch.equal(packed.where[batch["attention_mask"].bool()], packed.tokens)
-    assert packed.tokens[packed.firsts].tolist() == packed.slots[packed.homes].tolist() == list(range(len(ids)))
-    assert packed.bounds.diff().tolist() == [len(row) for row in rows if row]
-    assert len(packed.slots) <= 1.25 * len(prefixes)
+    distinct = {(tuple(row[:4]), tuple(row[:end])) for row in rows for end in range(1, len(row) + 1)}
+    assert packed.size == len(distinct if share else prefixes)
+    tokens = packed.where[batch["attention_mask"].bool()]
+    assert ids[tokens].tolist() == [prefix[-1] for prefix in prefixes]
+    assert positions[tokens].tolist() == [len(prefix) - 1 for prefix in prefixes]
+    assert len(set(zip(tokens.tolist(), prefixes, strict=True))) == packed.size
+
+    stored = torch.arange(packed.size)
+    queries = stored.split(packed.bounds.queries.diff().tolist())
+    keys = (stored if packed.keys is None else packed.keys).split(packed.bounds.keys.diff().tolist())
+    for own, seen in zip(queries, keys, strict=True):
+        assert len(own) and torch.equal(seen[-len(own) :], own) and ids[seen].tolist() in rows
+    _, slots, homes = packed.grouping.on(torch.device("cpu"))
+    assert torch.equal(slots[homes], stored) and len(slots) <= 1.25 * len(prefixes)
+
+
+def test_a_common_first_token_alone_is_not_shared():
+    batch = collate([{"input_ids": row, "labels": row} for row in ([1, 5, 6], [1, 7], [1, 8, 9])])
+    assert pack(batch, share=True).keys is None
 
 
 @pytest.mark.parametrize(("mask", "expected"), [("110 011 000", True), ("101 111", False), ("00 00", False)])
@@ -77,31 +89,33 @@ def test_a_changed_token_moves_only_its_own_row(implementation):
     assert moved.nonzero().tolist() == [[0, column] for column in range(10, 30)]
 
 
-@pytest.mark.parametrize(("name", "layers"), [("llama", 2), ("bert", 2), ("mistral", 0), ("gemma2", 0)])
-def test_arguments_of_the_variable_length_kernel(monkeypatch, name, layers):
-    """The kernel needs CUDA, so a loop with its signature stands in. Windows and soft caps must not reach it."""
-    calls = []
-
-    def kernel(query, key, value, bounds, key_bounds, longest, key_longest, *, scale, window_size):
-        calls.append(longest)
-        assert bounds.dtype == torch.int32 and query.shape == key.shape and longest == bounds.diff().max()
-        rows = zip(*(x.transpose(0, 1).split(bounds.diff().tolist(), 1) for x in (query, key, value)), strict=True)
-        outputs = [F.scaled_dot_product_attention(*row, scale=scale, is_causal=window_size == (-1, 0)) for row in rows]
-        return torch.cat(outputs, 1).transpose(0, 1)
-
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    model = build(name, transformers.AutoModel)
-    exact = hidden(model, BATCH)[ATTENDED]
-    with torch.autocast("cpu", torch.float16):
-        packing = verified(model, share=True, kernel=True)
-        calls.clear()
-        got, own = packed_hidden(model, packing, BATCH)[ATTENDED], hidden(model, BATCH)[ATTENDED]
-    assert packing.kernel == "varlen" and calls == [30] * layers
-    assert (got - exact).norm() < 2 * (own - exact).norm()
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("name", "window"), [("mistral", {"sliding_window": 6}), ("modernbert", {"local_attention": 10})]
+)
+def test_long_rows_under_a_window_attend_in_tiles(monkeypatch, name, window, implementation):
+    monkeypatch.setattr(attention, "_TILE", 4)
+    model = build(name, transformers.AutoModel, attn_implementation=implementation, **window)
+    packing = verified(model, share=True)
+    got = outcome(model, score(packed_hidden(model, packing, BATCH)))
+    assert error(got, outcome(model, score(hidden(model, BATCH)))) < 3e-5
 
 
-def test_kernel_that_fails_its_trial_is_not_used():
-    assert verified(build("llama", transformers.AutoModel).bfloat16(), kernel=True).kernel is None
+def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
+    monkeypatch.setattr(attention, "_TILE", 64)
+    model, sizes = build("mistral", transformers.AutoModel), []
+    packing = verified(model)
+    for length in (1000, 4000):
+        ids = torch.ones(1, length, dtype=torch.long)
+        with graph_bytes(model) as saved:
+            states = packed_hidden(model, packing, {"input_ids": ids, "attention_mask": ids})
+        sizes.append(sum(saved.values()))
+        del states
+    assert sizes[1] < 4.1 * sizes[0]
+
+
+def test_a_kernel_that_would_not_run_is_not_listed():
+    assert verified(build("llama", transformers.AutoModel).bfloat16(), kernel=True).kernels is None
 
 
 def test_unknown_checkpointing_fails_instead_of_mixing_rows():

@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import language_models as lm
@@ -73,19 +72,6 @@ def test_language_models_in_fp32(name):
     assert lm.error(got, lm.outcome(model, lm.per_row_loss(model, ROWS))) < 3e-5
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "checkpointed"])
-def test_bf16_is_as_close_to_fp32_as_the_plain_pass_is(kind):
-    model = lm.adapt(lm.build("llama")) if kind == "lora" else lm.build("llama")
-    exact = lm.outcome(model, lm.per_row_loss(model, ROWS))
-    if kind == "checkpointed":
-        model.gradient_checkpointing_enable()
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        plain = stepped(model, wb.losses.causal_lm(fast=False), lm.collate(ROWS), micro_rows=len(ROWS))
-        got = stepped(model, wb.losses.causal_lm(), lm.collate(ROWS), micro_tokens=60)
-    assert got[2].paths >= lm.FAST | {"attention"}
-    assert lm.error(got, exact) < 2 * lm.error(plain, exact)
-
-
 def embed(model, micro):
     mask = micro["attention_mask"][..., None]
     return (model(**micro).last_hidden_state * mask).sum(1) / mask.sum(1)
@@ -109,23 +95,6 @@ def test_a_fused_optimizer_takes_scaled_gradients():
     scaler.step(optimizer)
     moments = {name: optimizer.state[p]["exp_avg"].cpu() * 10 for name, p in model.named_parameters()}
     toys.assert_same(moments, expected, 1e-5)
-
-
-def test_the_host_waits_no_more_often_for_more_passes():
-    model, waits = lm.adapt(lm.build("llama")).to(DEVICE), []
-    for rows in (4, 1):
-        step = wb.Step(model, wb.losses.causal_lm(), micro_rows=rows)
-        with torch.autocast("cuda", torch.bfloat16):
-            step.backward(wb.Rows(ROWS, lm.collate))
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                torch.cuda.set_sync_debug_mode("warn")
-                try:
-                    step.backward(wb.Rows(ROWS, lm.collate))
-                finally:
-                    torch.cuda.set_sync_debug_mode("default")
-        waits.append([f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)])
-    assert waits[0] and len(waits[1]) == len(waits[0]), waits[1]
 
 
 def test_kept_graphs_stay_within_memory():

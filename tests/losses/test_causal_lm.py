@@ -51,7 +51,7 @@ MODELS = {
     "experts without balance": (partial(build, "mixtral", output_router_logits=False), FAST),
     "lora": (lambda: adapt(build("llama")), LORA),
     "lora on biased layers": (lambda: adapt(build("phi")), LORA),
-    "dora": (lambda: adapt(build("llama"), use_dora=True), LORA),
+    "dora": (lambda: adapt(build("llama"), use_dora=True), FAST),
     "adapted head": (lambda: adapt(build("llama"), ["q_proj", "lm_head"]), LORA),
     "saved head": (lambda: adapt(build("granite"), ["v_proj"], modules_to_save=["lm_head"]), LORA),
     "prompt tuning": (lambda: tune(peft.PromptTuningConfig), PADDED),
@@ -195,7 +195,7 @@ def test_quantised_base_with_checkpointing_on_two_processes(tmp_path, bits, tole
     for found in ranks.run(2, _quantised_rank, tmp_path, bits):
         for got in found:
             assert error(got, expected) < tolerance
-            assert got[2] == FAST
+            assert got[2] == (LORA if bits == 4 else FAST)
 
 
 @pytest.mark.parametrize("name", ["tied head", "soft-capping", "lora on biased layers", "adapted head"])

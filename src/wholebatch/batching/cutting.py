@@ -1,8 +1,8 @@
 """From a process's share of a batch to its micro-batches."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,20 @@ from wholebatch.parallel.peers import Peers
 
 
 @dataclass
+class _Draft:
+    """One process's passes over a share, before the processes have evened out their numbers."""
+
+    share: Any
+    layout: Layout
+    sharing: Callable[[Any], Any] | None
+    parts: list[Part] = field(default_factory=list)
+    lengths: list[list[int]] = field(default_factory=list)
+    micros: list[Micro] = field(default_factory=list)
+    limits: dict[tuple[bool, int], Limits] = field(default_factory=dict)
+    """The sizer's answers that the passes rest on, by its arguments."""
+
+
+@dataclass
 class Cutter:
     sizer: Sizer
     peers: Peers
@@ -25,37 +39,38 @@ class Cutter:
     forced: int | None = None
     """For `Step.check`: 1 leaves every part whole, and 2 cuts at least once."""
     _told_uncounted: bool = False
+    _drafts: dict[tuple[str, int], _Draft] = field(default_factory=dict)
+
+    def ahead(self, stream: str, share: Any, layout: Layout, device: torch.device) -> None:
+        """Do the host's part of `passes` for a share that will not change. Any thread may call this, at any time."""
+        draft = self._draft(stream, share, layout)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                draft.micros = [replace(micro, batch=nest.pinned(micro.batch)) for micro in draft.micros]
+        self._drafts[stream, id(share)] = draft
 
     def passes(self, stream: str, share: Any, layout: Layout) -> list[Micro]:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
-        parts = shares.parts(share)
-        lengths, planned = [], []
-        ready: dict[tuple[int, ...], tuple[Any, int]] = {}
-        for index, part in enumerate(parts):
-            sizes, limits = self._measure(stream, part, layout)
-            lengths.append(sizes)
-            cut = plan(sizes, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
-            if len(cut) > 1 and (shared := self._by_prefix(stream, part, sizes, layout)):
-                cut = [list(rows) for rows in shared]
-                ready |= {(index, *rows): prepared for rows, prepared in shared.items()}
-            planned += [(index, rows) for rows in cut]
-        wanted = max(len(planned), self.forced or 0) if parts else 0
+        draft = self._drafts.pop((stream, id(share)), None)
+        if draft is None or not self._holds(stream, draft, layout):
+            draft = self._draft(stream, share, layout)
+        micros = draft.micros
+        wanted = max(len(micros), self.forced or 0) if micros else 0
         lockstep = self.lockstep or layout.lockstep
         if lockstep:
             wanted = max(self.peers.exchange(wanted))
-        while 0 < len(planned) < wanted:
-            at = max(range(len(planned)), key=lambda i: len(planned[i][1]) * parts[planned[i][0]].cuttable)
-            index, rows = planned[at]
-            if len(rows) < 2 or not parts[index].cuttable:
+        cut = [(micro.part, micro.rows) for micro in micros]
+        while 0 < len(cut) < wanted:
+            at = max(range(len(cut)), key=lambda i: len(cut[i][1]) * draft.parts[cut[i][0]].cuttable)
+            index, rows = cut[at]
+            if len(rows) < 2 or not draft.parts[index].cuttable:
                 break
-            planned[at : at + 1] = [(index, rows[: len(rows) // 2]), (index, rows[len(rows) // 2 :])]
-        micros = []
-        for index, rows in planned:
-            sizes = [lengths[index][row] for row in rows]
-            padded = cost(sizes, layout.padding == "packed")
-            batch, tokens = ready.get((index, *rows)) or (layout.prepare(parts[index].take(rows)), padded)
-            micros.append(Micro(stream, batch, rows, index, tokens, max(sizes), parts[index].cuttable))
-            self.peers.meter.counts.update(padded_tokens=padded, tokens=sum(sizes))
+            cut[at : at + 1] = [(index, rows[: len(rows) // 2]), (index, rows[len(rows) // 2 :])]
+        ready = {id(micro.rows): micro for micro in micros}
+        micros = [ready.get(id(rows)) or _micro(stream, draft, index, rows) for index, rows in cut]
+        for micro in micros:
+            sizes = [draft.lengths[micro.part][row] for row in micro.rows]
+            self.peers.meter.counts.update(padded_tokens=cost(sizes, layout.padding == "packed"), tokens=sum(sizes))
         if lockstep and any(self.peers.exchange(len(micros) < wanted)):
             filler = Micro(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, filler=True)
             micros += [replace(filler) for _ in range(wanted - len(micros))]
@@ -89,20 +104,40 @@ class Cutter:
             )
         return dict(batch)
 
-    def _by_prefix(
-        self, stream: str, part: Part, lengths: list[int], layout: Layout
-    ) -> dict[tuple[int, ...], tuple[Any, int]]:
-        """The rows of each pass, with its prepared batch and its cost, if rows share enough to be cut by that."""
-        ids = part.ids() if layout.shares() else None
-        if ids is None or [len(row) for row in ids] != lengths or not (prefixes := Prefixes(ids)).worthwhile:
-            return {}
-        passes = {}
-        for rows, tokens in prefixes.plan(self.sizer.limits(stream, counted=True, prefix=prefixes.common)):
-            batch = layout.prepare(part.take(rows))
-            if layout.width(batch) > tokens:  # Equal ids were not enough: positions differ, or it keeps its padding.
-                return {}
-            passes[tuple(rows)] = batch, tokens
-        return passes
+    def _draft(self, stream: str, share: Any, layout: Layout) -> _Draft:
+        draft = _Draft(share, layout, layout.sharing())
+        if layout.padding != "kept":  # Trimming or packing each pass on a GPU would wait for it each time.
+            share = nest.fetched(share, lambda tensor: not tensor.is_floating_point())
+        draft.parts = shares.parts(share)
+        for index, part in enumerate(draft.parts):
+            lengths, limits = self._measure(stream, part, layout, asked=draft.limits)
+            draft.lengths.append(lengths)
+            cut = plan(lengths, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
+            shared = self._by_prefix(stream, draft, index) if len(cut) > 1 else []
+            draft.micros += shared or [_micro(stream, draft, index, rows) for rows in cut]
+        return draft
+
+    def _holds(self, stream: str, draft: _Draft, layout: Layout) -> bool:
+        """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
+        same = draft.layout == layout and draft.sharing == layout.sharing()
+        return same and all(self.sizer.limits(stream, *asked) == limits for asked, limits in draft.limits.items())
+
+    def _by_prefix(self, stream: str, draft: _Draft, index: int) -> list[Micro]:
+        """A part's passes, if its rows share enough to be cut by that."""
+        ids = draft.parts[index].ids() if draft.sharing else None
+        if ids is None or [len(row) for row in ids] != draft.lengths[index]:
+            return []
+        if not (prefixes := Prefixes(ids)).worthwhile:
+            return []
+        micros = []
+        for rows, tokens in prefixes.plan(self._limits(stream, True, prefixes.common, draft.limits)):
+            micros.append(replace(_micro(stream, draft, index, rows), tokens=tokens))
+            if draft.layout.width(micros[-1].batch) > tokens:
+                return []  # Equal ids were not enough: positions differ, or it keeps its padding.
+        return micros
+
+    def _limits(self, stream: str, counted: bool, prefix: int, asked: dict[tuple[bool, int], Limits]) -> Limits:
+        return asked.setdefault((counted, prefix), self.sizer.limits(stream, counted, prefix))
 
     def _collate(self, rows: Rows, layouts: Mapping[str, Layout]) -> list[Any]:
         """Collate consecutive runs of examples, each short enough for all its streams to be one pass each.
@@ -130,9 +165,16 @@ class Cutter:
                 pending += [run[part.start : part.stop] for part in runs(len(run), min(needed, len(run)))][::-1]
         return mappings
 
-    def _measure(self, stream: str, part: Part, layout: Layout, tell: bool = True) -> tuple[list[int], Limits]:
+    def _measure(
+        self,
+        stream: str,
+        part: Part,
+        layout: Layout,
+        tell: bool = True,
+        asked: dict[tuple[bool, int], Limits] | None = None,
+    ) -> tuple[list[int], Limits]:
         lengths = part.lengths(layout.padding)
-        limits = self.sizer.limits(stream, counted=lengths is not None)
+        limits = self._limits(stream, lengths is not None, 0, {} if asked is None else asked)
         if lengths is None:
             lengths = [part.guess()] * part.size
             if tell and self.sizer.given.tokens < math.inf:
@@ -144,3 +186,9 @@ class Cutter:
                         "Use micro_rows, or Rows(..., length=)."
                     )
         return lengths, Limits() if self.forced == 1 else limits
+
+
+def _micro(stream: str, draft: _Draft, index: int, rows: list[int]) -> Micro:
+    part, sizes = draft.parts[index], [draft.lengths[index][row] for row in rows]
+    batch = (draft.sharing or draft.layout.prepare)(part.take(rows))
+    return Micro(stream, batch, rows, index, cost(sizes, draft.layout.padding == "packed"), max(sizes), part.cuttable)

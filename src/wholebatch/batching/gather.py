@@ -1,6 +1,6 @@
 """Joining every process's rows of a stream into the global batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -30,10 +30,11 @@ class _Outline:
     rows: int
 
 
-def gather(local: Mapping[str, Any], peers: Peers, device: torch.device) -> dict[str, Gathered]:
+def gather(local: Mapping[str, Any], peers: Peers, place: Callable[[str], torch.device]) -> dict[str, Gathered]:
     """Each stream that any process has, in rank order, with other dimensions padded by zeros on the right.
 
-    A value of None stands for no rows. Ends with an exchange or with the collectives that follow one.
+    `place` gives each stream's device. A value of None stands for no rows. Ends with an exchange or with the
+    collectives that follow one.
     """
     columns = {name: nest.by_row(tree) for name, tree in local.items()}
     if peers.size == 1:
@@ -53,14 +54,14 @@ def gather(local: Mapping[str, Any], peers: Peers, device: torch.device) -> dict
         for path in filled[0].shapes:
             shapes, dtypes = zip(*(outline.shapes[path] for outline in filled), strict=True)
             size, dtype = (peers.size, *nest.widest(shapes, path)), reduce(torch.promote_types, dtypes)
-            stack = stacks[name][path] = torch.zeros(size, dtype=dtype, device=peers.carrier(device))
+            stack = stacks[name][path] = torch.zeros(size, dtype=dtype, device=peers.carrier(place(name)))
             if ranks[peers.rank].rows:
                 stack[peers.rank][nest.corner(columns[name][path].shape)] = torch.as_tensor(columns[name][path])
     peers.exchange(None)  # Whoever could not allocate says so here.
     with peers.meter("communication"):
         for stack in (stack for stream in stacks.values() for stack in stream.values()):
             peers.gather_(stack)
-    return {name: _join(ranks, stacks.pop(name), peers.rank, device) for name, ranks in outlines.items()}
+    return {name: _join(ranks, stacks.pop(name), peers.rank, place(name)) for name, ranks in outlines.items()}
 
 
 def _outline(tree: Any, columns: Mapping[nest.Path, Any]) -> _Outline:

@@ -15,9 +15,10 @@ class Layout:
     `prepare` makes that true. It gets each collated micro-batch once, on the host and before any pass, and returns
     what the callbacks will see. Index arithmetic belongs here, where it does not stall a GPU. It must not edit its
     argument. Tensors in its result are moved to the device, and need not be row-aligned.
+    It may run in another thread while the step before runs, so it must not depend on the model's mode.
 
-    `shares()` says whether, as the model now is, packed rows that begin alike run their common tokens once. `width`
-    then gives the tokens of a prepared pass.
+    `sharing()` is None, or, if the model as it now is allows that, a `prepare` under which packed rows that begin alike
+    run their common tokens once. `width` then gives the tokens of a prepared pass.
 
     `lockstep` gives every process equally many passes, for callbacks that communicate.
     """
@@ -25,5 +26,5 @@ class Layout:
     padding: Literal["kept", "trimmed", "packed"] = "kept"
     prepare: Callable[[Any], Any] = lambda micro: micro
     lockstep: bool = False
-    shares: Callable[[], bool] = lambda: False
+    sharing: Callable[[], Callable[[Any], Any] | None] = lambda: None
     width: Callable[[Any], int] = lambda prepared: 0

@@ -92,16 +92,36 @@ def fresh(tree: Any, device: torch.device) -> Any:
 
     def move(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            if device.type == "cuda" and type(leaf) is Tensor and leaf.is_cpu and _pinnable(leaf):
-                leaf = leaf.contiguous().pin_memory()  # A copy from pageable memory may wait for the device's queue.
-            return leaf.to(device, copy=True, non_blocking=device.type != "cpu")
+            return moved(leaf, device, copy=True)
         return copy.copy(leaf) if isinstance(leaf, list) or _is_array(leaf) else leaf
 
     return rebuild(tree, move)
 
 
-def _pinnable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.requires_grad and tensor.numel() > 0
+def moved(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
+    """Equals `tensor.to(device)`, but the host does not wait for a GPU."""
+    return (_pinned(tensor) if device.type == "cuda" else tensor).to(
+        device, copy=copy, non_blocking=device.type != "cpu"
+    )
+
+
+def pinned(tree: Any) -> Any:
+    return rebuild(tree, lambda _, leaf: _pinned(leaf))
+
+
+def _pinned(leaf: Any) -> Any:
+    """A copy to a GPU from other memory may wait for the work that is queued there."""
+    plain = type(leaf) is Tensor and leaf.is_cpu and leaf.layout == torch.strided and not leaf.requires_grad
+    return leaf.contiguous().pin_memory() if plain and leaf.numel() else leaf
+
+
+def fetched(tree: Any, wanted: Callable[[Tensor], bool] = lambda _: True) -> Any:
+    """`tree` with the `wanted` tensors of its GPUs on the host, after one wait for each GPU."""
+    found = {path: x for path, x in leaves(tree).items() if isinstance(x, Tensor) and x.is_cuda and wanted(x)}
+    copies = {path: tensor.detach().to("cpu", non_blocking=True) for path, tensor in found.items()}
+    for device in {tensor.device for tensor in found.values()}:
+        torch.cuda.current_stream(device).synchronize()
+    return fill(tree, copies) if copies else tree
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:
@@ -146,7 +166,7 @@ def select(tree: Any, columns: Mapping[Path, Any], rows: Sequence[int]) -> Any:
 
     def pick(column: Any) -> Any:
         if isinstance(column, Tensor):
-            return column.index_select(0, index.to(column.device, non_blocking=True))
+            return column.index_select(0, moved(index, column.device))
         return column[list(rows)] if _is_array(column) else type(column)(column[row] for row in rows)
 
     return fill(tree, {path: pick(column) for path, column in columns.items()})

@@ -4,11 +4,20 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from wholebatch.batching.plan import Limits
 
 _REPEAT = 1 / 4  # What a shared token still costs each further row: attention has a copy of it for each.
 _WORTHWHILE = 1 / 32  # Of all tokens. Below this, passes of rows of similar length gain as much.
+
+
+def worth_sharing(common: Any, length: Any) -> Any:
+    """Whether a row leaves that many first tokens to another. Fewer save less than copying its keys and values costs.
+
+    It takes numbers or tensors.
+    """
+    return (common >= 4) & (64 * common >= length)
 
 
 def _common(first: list[int], second: list[int]) -> int:
@@ -23,7 +32,8 @@ class Prefixes:
         self._order = sorted(range(len(ids)), key=ids.__getitem__)
         self._lengths = [len(ids[row]) for row in self._order]
         pairs = pairwise(ids[row] for row in self._order)
-        self._shared = [0, *(_common(*pair) for pair in pairs)]
+        commons = zip([0, *(_common(*pair) for pair in pairs)], self._lengths, strict=True)
+        self._shared = [common * worth_sharing(common, length) for common, length in commons]
         self.common = sorted(self._shared)[len(ids) // 4]
         """How many tokens most rows have in common with their neighbour."""
         self.worthwhile = sum(self._shared) >= max(1, _WORTHWHILE * sum(self._lengths))

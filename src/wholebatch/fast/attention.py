@@ -1,25 +1,36 @@
 """Attention for a `Pack` that equals the model's own attention on each row alone, causal or bidirectional.
 
-The rows are cut out of the pack and given to the model's own mask and attention functions, so windows of any size,
-soft-capping and attention sinks need no code here. Everything outside attention sees one long row.
+On a GPU one variable-length kernel takes the pack as it is. Otherwise the rows are cut out and given to the model's own
+mask and attention functions, so soft-capping and attention sinks need no code here. Everything outside attention sees
+one long row.
 """
 
 import sys
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wholebatch.fast import blocks
+from wholebatch.fast import blocks, flash
+from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
 from wholebatch.fast.patch import Swap, Unsupported
 from wholebatch.fast.precision import compute_dtype
 
 _NAME = "wholebatch"
+_TILE = (
+    1024  # Queries. Under a window, longer rows attend a tile at a time, so that no mask has a row's length squared.
+)
 
-Kernel = Literal["varlen", "blocks"] | None
-"""What runs plain attention: torch's kernel for half precision on a GPU, ours for fp32 on a CPU, or the model's own."""
+
+@dataclass
+class Kernels:
+    """Lets plain attention run in FlashAttention on a GPU, and in `blocks` on a CPU."""
+
+    used: bool = False
 
 
 def configs(model: nn.Module) -> list[Any]:
@@ -28,7 +39,7 @@ def configs(model: nn.Module) -> list[Any]:
     return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
 
 
-def swaps(configs: list[Any], pack: Pack, *, kernel: Kernel = None) -> list[Swap]:
+def swaps(configs: list[Any], pack: Pack, kernels: Kernels | None = None) -> list[Swap]:
     """What makes a model with these `configs` keep the rows of `pack` apart."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -36,7 +47,7 @@ def swaps(configs: list[Any], pack: Pack, *, kernel: Kernel = None) -> list[Swap
     AttentionMaskInterface.register(_NAME, _mask)
     changes: list[Swap] = []
     for config in configs:
-        changes.append((config, "_wholebatch_masks", partial(_Masks, pack, config._attn_implementation, kernel)))
+        changes.append((config, "_wholebatch_masks", partial(_Masks, pack, config._attn_implementation, kernels)))
         changes.append((config, "_attn_implementation_internal", _NAME))
     return changes
 
@@ -44,30 +55,46 @@ def swaps(configs: list[Any], pack: Pack, *, kernel: Kernel = None) -> list[Swap
 class _Masks:
     """Travels to the layers in place of the mask. It is no tensor, so a layer that would read a mask fails."""
 
-    def __init__(self, pack: Pack, implementation: str, kernel: Kernel, request: dict[str, Any]) -> None:
-        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-
+    def __init__(self, pack: Pack, implementation: str, kernels: Kernels | None, request: dict[str, Any]) -> None:
         # transformers allows neither skip when it has laid something over the mask, which may depend on the data.
         self.causal = bool(request.get("allow_is_causal_skip"))
         if not self.causal and not request.get("allow_is_bidirectional_skip"):
             raise Unsupported("it builds an attention mask of its own")
-        if not self.causal and len(pack.tokens) != len(pack.homes):
-            raise Unsupported("its tokens attend to later ones")
-        if not request["q_length"] == request["kv_length"] == len(pack.homes):
+        if not request["q_length"] == request["kv_length"] == pack.size:
             raise Unsupported("it adds tokens of its own to a row")
-
-        self.pack, self.implementation = pack, implementation
+        self.pack, self.implementation, self._request = pack, implementation, request
+        self.band = _band(self.causal, request, pack.bounds.longest)
         # A model's eager function is its own, and may do what no option and no short trial shows.
-        self.kernel = kernel if implementation != "eager" and _covers(request.get("local_size"), pack) else None
-        self.groups = []
-        for rows, width, mask, *_ in pack.groups:
-            shape: dict[str, Any] = {"q_length": width, "kv_length": width}
-            if self.causal:  # no token sees the padding to its right, so one mask serves every row
-                shape |= {"batch_size": 1, "attention_mask": None}
-            else:
-                shape |= {"batch_size": rows, "attention_mask": _to(mask, request["device"])}
-                shape["allow_is_bidirectional_skip"] = mask is None
-            self.groups.append(ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request | shape))
+        self.kernels = kernels if implementation != "eager" else None
+        self._tiles: dict[int, list[tuple[slice, slice, Any]]] = {}
+
+    @cached_property
+    def groups(self) -> Groups:
+        return self.pack.grouping.on(torch.device(self._request["device"]))
+
+    def tiles(self, group: Group) -> list[tuple[slice, slice, Any]]:
+        """Ranges of a group's queries, each with the keys that it can see, and the model's own mask for those."""
+        if id(group) not in self._tiles:
+            window, width = self._request.get("local_size"), group.width
+            ranges = [(slice(0, width), slice(0, width))]
+            if window is not None and width > window + _TILE and self.implementation in ("sdpa", "eager"):
+                ahead = 0 if self.causal else window
+                tiles = (slice(start, min(start + _TILE, width)) for start in range(0, width, _TILE))
+                ranges = [(tile, slice(max(0, tile.start - window), min(width, tile.stop + ahead))) for tile in tiles]
+            self._tiles[id(group)] = [(queries, keys, self._own(group, queries, keys)) for queries, keys in ranges]
+        return self._tiles[id(group)]
+
+    def _own(self, group: Group, queries: slice, keys: slice) -> Any:
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+        shape: dict[str, Any] = {"q_length": queries.stop - queries.start, "q_offset": queries.start}
+        shape |= {"kv_length": keys.stop - keys.start, "kv_offset": keys.start}
+        if self.causal:  # no token sees the padding to its right, so one mask serves every row
+            shape |= {"batch_size": 1, "attention_mask": None}
+        else:
+            shape |= {"batch_size": group.rows, "attention_mask": group.mask}
+            shape["allow_is_bidirectional_skip"] = group.mask is None
+        return ALL_MASK_ATTENTION_FUNCTIONS[self.implementation](**self._request | shape)
 
     def __getattr__(self, name: str) -> Any:
         raise _MaskRead
@@ -87,67 +114,97 @@ def _mask(**request: Any) -> _Masks:
     return request["config"]._wholebatch_masks(request)
 
 
+def _band(causal: bool, request: dict[str, Any], longest: int) -> flash.Band | None:
+    """What the model's mask lets a token see, if that depends only on distance. Chunked attention's does not."""
+    size = request.get("local_size")
+    if size is None or longest <= size:
+        return flash.Band(causal, None)
+    band = flash.Band(causal, size - 1 if causal else size)
+    queries = torch.tensor([[size], [2 * size - 1], [2 * size]], device="cpu")
+    keys = torch.arange(3 * size + 2, device="cpu")
+    try:
+        return band if torch.equal(request["mask_function"](0, 0, queries, keys), band.allows(queries - keys)) else None
+    except RuntimeError:  # It reads a tensor of the pass.
+        return None
+
+
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as the attention interface does."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     if not isinstance(attention_mask, _Masks):
         raise Unsupported("it builds an attention mask of its own")
-    masks, pack, device = attention_mask, attention_mask.pack, query.device
+    masks, pack = attention_mask, attention_mask.pack
+    if not masks.causal and pack.keys is not None:
+        raise Unsupported("its tokens attend to later ones")
     options.pop("position_ids", None)  # flash attention would look for row boundaries in them
     states = [state.squeeze(0).transpose(0, 1) for state in (query, key, value)]
-    kernel, scale = masks.kernel if _is_plain(query, value, options, pack) else None, options.get("scaling")
-    if kernel == "varlen" and compute_dtype(value).itemsize == 2:
-        return _varlen(states, pack, masks.causal, scale)[None], None
-    blocked = kernel == "blocks" and masks.causal and all(compute_dtype(x) == x.dtype == torch.float32 for x in states)
+    kernels, band = masks.kernels if _is_plain(query, value, options) else None, masks.band
+    dtype, scale, dropout = compute_dtype(value), options.get("scaling"), options.get("dropout") or 0.0
+    if kernels and band and flash.takes(states[0], states[1], dtype, band, dropout, late=pack.keys is not None):
+        kernels.used = True
+        query, key, value = (state.to(dtype) for state in states)
+        if pack.keys is not None:
+            key, value = (_Repeated.apply(state, pack.keys.to(state.device)) for state in (key, value))
+        bounds = pack.bounds.to(query.device)
+        return flash.attention(query, key, value, bounds, band, scale, dropout)[None], None
 
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(masks.implementation, eager)
-    slots, sizes = pack.slots.to(device), [group.rows * group.width for group in pack.groups]
-    pieces = zip(*(state.index_select(0, slots).split(sizes) for state in states), strict=True)
-    outputs = []
-    for group, mask, piece in zip(pack.groups, masks.groups, pieces, strict=True):
+    blocked = (
+        band == (True, None) and not dropout and all(x.is_cpu and x.dtype == dtype == torch.float32 for x in states)
+    )
+    members, slots, homes = masks.groups
+    sizes, outputs = [group.rows * group.width for group in members], []
+    pieces = zip(*(_Repeated.apply(state, slots.to(state.device)).split(sizes) for state in states), strict=True)
+    for group, piece in zip(members, pieces, strict=True):
         query, key, value = (state.unflatten(0, (group.rows, group.width)) for state in piece)
-        if blocked and group.width <= blocks.LONGEST:
+        if kernels and blocked and group.width <= blocks.LONGEST:
+            kernels.used = True
             factor = query.shape[-1] ** -0.5 if scale is None else scale
             output = blocks.attention(query, key, value, factor, group.lengths, group.start)
         else:
-            output = attend(module, *(x.transpose(1, 2) for x in (query, key, value)), _to(mask, device), **options)[0]
+            attend = partial(_own_function(module, masks.implementation), module, **options)
+            output = _in_tiles(attend, query, key, value, masks.tiles(group))
         outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs).index_select(0, pack.homes.to(device))[None], None
+    return torch.cat(outputs).index_select(0, homes.to(query.device))[None], None
 
 
-def _is_plain(query: Tensor, value: Tensor, options: dict[str, Any], pack: Pack) -> bool:
-    asked = {name for name, option in options.items() if isinstance(option, Tensor) or option}
-    return (
-        asked <= {"scaling", "sliding_window", "is_causal", "use_cache", "return_dict", "output_router_logits"}
-        and _covers(options.get("sliding_window"), pack)
-        and query.shape[-1] == value.shape[-1]
-    )
+def _own_function(module: nn.Module, implementation: str) -> Callable[..., Any]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
 
 
-def _varlen(states: list[Tensor], pack: Pack, causal: bool, scale: float | None) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    device, dtype, heads = states[0].device, compute_dtype(states[2]), states[0].shape[1]
-    shared = len(pack.tokens) != len(pack.homes)
-    if shared:
-        states = [state.index_select(0, pack.tokens.to(device)) for state in states]
-    query, key, value = (state.to(dtype) for state in states)
-    if key.shape[1] != heads:  # torch 2.11's kernel does not take grouped heads
-        key, value = (state.repeat_interleave(heads // state.shape[1], 1) for state in (key, value))
-    bounds, longest = pack.bounds.to(device), pack.longest
-    window = (-1, 0) if causal else (-1, -1)
-    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=window)
-    assert isinstance(output, Tensor)
-    return output.index_select(0, pack.firsts.to(device)) if shared else output
+def _in_tiles(
+    attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, tiles: list[tuple[slice, slice, Any]]
+) -> Tensor:
+    outputs = []
+    for queries, keys, mask in tiles:
+        states = (state.transpose(1, 2) for state in (query[:, queries], key[:, keys], value[:, keys]))
+        outputs.append(attend(*states, None if mask is None else mask.to(query.device))[0])
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 
-def _covers(window: int | None, pack: Pack) -> bool:
-    return window is None or pack.longest <= window
+def _is_plain(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    """Whether a layer asks for nothing beyond its mask. Models also hand on their caller's flags and names."""
+    asked = {
+        name
+        for name, option in options.items()
+        if isinstance(option, Tensor) or (option and not isinstance(option, bool | str))
+    }
+    return asked <= {"scaling", "dropout", "sliding_window"} and query.shape[-1] == value.shape[-1]
 
 
-def _to(mask: Any, device: torch.device) -> Any:
-    return None if mask is None else mask.to(device)
+class _Repeated(torch.autograd.Function):
+    """`states[index]`, whose gradient is summed in at least fp32, since hundreds of rows may share a token."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = states.shape
+        return states.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        return wide.new_zeros(ctx.shape).index_add_(0, ctx.saved_tensors[0], wide).to(grad.dtype), None

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from wholebatch.fast.fusion import Fused
 from wholebatch.fast.patch import Unsupported, swapped
 from wholebatch.fast.precision import compute_dtype
+from wholebatch.fast.products import linear
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
 CHUNK = {"cpu": 2**24, "other": 2**27}
@@ -109,6 +111,23 @@ class Head:
         return torch.stack([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
+def _losses_and_slopes(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's cross-entropy, and its gradient by that row's logits."""
+    logs = logits.float().log_softmax(-1)
+    hit = torch.arange(logits.shape[1], device=logits.device) == wanted
+    picked = logs.gather(1, wanted)
+    return -picked, torch.where(hit, logs.expm1(), logs.exp()).to(logits.dtype)
+
+
+def _losses_and_slopes_in_place(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    wide = _widen(logits)
+    picked = torch.log_softmax(wide, -1, out=wide).gather(1, wanted)
+    return -picked, wide.exp_().scatter_(1, wanted, picked.expm1()).to(logits.dtype)
+
+
+_softmax = Fused("the output layer's softmax", _losses_and_slopes, _losses_and_slopes_in_place)
+
+
 class _LinearLoss(torch.autograd.Function):
     """`cross_entropy(head.finish(F.linear(hidden, weight, bias)), targets)`.
 
@@ -127,32 +146,27 @@ class _LinearLoss(torch.autograd.Function):
         )
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=wide)
-        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk, wanted = hidden[rows], targets[rows, None]
-            raw = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            raw = _widen(raw if bias is None else raw.add_(bias))
+            raw = linear(chunk, weight, None if bias is None else bias.to(dtype))
             if head.steps:
                 with torch.enable_grad():
-                    raw = raw.detach().requires_grad_()
-                    loss = cross_entropy(head.finish(raw[None].clone())[0], wanted[:, 0])
-                (slope,) = torch.autograd.grad(loss, raw)
+                    logits = head.finish(raw.requires_grad_()[None].clone())[0]
+                losses, slope = _softmax(logits.clone(), wanted)
+                (slope,) = torch.autograd.grad(logits, raw, slope)
             else:
-                slope = torch.log_softmax(raw, -1, out=raw)
-                picked = slope.gather(1, wanted)
-                loss = -picked.sum()
-                slope.exp_().scatter_(1, wanted, picked.expm1())
-            total += loss
+                losses, slope = _softmax(raw, wanted)
+            total += losses.sum()
             if d_bias is not None:
-                d_bias += slope.sum(0)
-            slope = slope.to(dtype)
+                d_bias += slope.sum(0, dtype=wide)
             if d_hidden is not None:
-                d_hidden[rows] = slope @ weight
+                d_hidden[rows] = linear(slope, weight.T)
             if d_weight is not None and dtype == wide:
                 d_weight.addmm_(slope.T, chunk)
             elif d_weight is not None:
                 d_weight += slope.T @ chunk
+            del raw, slope
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 

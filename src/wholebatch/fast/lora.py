@@ -5,50 +5,55 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wholebatch.fast.patch import Swap
+from wholebatch.fast.patch import Rewrite, is_hooked
 from wholebatch.fast.precision import compute_dtype
+from wholebatch.fast.products import linear
+from wholebatch.parallel.quantised import Code
 
 
-def layers(model: nn.Module) -> list[nn.Module]:
-    """The LoRA layers of `model` that sit on an `nn.Linear`."""
-    peft = sys.modules.get("peft.tuners.lora.layer")
-    return [m for m in model.modules() if peft and type(m) is peft.Linear and type(m.base_layer) is nn.Linear]
+def rewrite(model: nn.Module) -> Rewrite:
+    """Of the LoRA layers that sit on a linear layer, plain or quantised."""
+    plain, packed = (sys.modules.get(f"peft.tuners.lora.{name}") for name in ("layer", "bnb"))
+    kinds = (getattr(plain, "Linear", None), getattr(packed, "Linear4bit", None))
+    return Rewrite([(layer, "forward", partial(_forward, layer)) for layer in model.modules() if type(layer) in kinds])
 
 
-def swaps(layers: list[nn.Module]) -> list[Swap]:
-    """What makes `layers` run fused. Each call that the fused form does not equal still goes to PEFT."""
-    return [(layer, "forward", partial(_forward, layer)) for layer in layers if "forward" not in vars(layer)]
-
-
-def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     names = layer.active_adapters
     ordinary = len(names) == 1 and names[0] in layer.lora_A and names[0] not in layer.lora_variant
-    if ordinary and not (args or kwargs or layer.disable_adapters or layer.merged):
-        name = names[0]
-        base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-        frozen = not any(parameter.requires_grad for parameter in base.parameters())
-        dtype = compute_dtype(base.weight)
-        if (
-            frozen
-            and up.bias is None
-            and all(_bare(part) and compute_dtype(part.weight) == dtype for part in (base, down, up))
-        ):
-            dropped = dropout(x.to(down.weight.dtype)) if dropout.training and getattr(dropout, "p", 0) else None
-            return _Fused.apply(x, dropped, base.weight, base.bias, down.weight, up.weight, layer.scaling[name])
-    return type(layer).forward(layer, x, *args, **kwargs)
+    if not ordinary or args or kwargs or layer.disable_adapters or layer.merged:
+        return NotImplemented
+    name = names[0]
+    base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    # A layer that is sharded by itself has hooks, and its weight is whole only inside its own call.
+    if not all(map(_is_bare, (base, down, up))) or up.bias is not None:
+        return NotImplemented
+    code = Code.of(base)
+    dtype = compute_dtype(x if code else base.weight)
+    # fp32 adapters beside fp16 weights keep gradients that would be too small for fp16.
+    alike = dtype == torch.bfloat16 or all(compute_dtype(part.weight) == dtype for part in (down, up))
+    if not alike or any(part is not None and part.requires_grad for part in (base.weight, base.bias)):
+        return NotImplemented
+    dropped = dropout(x.to(dtype)) if dropout.training and not isinstance(dropout, nn.Identity) else None
+    return _Adapted.apply(
+        x.to(dtype), dropped, base.weight, base.bias, down.weight, up.weight, layer.scaling[name], code
+    )
 
 
-def _bare(module: nn.Module) -> bool:
-    """Whether calling `module` is nothing but `F.linear`, so that nobody misses the call."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is nn.Linear and not hooks and "forward" not in vars(module)
+def _is_bare(module: nn.Module) -> bool:
+    """Whether calling `module` is nothing but `F.linear` with its dense weight, so that nobody misses the call."""
+    four_bits = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)
+    return type(module) in (nn.Linear, four_bits) and not is_hooked(module)
 
 
-class _Fused(torch.autograd.Function):
-    """`F.linear(x, weight, bias) + scale * dropped @ down.T @ up.T`, where `dropped` defaults to `x`."""
+def _dense(weight: Tensor, code: Code | None, dtype: torch.dtype) -> Tensor:
+    return (code.decode(weight) if code else weight).to(dtype)
+
+
+class _Adapted(torch.autograd.Function):
+    """`F.linear(x, weight, bias) + scale * dropped @ down.T @ up.T` in the type of `x`. `dropped` defaults to `x`."""
 
     @staticmethod
     def forward(
@@ -60,26 +65,26 @@ class _Fused(torch.autograd.Function):
         down: Tensor,
         up: Tensor,
         scale: float,
+        code: Code | None,
     ) -> Tensor:
-        dtype = compute_dtype(weight)
-        x = x.to(dtype)
-        source = (x if dropped is None else dropped.to(dtype)).reshape(-1, x.shape[-1])
-        low = source @ down.to(dtype).T * scale
-        output = F.linear(x.contiguous(), weight, bias)
-        output.view(-1, len(weight)).addmm_(low, up.to(dtype).T)
+        rows = x.reshape(-1, x.shape[-1])
+        source = rows if dropped is None else dropped.reshape(rows.shape)
+        low = source @ down.to(x.dtype).T
+        output = linear(rows, _dense(weight, code, x.dtype), None if bias is None else bias.to(x.dtype))
+        output.addmm_(low, up.to(x.dtype).T, alpha=scale)
         ctx.save_for_backward(source, low, weight, down, up)
-        ctx.scale, ctx.shape, ctx.dropped = scale, x.shape, dropped is not None
-        return output.detach()  # not a view, so that the model may edit it in place
+        ctx.scale, ctx.code, ctx.shape, ctx.dropped = scale, code, x.shape, dropped is not None
+        return output.view(*x.shape[:-1], len(up)).detach()  # not a view, so that the model may edit it in place
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         source, low, weight, down, up = ctx.saved_tensors
-        needs_x, needs_dropped, _, _, needs_down, needs_up, _ = ctx.needs_input_grad
+        needs_x, needs_dropped, _, _, needs_down, needs_up, *_ = ctx.needs_input_grad
         with torch.autocast(slope.device.type, enabled=False):
-            slope, down = slope.reshape(-1, len(weight)), down.to(low.dtype)
-            d_low = slope @ up.to(low.dtype) * ctx.scale
-            d_x = slope @ weight.to(low.dtype) if needs_x else None
+            slope, down, up = slope.reshape(-1, len(up)), down.to(low.dtype), up.to(low.dtype)
+            d_low = torch.addmm(low, slope, up, beta=0, alpha=ctx.scale)
+            d_x = linear(slope, _dense(weight, ctx.code, low.dtype).T) if needs_x else None
             if d_x is not None and not ctx.dropped:
                 d_x.addmm_(d_low, down)
             return (
@@ -88,6 +93,7 @@ class _Fused(torch.autograd.Function):
                 None,
                 None,
                 d_low.T @ source if needs_down else None,
-                (low.T @ slope).T.contiguous() if needs_up else None,
+                torch.addmm(up, slope.T, low, beta=0, alpha=ctx.scale) if needs_up else None,
+                None,
                 None,
             )

@@ -8,19 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wholebatch.fast.patch import Swap
+from wholebatch.fast.fusion import Fused
+from wholebatch.fast.patch import Rewrite
 
 
-def swaps(model: nn.Module) -> list[Swap]:
-    """What fuses each norm of `model` that is shown to be `x / rms(x) * (offset + weight)`."""
+def rewrite(model: nn.Module) -> Rewrite:
+    """Of each norm that is shown to be `x / rms(x) * (offset + weight)`."""
     found = ((module, _form(module)) for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
-    return [(module, "forward", partial(_forward, module, *form)) for module, form in found if form]
+    return Rewrite([(module, "forward", partial(_forward, module, *form)) for module, form in found if form])
 
 
 def _form(module: nn.Module) -> tuple[float, int] | None:
     """Its epsilon and offset. The trial has a random weight, since the real one may be all ones, or sharded."""
     weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    alone = len([*module.parameters(), *module.buffers()]) == 1 and "forward" not in vars(module)
+    alone = len([*module.parameters(), *module.buffers()]) == 1
     if not (alone and isinstance(weight, Tensor) and weight.ndim == 1 and len(weight) and isinstance(eps, float)):
         return None
     values = torch.randn(4, len(weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
@@ -34,30 +35,61 @@ def _form(module: nn.Module) -> tuple[float, int] | None:
         except Exception:  # It takes other arguments or other shapes.
             return None
         for offset in (0, 1):
-            fused = _Fused.apply(x, values[0] + offset, eps)
+            fused = _OnHost.apply(x, values[0] + offset, eps)
             if isinstance(own, Tensor) and own.shape == x.shape and torch.allclose(fused, own.float(), 1e-5, 1e-6):
                 return eps, offset
     return None
 
 
-def _forward(module: Any, eps: float, offset: int, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(module: Any, eps: float, offset: int, *args: Any, **kwargs: Any) -> Any:
     x, weight = args[0] if len(args) == 1 and not kwargs else None, module.weight
-    if (
-        type(x) is Tensor
-        and x.dtype == weight.dtype
-        and x.device == weight.device
-        and not torch.compiler.is_compiling()
-    ):
-        if x.is_cpu and x.dtype == torch.float32:
-            return _Fused.apply(x, weight + offset if offset else weight, eps)
-        # Adding the offset in half precision would round the weight.
-        if x.is_cuda and (x.dtype == torch.float32 or (x.dtype.itemsize == 2 and not offset)):
-            with torch.autocast("cuda", enabled=False):
-                return F.rms_norm(x, weight.shape, weight + offset if offset else weight, eps)
-    return type(module).forward(module, *args, **kwargs)
+    if type(x) is not Tensor or x.device != weight.device or x.shape[-1:] != weight.shape or x.dtype == torch.float64:
+        return NotImplemented
+    if x.is_cpu and x.dtype == weight.dtype == torch.float32:
+        return _OnHost.apply(x, weight + offset if offset else weight, eps)
+    # Models differ in the type that they return for mixed arguments, which only autocast makes up for.
+    if not x.is_cuda or (x.dtype != weight.dtype and not torch.is_autocast_enabled("cuda")):
+        return NotImplemented
+    if offset or x.dtype != weight.dtype:
+        return _Compiled.apply(x, weight, eps, offset)
+    with torch.autocast("cuda", enabled=False):
+        return F.rms_norm(x, weight.shape, weight, eps)
 
 
-class _Fused(torch.autograd.Function):
+def _normed(x: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)).to(x.dtype)
+
+
+def _normed_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: int, trained: bool) -> Any:
+    inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit, d_unit = x * inverse, grad * (weight.float() + offset)
+    d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * inverse
+    return d_x.to(x.dtype), (grad * unit).sum(0) if trained else None
+
+
+_norm, _gradients = Fused("the RMS norm", _normed), Fused("the RMS norm's gradient", _normed_backward)
+
+
+class _Compiled(torch.autograd.Function):
+    """For what torch's kernel does not take: a weight of another type, or an offset that half precision would round."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.form = eps, offset
+        return _norm(x.reshape(-1, len(weight)), weight, eps, offset).view(x.shape).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = (tensor.reshape(-1, len(weight)) for tensor in (grad, x))
+        d_x, d_weight = _gradients(*rows, weight, *ctx.form, ctx.needs_input_grad[1])
+        return d_x.view(x.shape), d_weight, None, None
+
+
+class _OnHost(torch.autograd.Function):
     """`F.rms_norm`, which torch fuses only on a GPU."""
 
     @staticmethod

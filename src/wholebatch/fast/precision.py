@@ -1,5 +1,7 @@
 """The precision that a model computes in, and how far rounding alone can move its output."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,13 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     if tensor.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
+
+
+def agree(got: Tensor, expected: Tensor, dtypes: Iterable[torch.dtype]) -> bool:
+    """Whether two results of a few operations in these types differ by no more than their rounding."""
+    bound = max(1e-4, *(2 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point))
+    got, expected = got.cpu().double(), expected.cpu().double()
+    return got.shape == expected.shape and bool((got - expected).norm() <= bound * expected.norm())
 
 
 def tolerance(model: nn.Module) -> float:

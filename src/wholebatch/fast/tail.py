@@ -1,6 +1,6 @@
 """The last layer's feed-forward block, run only at the positions that the loss reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ def find(model: nn.Module) -> nn.Module:
     return blocks[-1]
 
 
-def swaps(block: nn.Module, kept: Tensor, filler: float = 0.0) -> list[Swap]:
-    """What makes `block` give `filler` for all but the `kept` tokens of a pack, which are distinct."""
-    return [(block, "forward", partial(_forward, block.forward, kept, filler))]
+def swaps(block: nn.Module, kept: Tensor, others: Sequence[Swap] = (), filler: float = 0.0) -> list[Swap]:
+    """What makes `block`, as the `others` leave it, give `filler` for all but the distinct `kept` tokens of a pack."""
+    own = next((value for owner, name, value in others if owner is block and name == "forward"), block.forward)
+    return [(block, "forward", partial(_forward, own, kept, filler))]
 
 
 def _forward(own: Callable[[Tensor], Tensor], kept: Tensor, filler: float, states: Tensor) -> Tensor:

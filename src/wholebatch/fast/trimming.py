@@ -25,34 +25,45 @@ def trim(micro: Any) -> Any:
     if mask is None:
         return micro
     width = max(1, int(((mask != 0).any(0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).max()))
-    return nest.fill(micro, {(key,): micro[key][:, :width] for key in _per_token(micro, mask)})
+    return nest.fill(micro, {(key,): tensor[:, :width] for key, tensor in per_token(micro).items()})
 
 
-def _per_token(micro: Mapping[str, Any], mask: Tensor) -> list[str]:
-    return [key for key in PER_TOKEN if isinstance(micro.get(key), Tensor) and micro[key].shape == mask.shape]
+def per_token(micro: Any) -> dict[str, Tensor]:
+    """A micro-batch's attention mask, and the usual inputs of that shape. Nothing if it has no mask."""
+    mask = _mask(micro)
+    found = {key: micro.get(key) for key in PER_TOKEN} if mask is not None else {}
+    return {key: x for key, x in found.items() if isinstance(x, Tensor) and x.shape == micro["attention_mask"].shape}
+
+
+def padded_sample(probe: Probe, stream: str) -> Any:
+    """A few rows of a stream, all with padding on the right. None if the stream has no mask."""
+    sample = probe.sample(stream)
+    mask = _mask(sample)
+    if mask is None or not mask[:, -1].any():
+        return None if mask is None else sample
+    # More columns might be more than the model takes, and on a GPU that error cannot be caught.
+    if (half := mask.shape[1] // 2) < (32 if probe.device.type == "cpu" else 1):
+        return nest.fill(sample, {(key,): F.pad(tensor, (0, 4)) for key, tensor in per_token(sample).items()})
+    return nest.fill(sample, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
 
 
 def can_trim(probe: Probe, stream: str, encode: Callback) -> bool:
     """Whether `encode` gives the same result with and without padding on the right."""
-    padded = probe.sample(stream)
-    mask = _mask(padded)
-    if mask is None:
+    if (padded := padded_sample(probe, stream)) is None:
         return False
-    if mask[:, -1].any():
-        keys, half = _per_token(padded, mask), mask.shape[1] // 2
-        # More columns might be more than the model takes, and on a GPU that error cannot be caught.
-        if half < (32 if probe.device.type == "cpu" else 1):
-            padded = nest.fill(padded, {(key,): F.pad(padded[key], (0, 4)) for key in keys})
-        else:
-            padded = nest.fill(padded, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
     try:
-        expected, found = (nest.leaves(probe.run(encode, micro)) for micro in (padded, trim(padded)))
-        same = all(_close(found[path], leaf) for path, leaf in expected.items() if isinstance(leaf, Tensor))
+        same = alike(probe.run(encode, trim(padded)), probe.run(encode, padded))
     except (RuntimeError, ValueError, IndexError):  # The encoder needs a fixed width, or another input of that width.
         same = False
     if not same:
         notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
     return same
+
+
+def alike(found: Any, expected: Any) -> bool:
+    """Whether two results of an encoder are equal up to rounding."""
+    leaves = nest.leaves(found)
+    return all(_close(leaves[path], leaf) for path, leaf in nest.leaves(expected).items() if isinstance(leaf, Tensor))
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:

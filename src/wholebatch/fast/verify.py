@@ -4,8 +4,8 @@ import copy
 import inspect
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from wholebatch.fast import attention, tail
 from wholebatch.fast.packing import Pack, pack
-from wholebatch.fast.patch import Swap, Unsupported, swapped
-from wholebatch.fast.precision import compute_dtype, tolerance
+from wholebatch.fast.patch import Swap, Unsupported, swapped, trial
+from wholebatch.fast.precision import tolerance
 from wholebatch.objectives import Probe
 
 Forward = Callable[[Any, dict[str, Tensor]], Tensor]
@@ -36,7 +36,7 @@ class Packing:
     configs: list[Any]
     first_position: int | None = None
     share: bool = False
-    kernel: attention.Kernel = None
+    kernels: attention.Kernels | None = None
     absolute: bool = False
     """Without `position_ids`, padding on the left changes the model's outputs."""
 
@@ -45,19 +45,7 @@ class Packing:
 
     def swaps(self, packed: Pack) -> list[Swap]:
         """Run the model on `packed.inputs` inside `rewritten(model, swaps)`."""
-        return attention.swaps(self.configs, packed, kernel=self.kernel)
-
-
-@contextmanager
-def trial() -> Iterator[None]:
-    """Inside, any failure of the model means that it does not support what is being tried."""
-    try:
-        yield
-    except (Unsupported, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0][:160]
-        raise Unsupported(f"a trial raised {type(error).__name__}: {reason}") from error
+        return attention.swaps(self.configs, packed, self.kernels)
 
 
 def transformer(model: nn.Module) -> Any:
@@ -71,14 +59,15 @@ def transformer(model: nn.Module) -> Any:
 class Verifier:
     """Holds made-up rows and the model's own outputs for them. Its checks raise `Unsupported`."""
 
-    def __init__(self, probe: Probe, forward: Forward) -> None:
-        self.probe, self.forward = probe, forward
-        self.core = transformer(probe.model)
-        self.tolerance, self.half = 0.0, False
+    def __init__(self, probe: Probe, forward: Forward, part: nn.Module | None = None) -> None:
+        """`part` is the module that `forward` runs, if that is not the whole model."""
+        self.probe, self.forward, self.model = probe, forward, probe.model if part is None else part
+        self.core = transformer(self.model)
+        self.tolerance = 0.0
 
         # From inside the call, where a wrapper may have switched to mixed precision.
         def measure(module: nn.Module, args: Any, embeddings: Tensor) -> None:
-            self.tolerance, self.half = tolerance(probe.model), compute_dtype(embeddings).itemsize == 2
+            self.tolerance = tolerance(self.model)
 
         with trial(), self.core.get_input_embeddings().register_forward_hook(measure):
             config = self.core.config.get_text_config()
@@ -116,7 +105,7 @@ class Verifier:
 
     def packing(self, *, share: bool = False, kernel: bool = False) -> Packing:
         """The packing that suits the model, with `share` and `kernel` where they are wanted and right too."""
-        packing = Packing(attention.configs(self.probe.model))
+        packing = Packing(attention.configs(self.model))
         adapters = getattr(self.core, "peft_config", {}).values()
         for setting in _UNSEEN:
             if any(getattr(config, setting, None) for config in (*packing.configs, *adapters)):
@@ -127,17 +116,18 @@ class Verifier:
         if share:
             with suppress(Unsupported):
                 packing = self._same(replace(packing, share=True))
-        if kernel and (self.half or self.probe.device.type == "cpu"):  # Otherwise the trial would reach neither.
+        if kernel:
             with suppress(Unsupported):
-                packing = self._same(replace(packing, kernel="varlen" if self.half else "blocks"))
+                faster = self._same(replace(packing, kernels=(kernels := attention.Kernels())))
+                packing = faster if kernels.used else packing
         return packing
 
     def last_block(self, packing: Packing) -> nn.Module:
         """The block after which no token sees another: NaN from it at every other token spoils none of the rest."""
         block, packed = tail.find(self.core), packing.pack(self.inputs)
-        kept = torch.arange(0, len(packed.homes), 2)
+        kept = torch.arange(0, packed.size, 2)
         read = torch.isin(packed.where, kept)[..., None]
-        with trial(), swapped(tail.swaps(block, kept, math.nan)):
+        with trial(), swapped(tail.swaps(block, kept, filler=math.nan)):
             self.compare(self._packed(packing).cpu().where(read, self.expected.cpu()))
         return block
 
@@ -150,7 +140,7 @@ class Verifier:
 
         hooks = [
             module.register_forward_pre_hook(record, with_kwargs=True)
-            for module in self.probe.model.modules()
+            for module in self.model.modules()
             if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
             and "position_ids" in inspect.signature(module.forward).parameters
         ]

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import chain
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from wholebatch._errors import notice
 from wholebatch.batching.layout import Layout
-from wholebatch.fast import lora, noise, norm, rotary, tail
+from wholebatch.fast import noise, tail
 from wholebatch.fast.head import Head, cross_entropy, select
+from wholebatch.fast.layers import REWRITES, Layers
 from wholebatch.fast.packing import Pack, packable
-from wholebatch.fast.patch import Swap, Unsupported, rewritten, swapped
-from wholebatch.fast.verify import Packing, Verifier, transformer, trial
+from wholebatch.fast.patch import Unsupported, rewritten, trial
+from wholebatch.fast.verify import Packing, Verifier, transformer
 from wholebatch.losses._balance import Balance, setting
 from wholebatch.losses._tokens import IGNORE, Tokens, read
 from wholebatch.objectives import Coupled, Mean, Objective, Probe, Tuning
 
-PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", "lora", "norm", "rotary"})
+PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", *REWRITES})
 _STREAM = "tokens"
 _WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
 
@@ -34,7 +35,7 @@ def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
     `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
 
     `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`,
-    `lora`, `norm` and `rotary`. Each is used only if it gives the model's own outputs in a trial.
+    `lora`, `norm`, `rotary` and `gate`. Each is used only if it gives the model's own outputs in a trial.
     """
     allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
     if not allowed <= PATHS:
@@ -117,8 +118,7 @@ class _Runner:
         self.packing: Packing | None = None
         self.head: Head | None = None
         self.tail: nn.Module | None = None
-        self.lora: list[nn.Module] = []
-        self.fused: dict[str, list[Swap]] = {}
+        self.layers: Layers | None = None
         self.longest = math.inf
         self.noisy: Callable[[], bool] = noise.watch(probe.model)
         self.accepted, self.options = _signature(probe.model)
@@ -132,15 +132,20 @@ class _Runner:
             self._choose(probe, allowed, sample)
 
         padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
+        sharing = partial(self.prepare, share=True) if self.packing and self.packing.share else None
         self.layout = Layout(
-            padding, self.prepare, shares=self._shares, width=lambda micro: micro.inputs["input_ids"].numel()
+            padding,
+            self.prepare,
+            sharing=lambda: None if sharing is None or self.noisy() else sharing,
+            width=lambda micro: micro.inputs["input_ids"].numel(),
         )
-        used = {"trim": self.trim, "pack": self.packing, "head": self.head, "lora": self.lora, **self.fused}
+        used = {"trim": self.trim, "pack": self.packing, "head": self.head}
+        used |= dict.fromkeys(self.layers.rewrites if self.layers else (), True)
         if self.packing:
-            used |= {"share": self.packing.share, "attention": self.packing.kernel, "tail": self.tail is not None}
+            used |= {"share": self.packing.share, "attention": self.packing.kernels, "tail": self.tail is not None}
         self.paths = frozenset(name for name, on in used.items() if on)
 
-    def prepare(self, micro: Any) -> _Pass:
+    def prepare(self, micro: Any, share: bool = False) -> _Pass:
         tokens = read(micro, self.accepted)
         rows, packed = len(micro["input_ids"]), None
         if self.packing and self.packing.absolute and tokens.shifted():
@@ -153,34 +158,33 @@ class _Runner:
             if reason := tokens.irregular() or self._too_long(tokens):
                 notice(f"Some passes keep their padding, and may exceed micro_tokens, because {reason}.", once=True)
             elif self.packing and packable(tokens.mask):
-                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=self._shares())
+                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=share)
             else:
                 tokens = tokens.trimmed()
 
         wanted = tokens.targets != IGNORE
+        if (tokens.targets[wanted] < 0).any():  # A compiled kernel would count it from the end of the vocabulary.
+            raise ValueError(f"A label is negative. Only {IGNORE} marks a position without a target.")
         where = packed.where if packed else torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
         inputs, reads = packed.inputs if packed else tokens.inputs, where[wanted]
         kept = reads.unique() if packed and self.tail is not None and len(reads) else None
-        if packed and kept is not None and len(kept) > _WORTH_SKIPPING * len(packed.homes):
+        if packed and kept is not None and len(kept) > _WORTH_SKIPPING * packed.size:
             kept = None
         return _Pass(inputs, packed, reads, tokens.targets[wanted], kept, where[tokens.mask], rows)
 
     def run(self, model: nn.Module, micro: _Pass) -> tuple[Tensor, Any]:
         """The summed cross-entropy of a pass, and the model's output."""
-        swaps = [*lora.swaps(self.lora), *chain(*self.fused.values())]
+        swaps = self.layers.swaps() if self.layers else []
         if self.packing and micro.pack:
             swaps += self.packing.swaps(micro.pack)
         if self.tail is not None and micro.kept is not None:
-            swaps += tail.swaps(self.tail, micro.kept)
+            swaps += tail.swaps(self.tail, micro.kept, swaps)
         width, routed = micro.inputs["input_ids"].shape[1], bool(self.coefficient)
         with rewritten(model, swaps, keep_graph=routed) if swaps or routed else nullcontext():
             if self.head:
                 return self.head.total(lambda: self._call(model, micro.inputs), width, micro.reads, micro.targets)
             logits, output = self._call(model, micro.inputs)
         return cross_entropy(select(logits, width, micro.reads), micro.targets), output
-
-    def _shares(self) -> bool:
-        return bool(self.packing and self.packing.share and not self.noisy())
 
     def _too_long(self, tokens: Tokens) -> str | None:
         positions = tokens.inputs.get("position_ids")
@@ -228,19 +232,11 @@ class _Runner:
             if "tail" in allowed and self.packing and not probe.lockstep:
                 with suppress(Unsupported):
                     self.tail = verifier.last_block(self.packing)
-            for name, rewrite in {"norm": norm, "rotary": rotary}.items():
-                if name in allowed and (swaps := rewrite.swaps(probe.model)):
-                    with suppress(Unsupported), trial(), swapped(swaps):
-                        verifier.compare(probe.run(self._logits, verifier.inputs))
-                        self.fused[name] = swaps
+            self.layers = Layers(verifier, allowed)
+            refusals += self.layers.refusals
             if "head" in allowed:
                 with attempt("computes full logits"):
                     self.head = self._traced_head(probe, verifier)
-            # The fused form reads weights outside their modules' calls, where sharded ones are not whole.
-            if "lora" in allowed and not probe.lockstep and (layers := lora.layers(probe.model)):
-                with attempt("keeps PEFT's own LoRA layers"), swapped(lora.swaps(layers)):
-                    verifier.compare(probe.run(self._logits, verifier.inputs))
-                    self.lora = layers
         if refusals:
             notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
 

@@ -1,6 +1,7 @@
 """InfoNCE: each query picks its positive among all the candidates of the global batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch.batching.layout import Layout
-from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.batching import nest
+from wholebatch.fast import encoders
 from wholebatch.losses.cosine import cosine_picks
 from wholebatch.losses.identity import row_ids
 from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
@@ -55,32 +56,31 @@ class _InfoNCE(Objective):
         self._encoders, self._part = encoders, part
 
     def _bind(self, probe: Probe) -> Coupled:
-        return self._coupled({name for name, encode in self._encoders.items() if can_trim(probe, name, encode)})
+        return self._coupled(encoders.choose(probe, self._encoders))
 
     def _plain(self, probe: Probe) -> Coupled:
-        return self._coupled(set())
+        return self._coupled(dict.fromkeys(self._encoders, encoders.Encoder()))
 
-    def _coupled(self, trimmed: set[str]) -> Coupled:
-        encoders = {name: partial(_encode, encode) for name, encode in self._encoders.items()}
-        coupled = Coupled(encoders, partial(self._part, own={"query": slice(None)}))
-        layouts = {
-            name: Layout("trimmed" if name in trimmed else "kept", partial(_prepare, name in trimmed))
-            for name in encoders
-        }
-        coupled._tuning = Tuning(layouts, optional=frozenset(_CANDIDATES), part=self._part)
+    def _coupled(self, chosen: Mapping[str, encoders.Encoder]) -> Coupled:
+        callbacks = {name: partial(_encode, encode, chosen[name]) for name, encode in self._encoders.items()}
+        coupled = Coupled(callbacks, partial(self._part, own={"query": slice(None)}))
+        layouts = {name: replace(one.layout, prepare=partial(_prepare, one)) for name, one in chosen.items()}
+        ids = frozenset(f"{name}_id" for name in chosen)
+        coupled._tuning = Tuning(layouts, optional=frozenset(_CANDIDATES), on_host=ids, part=self._part)
         return coupled
 
 
-def _prepare(trimmed: bool, micro: Any) -> tuple[Any, Tensor | None]:
-    return trim(micro) if trimmed else micro, row_ids(micro)
+def _prepare(encoder: encoders.Encoder, micro: Any) -> dict[str, Any]:
+    return {"rows": encoder.prepare(micro), "ids": row_ids(micro)}
 
 
-def _encode(encode: Callback, model: Any, prepared: tuple[Any, Tensor | None]) -> dict[str, Any]:
-    vectors = encode(model, prepared[0])
+def _encode(encode: Callback, encoder: encoders.Encoder, model: Any, prepared: dict[str, Any]) -> dict[str, Any]:
+    with encoder.running(prepared["rows"]):
+        vectors = encode(model, prepared["rows"].micro)
     if not isinstance(vectors, Tensor) or vectors.ndim != 2:
         found = f"shape {list(vectors.shape)}" if isinstance(vectors, Tensor) else f"a {type(vectors).__name__}"
         raise ValueError(f"info_nce needs an encoder that returns one vector per row, but it returned {found}.")
-    return {"vectors": vectors, "ids": prepared[1]}
+    return {"vectors": vectors, "ids": prepared["ids"]}
 
 
 def info_nce_part(
@@ -92,13 +92,14 @@ def info_nce_part(
     symmetric: bool,
     dims: Sequence[int] | None,
 ) -> dict[str, Tensor]:
-    """The loss of this process's queries, over the number of all queries."""
+    """The loss of this process's queries, over the number of all queries. All work on ids is done on the host."""
+    batch = nest.fetched(batch, lambda tensor: not tensor.is_floating_point())
     queries, query_ids = _stream(batch, ["query"])
     candidates, candidate_ids = _stream(batch, _CANDIDATES)
     if isinstance(batch.get("positive"), Mapping):
         wanted = candidate_ids[: len(batch["positive"]["vectors"])]
     else:
-        wanted = torch.as_tensor(batch.get("positive_id", []), device=queries.device)
+        wanted = torch.as_tensor(batch.get("positive_id", []), device="cpu")
     if len(wanted) != len(queries):
         raise ValueError(f"info_nce needs one positive for each query, but has {len(wanted)} for {len(queries)}.")
     candidates, targets = _distinct(candidates, candidate_ids, wanted)
@@ -115,7 +116,7 @@ def info_nce_part(
         picks = partial(_picks, scale=factor, dim=dim, mine=mine)
         total = picks(own_queries, candidates, query_index, targets)
         if symmetric:
-            total = (total + picks(candidates[targets[mine]], distinct_queries, targets, query_index)) / 2
+            total = (total + picks(_rows(candidates, targets[mine]), distinct_queries, targets, query_index)) / 2
         terms["loss" if dim is None else f"dim_{dim}"] = total / len(queries)
     return terms
 
@@ -132,11 +133,11 @@ def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Ten
         raise ValueError(f"info_nce needs ids for all or none of the streams {names}.")
     ids = [batch[f"{name}_id"] if all(given) else batch[name]["ids"] for name in names]
     if any(some is None for some in ids):
-        return vectors, torch.arange(len(vectors), device=vectors.device)
+        return vectors, torch.arange(len(vectors), device="cpu")
     for name, some, part in zip(names, ids, parts, strict=True):
         if len(some) != len(part):
             raise ValueError(f"The stream {name!r} has {len(part)} rows but {len(some)} ids.")
-    return vectors, torch.cat([torch.as_tensor(some, device=vectors.device) for some in ids])
+    return vectors, torch.cat([torch.as_tensor(some, device="cpu") for some in ids])
 
 
 def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,7 +148,11 @@ def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Ten
     places = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ordered) - 1)
     if not torch.equal(ordered[places], wanted):
         raise ValueError("positive_id names a text that is not in document_id.")
-    return (vectors, order[places]) if len(order) == len(ids) else (vectors[order], places)
+    return (vectors, order[places]) if len(order) == len(ids) else (_rows(vectors, order), places)
+
+
+def _rows(vectors: Tensor, index: Tensor) -> Tensor:
+    return vectors.index_select(0, nest.moved(index, vectors.device))
 
 
 def _picks(
@@ -165,8 +170,8 @@ def _picks(
     Row i must pick `targets[i]`, and may not pick the targets of other rows with the same `groups` entry.
     """
     repeated = (torch.bincount(groups)[groups] > 1).nonzero().flatten()
-    their_groups, their_targets = groups[repeated], targets[repeated]
-    groups, targets = groups[mine], targets[mine]
+    indices = groups[repeated], targets[repeated], groups[mine], targets[mine]
+    their_groups, their_targets, groups, targets = (nest.moved(index, anchors.device) for index in indices)
 
     if dim is not None:
         anchors, options = anchors[:, :dim], options[:, :dim]

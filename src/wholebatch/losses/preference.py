@@ -130,7 +130,7 @@ def in_batch_total(
     captions: Tensor, images: Tensor, label: Tensor, weight: Tensor, scale: Tensor | float, mine: slice = slice(None)
 ) -> Tensor:
     """The weighted sum of the losses of the rows `mine`, from the unit vectors of all rows."""
-    label, weight = label[mine].to(captions), weight[mine, None].to(captions)
+    label, weight = (nest.moved(x, captions.device).to(captions.dtype) for x in (label[mine], weight[mine, None]))
     rows = torch.arange(len(captions), device=captions.device)[mine, None]
     own_images = torch.cat([2 * rows, 2 * rows + 1], 1)
     mass = weight * label

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wholebatch.batching import nest
 from wholebatch.batching.layout import Layout
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.losses.tiles import wide
@@ -16,6 +17,8 @@ from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
 
 Learned = float | Callable[[Any], Tensor]
 """A number, or a function of the model."""
+
+_READ_ON_HOST = frozenset({"caption_id", "image_id", "row_ids", "label", "weight"})
 
 
 def text_features(model: Any, micro: Mapping[str, Tensor]) -> Tensor:
@@ -76,7 +79,8 @@ def by_row(batch: Mapping[str, Any], images: Sequence[str]) -> tuple[Tensor, Ten
         for name in ("caption", "image"):
             if len(batch[name]) != len(ids := batch[f"{name}_id"]):
                 raise ValueError(f"The stream {name!r} has {len(batch[name])} rows but {len(ids)} ids.")
-        return unit(batch["caption"])[caption_at], unit(batch["image"])[image_at]
+        captions, pictures = unit(batch["caption"]), unit(batch["image"])
+        return captions[nest.moved(caption_at, captions.device)], pictures[nest.moved(image_at, pictures.device)]
     require(batch, ["caption", *images])
     if len(set((sizes := {name: len(batch[name]) for name in ["caption", *images]}).values())) > 1:
         raise ValueError(f"These streams must have equally many rows, but have {sizes}.")
@@ -106,5 +110,6 @@ class Matching(Objective):
     def _plain(self, probe: Probe) -> Coupled:
         everything = dict.fromkeys(["caption", "label", "row_ids"], slice(None))
         coupled = Coupled(self._encoders, partial(self._part, own=everything))  # type: ignore[call-arg]
-        coupled._tuning = Tuning(optional=frozenset(self._encoders) - {"caption"}, part=self._part, count=self._count)
+        optional = frozenset(self._encoders) - {"caption"}
+        coupled._tuning = Tuning(optional=optional, on_host=_READ_ON_HOST, part=self._part, count=self._count)
         return coupled

@@ -1,8 +1,9 @@
 """Batches for the loop, each prepared in a thread while the step before it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from wholebatch.batching.sampling import Batches
 from wholebatch.recipes.recipe import Example, Recipe, Share
@@ -18,10 +19,10 @@ class Item:
 
 
 class Feed:
-    """`count` batches, over as many epochs as that takes."""
+    """`count` batches, over as many epochs as that takes. `prepare` gets each one's share, in the thread."""
 
-    def __init__(self, recipe: Recipe, batches: Batches, count: int) -> None:
-        self._items, self._left = self._endless(recipe, batches), count
+    def __init__(self, recipe: Recipe, batches: Batches, count: int, prepare: Callable[[Any], None]) -> None:
+        self._items, self._left = self._endless(recipe, batches, prepare), count
         self._thread = ThreadPoolExecutor(1, "wholebatch-feed")
         self._next = self._order()
 
@@ -39,8 +40,10 @@ class Feed:
         return self._thread.submit(self._items.__next__) if self._left >= 0 else None
 
     @staticmethod
-    def _endless(recipe: Recipe, batches: Batches) -> Iterator[Item]:
+    def _endless(recipe: Recipe, batches: Batches, prepare: Callable[[Any], None]) -> Iterator[Item]:
         while True:
             epoch = batches.state_dict()["epoch"]
             for rows in batches:
-                yield Item(rows.examples, epoch, recipe.share(rows.examples, epoch), batches.state_dict())
+                share = recipe.share(rows.examples, epoch)
+                prepare(share.batch)
+                yield Item(rows.examples, epoch, share, batches.state_dict())

@@ -154,7 +154,7 @@ class Run:
         if self.done == 0:
             self._evaluate()
         with (
-            closing(Feed(self.recipe, self.batches, self.total - self.done)) as feed,
+            closing(Feed(self.recipe, self.batches, self.total - self.done, self.step.prepare)) as feed,
             self.console.progress(self.done, self.total),
             Interruption() as interruption,
         ):

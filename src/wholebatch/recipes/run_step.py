@@ -27,6 +27,11 @@ class RunStep(Step):
         self._sizer.begin([device])
         return self._sizer.cramped(tokens)
 
+    def prepare(self, batch: Any) -> None:
+        """Plan, collate and pack the batch of the next `backward`. Another thread may call this during a step."""
+        if self._bound is not None:
+            self._bound._ahead(batch, self._cutter, self._peers.home)
+
     def forget_sizes(self) -> None:
         self._sizer.forget()
 

@@ -26,7 +26,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         peers = Peers()
         peers.home = tensor.device
-        whole = gather({"": tensor}, peers, tensor.device)[""]
+        whole = gather({"": tensor}, peers, lambda _: tensor.device)[""]
         ctx.own, ctx.shape = whole.own, tensor.shape
         return whole.value
 

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from wholebatch._errors import notice
 from wholebatch.batching import nest
-from wholebatch.batching.layout import Layout
 from wholebatch.batching.shares import Piece, Window
+from wholebatch.fast import encoders
 from wholebatch.fast.patch import swapped
-from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.integrations._deferred import Deferred
 from wholebatch.objectives import Coupled, Objective, Probe, Tuning
 from wholebatch.parallel.peers import ALONE, Peers
@@ -107,17 +106,19 @@ class _Columns(Objective):
         self._model = bare(loss.model)
 
     def _bind(self, probe: Probe) -> Coupled:
-        coupled = Coupled(dict.fromkeys(self._names, self._encode), partial(self._whole, own=slice(None)))
-        trimmed = [name for name in self._names if can_trim(probe, name, self._embed)]
+        chosen = encoders.choose(probe, dict.fromkeys(self._names, self._embed))
+        callbacks = {name: partial(self._encode, encoder) for name, encoder in chosen.items()}
+        coupled = Coupled(callbacks, partial(self._whole, own=slice(None)))
         part = None if self._loss.gather_across_devices else self._part
-        coupled._tuning = Tuning(dict.fromkeys(trimmed, Layout("trimmed", trim)), part=part)
+        coupled._tuning = Tuning({name: encoder.layout for name, encoder in chosen.items()}, part=part)
         return coupled
 
     def _embed(self, _: nn.Module, features: Features) -> Tensor:
         return self._model(features)["sentence_embedding"]
 
-    def _encode(self, _: nn.Module, features: Features) -> dict[str, Any]:
-        return self._loss._encode(self._model, features)
+    def _encode(self, encoder: encoders.Encoder, _: nn.Module, prepared: encoders.Prepared) -> dict[str, Any]:
+        with encoder.running(prepared):
+            return self._loss._encode(self._model, prepared.micro)
 
     def _part(self, model: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor | float:
         """The loss of this process's rows among themselves, weighted by their number."""

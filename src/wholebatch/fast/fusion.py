@@ -1,0 +1,71 @@
+"""Chains of element-wise operations as single kernels on a GPU, through `torch.compile`.
+
+Only plain functions of tensors are compiled, never a model or its graph. What is saved for backward then does not
+depend on whether compiling works, and a function is compiled once for all layers and all sizes of pass.
+"""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from wholebatch._errors import notice
+from wholebatch.fast.patch import Unsupported, trial
+from wholebatch.fast.precision import agree
+
+_TRIAL_ROWS = 5
+_USUAL_ELEMENTS = 1 << 26  # The size that a kernel is tuned for, which would otherwise be the trial's.
+
+
+class Fused:
+    """Equals `unfused(*args)`, without gradients. On a GPU it runs `formula`, compiled.
+
+    Tensors of two or more dimensions have the pass's tokens in the first. Each kernel is compared with `unfused`
+    before its first use, and is dropped with a notice if it differs or does not compile.
+    """
+
+    def __init__(self, what: str, formula: Callable[..., Any], unfused: Callable[..., Any] | None = None) -> None:
+        self._what, self._formula, self._unfused = what, formula, unfused or formula
+        self._kernels: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self.failed = False
+
+    def __call__(self, *args: Any) -> Any:
+        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
+            # Dynamo would compile again for 0 tokens, and for 1. The formulas compute in fp32.
+            if not args[0].is_cuda or len(args[0]) < 2 or args[0].dtype == torch.float64:
+                return self._unfused(*args)
+            key = tuple((x.device, x.dtype, x.shape[x.ndim > 1 :]) if isinstance(x, Tensor) else x for x in args)
+            if key not in self._kernels:
+                self._kernels[key] = self._compiled(args)
+            return self._kernels[key](*(x.detach().contiguous() if isinstance(x, Tensor) else x for x in args))
+
+    def _compiled(self, args: Sequence[Any]) -> Callable[..., Any]:
+        # Dynamo keeps only a few kernels for one code object.
+        formula = FunctionType(self._formula.__code__.replace(), self._formula.__globals__)
+        generator = torch.Generator().manual_seed(0)
+        samples = [_sample(x, generator) if isinstance(x, Tensor) else x for x in args]
+        tokens = max(2, _USUAL_ELEMENTS // args[0].shape[1:].numel())
+        try:
+            with trial():
+                for sample in samples:
+                    if isinstance(sample, Tensor) and sample.ndim > 1:
+                        torch._dynamo.mark_dynamic(sample, 0, hint_override=tokens)
+                kernel = torch.compile(formula, fullgraph=True, dynamic=False)
+                got, expected = tree_leaves(kernel(*samples)), tree_leaves(self._unfused(*samples))
+                dtypes = [x.dtype for x in args if isinstance(x, Tensor)]
+                if not all(x is y or agree(x, y, dtypes) for x, y in zip(got, expected, strict=True)):
+                    raise Unsupported("its kernel gives other results")
+                return kernel
+        except Unsupported as reason:
+            self.failed = True
+            notice(f"torch.compile does not fuse {self._what}, because {reason}. That costs time, not accuracy.")
+            return self._unfused
+
+
+def _sample(like: Tensor, generator: torch.Generator) -> Tensor:
+    shape = (_TRIAL_ROWS, *like.shape[1:]) if like.ndim > 1 else like.shape
+    values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return (3 * values if like.is_floating_point() else values > 0).to(like.device, like.dtype)

@@ -1,0 +1,68 @@
+"""A pack's rows in padded groups of similar length, for attention that has no variable-length kernel."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholebatch.batching import nest
+
+# A row attends in a group whose longest row is at most this much longer. That bounds the wasted attention, and the
+# number of groups grows only with the logarithm of the longest row.
+_SLACK = 1.25
+_LONG_PREFIX = 64  # Rows that leave this many tokens to another row attend in groups of their own.
+
+
+class Group(NamedTuple):
+    """Rows that attend in one call, padded on the right."""
+
+    rows: int
+    width: int
+    mask: Tensor | None
+    """None if no row is padded."""
+    lengths: tuple[int, ...]
+    """Falling."""
+    start: int
+    """Other groups compute the tokens before this one, so here they are needed only as keys."""
+
+
+class Groups(NamedTuple):
+    members: tuple[Group, ...]
+    slots: Tensor
+    """The stored token for each position of each group."""
+    homes: Tensor
+    """For each stored token, one place in `slots` that names it."""
+
+
+class Grouping:
+    """Stays on the host when its pack moves, and makes the groups only if a layer asks for them."""
+
+    def __init__(self, index: Tensor, valid: Tensor, stored: Tensor) -> None:
+        """For each position of each row: its stored token, whether it has one, and whether the row stores it."""
+        self._index, self._valid, self._stored = index, valid, stored
+
+    def on(self, device: torch.device) -> Groups:
+        groups, slots, homes, filled = [], [], self._index.new_empty(int(self._stored.sum())), 0
+        sizes, borrowed = self._valid.sum(1).tolist(), (self._valid & ~self._stored).sum(1).tolist()
+        for members in _similar(sizes, borrowed):
+            longest, start = sizes[members[0]], min(borrowed[row] for row in members)
+            attended, own, slot = (part[members, :longest] for part in (self._valid, self._stored, self._index))
+            padding = None if attended.all() else attended
+            groups.append(Group(len(members), longest, padding, tuple(sizes[row] for row in members), start))
+            # Padding repeats its row's first token, so that not even a NaN passes between rows.
+            slots.append(slot.where(attended, slot[:, :1]).flatten())
+            homes[slot[own]] = filled + own.flatten().nonzero()[:, 0]
+            filled += slot.numel()
+        return nest.fresh(Groups(tuple(groups), torch.cat(slots), homes), device)
+
+
+def _similar(lengths: list[int], borrowed: list[int]) -> list[list[int]]:
+    """The rows in groups of similar length, each with its longest first."""
+    groups: list[list[int]] = []
+    late = [count >= _LONG_PREFIX for count in borrowed]
+    for row in sorted(range(len(lengths)), key=lambda row: (late[row], -lengths[row])):
+        if groups and late[row] == late[groups[-1][0]] and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups

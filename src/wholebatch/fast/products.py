@@ -1,0 +1,90 @@
+"""Matrix products in fp32 on a CPU, through the faster of torch's two libraries.
+
+torch gives them to MKL, which on some processors leaves the widest instructions unused. oneDNN uses them on all.
+"""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch.fast.patch import Swap
+
+_WORTHWHILE = 1.3  # Far from both a tie and the gain where there is one, so that a machine always chooses alike.
+_NARROWEST = 64  # For thinner matrices, preparing oneDNN's kernel costs more than it saves.
+_torch_linear = F.linear
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Equals `F.linear`, without gradients."""
+    return (_onednn_linear if _suits(x, weight) else _torch_linear)(x, weight, bias)
+
+
+def swaps(device: torch.device) -> list[Swap]:
+    """What sends every linear layer to oneDNN, if that is faster here."""
+    return [(F, "linear", _linear)] if device.type == "cpu" and F.linear is _torch_linear else []
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Times the three products of a linear layer, for about a twentieth of a second."""
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    x, weight = torch.ones(2, 512, 512, dtype=torch.float32, device="cpu")
+
+    def seconds(product: Callable[..., Tensor]) -> float:
+        start = time.perf_counter()
+        for pair in ((x, weight), (x, weight.T), (x.T, weight.T)):
+            product(*pair, None)
+        return time.perf_counter() - start
+
+    torchs, onednns = zip(*((seconds(_torch_linear), seconds(_onednn_linear)) for _ in range(5)), strict=True)
+    return min(torchs) > _WORTHWHILE * min(onednns)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, dense, None if bias is None else bias.contiguous(), "none", [], "")
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    return (
+        all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in (x, weight))
+        and x.layout == weight.layout == torch.strided
+        and not x.is_nested
+        and weight.ndim == 2
+        and min(*weight.shape, x.shape[:-1].numel()) >= _NARROWEST
+        and x.shape[-1] == weight.shape[1]
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        and onednn_is_faster()
+    )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    usual = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
+    if transformed or not usual or not _suits(input, weight):
+        return _torch_linear(input, weight, bias)
+    return _Linear.apply(input, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _onednn_linear(x, weight, bias).detach()  # Not a view, so that the model may edit it in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        product, rows = _torch_linear if torch.is_grad_enabled() else linear, grad.flatten(0, -2)
+        return (
+            product(grad, weight.T) if needs_x else None,
+            product(rows.T, x.flatten(0, -2).T) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )

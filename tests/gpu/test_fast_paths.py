@@ -1,0 +1,217 @@
+"""The rewrites in bf16: each applies, and the gradient is as close to fp32's as that of the model's own code."""
+
+import copy
+import warnings
+
+import language_models as lm
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import wholebatch as wb
+from wholebatch.fast import encoders, flash, fusion
+
+DEVICE, ROWS = torch.device("cuda"), lm.examples()
+ALL = lm.FAST | {"attention", "tail", "norm", "rotary", "gate"}
+
+
+def bf16():
+    return torch.autocast("cuda", torch.bfloat16)
+
+
+def build(name, *kind, **changes):
+    """Small weights, at which bf16's own error is small. Norms get weights that show a wrong use of them."""
+    model = lm.build(name, *kind, initializer_range=0.05, **changes)
+    for parameter_name, parameter in model.named_parameters():
+        if "norm" in parameter_name:
+            nn.init.normal_(parameter, 0.8, 0.2)
+    return model
+
+
+def stepped(model, objective, batch, **options):
+    step = wb.Step(model, objective, **options)
+    loss = step.backward(batch).loss
+    return loss, {name: grad.float().cpu() for name, grad in lm.take_gradients(model).items()}, step._bound
+
+
+def check(model, exact, paths, rows=ROWS):
+    plain = stepped(model, wb.losses.causal_lm(fast=False), lm.collate(rows), micro_rows=len(rows))
+    got = stepped(model, wb.losses.causal_lm(), lm.collate(rows), micro_tokens=100)
+    assert got[2].paths == paths
+    assert lm.error(got, exact) < 2 * lm.error(plain, exact) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "paths"),
+    [
+        ("llama", ALL),
+        ("qwen3", ALL),
+        ("mistral", ALL),
+        ("gemma3_text", ALL),
+        ("gemma2", ALL - {"attention"}),
+        ("llama4_text", {"trim", "pack", "share", "head", "attention", "norm"}),
+        ("gpt2", lm.FAST | {"attention", "tail"}),
+    ],
+)
+def test_full_training(name, paths):
+    model = build(name)
+    exact = lm.outcome(model, lm.per_row_loss(model, ROWS))
+    with bf16():
+        check(model.to(DEVICE), exact, paths)
+
+
+@pytest.mark.parametrize("kind", ["autocast", "without autocast", "checkpointed"])
+def test_lora_on_a_base_in_bf16(kind):
+    model = lm.adapt(build("qwen3").bfloat16())
+    wide = copy.deepcopy(model).float()
+    if kind == "checkpointed":
+        model.gradient_checkpointing_enable()
+    with torch.autocast("cuda", torch.bfloat16, enabled=kind != "without autocast"):
+        check(model.to(DEVICE), lm.outcome(wide, lm.per_row_loss(wide, ROWS)), ALL | {"lora"})
+
+
+def test_lora_on_a_base_in_four_bits(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    build("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    options = {"quantization_config": config, "device_map": {"": 0}, "dtype": torch.bfloat16, "use_kernels": False}
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    wide = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).dequantize()
+    model, wide = lm.adapt(base), lm.adapt(nn.Module.to(wide, "cpu", torch.float32))
+    wide.load_state_dict({name: p for name, p in model.named_parameters() if p.requires_grad}, strict=False)
+    with bf16():
+        check(model, lm.outcome(wide, lm.per_row_loss(wide, ROWS)), ALL | {"lora"})
+
+
+def test_lora_dropout_draws_what_peft_draws():
+    model, found = lm.adapt(build("llama").bfloat16(), lora_dropout=0.3).to(DEVICE), []
+    for layer in model.modules():
+        if hasattr(layer, "cast_input_dtype_enabled"):  # A GPU's draws may depend on the type that it drops.
+            layer.cast_input_dtype_enabled = False
+    for fast, seed in [({"lora"}, 1), (False, 1), (False, 2)]:
+        torch.manual_seed(seed)
+        with bf16():
+            found.append(stepped(model, wb.losses.causal_lm(fast=fast), lm.collate(ROWS)))
+    assert found[0][2].paths == {"lora"}
+    assert lm.error(found[0], found[1]) < lm.error(found[2], found[1]) / 5
+
+
+@pytest.mark.parametrize(("name", "calls"), [("mistral", 2), ("gemma3_text", 2), ("llama4_text", 1)])
+def test_windows_run_in_the_kernel_and_chunks_do_not(monkeypatch, name, calls):
+    step, bands, own = wb.Step(build(name).to(DEVICE), wb.losses.causal_lm()), [], flash.attention
+    with bf16():
+        step.backward(lm.collate(ROWS))
+        monkeypatch.setattr(flash, "attention", lambda *args: bands.append(args[4]) or own(*args))
+        step.backward(lm.collate(ROWS))
+    assert len(bands) == calls and (flash.Band(True, 15) in bands) == (name != "llama4_text")
+
+
+def test_fp32_lists_no_attention_kernel():
+    assert stepped(build("llama").to(DEVICE), wb.losses.causal_lm(), lm.collate(ROWS))[2].paths == ALL - {"attention"}
+
+
+@pytest.mark.parametrize("fault", ["window", "alignment"])
+def test_a_kernel_that_is_wrong_fails_its_trial(monkeypatch, fault):
+    own = flash.attention
+
+    def wrong(query, key, value, bounds, band, *rest):
+        if fault == "window":
+            return own(query, key, value, bounds, band._replace(window=band.window + 1), *rest)
+        return own(query, key, value, bounds, band._replace(causal=False), *rest)
+
+    call = DEVICE, torch.bfloat16, (4, 8), (2, 8), flash.Band(True, 3), False, True
+    assert flash._passes.__wrapped__(*call)
+    monkeypatch.setattr(flash, "attention", wrong)
+    assert not flash._passes.__wrapped__(*call)
+
+
+def _twice(x):
+    return 2 * x
+
+
+def _untraceable(x):
+    return x * x.tolist()[0][0]
+
+
+@pytest.mark.parametrize(("formula", "reason"), [(_twice, "gives other results"), (_untraceable, "a trial raised")])
+def test_a_fused_kernel_that_fails_is_dropped_with_the_reason(formula, reason):
+    fused, x = fusion.Fused("a sum", formula, lambda x: x + 1), torch.randn(7, 8, device=DEVICE)
+    with pytest.warns(wb.Notice, match=f"does not fuse a sum, because .*{reason}"):
+        assert torch.equal(fused(x), x + 1)
+
+
+def test_one_compilation_serves_every_size_of_pass():
+    fused = fusion.Fused("a product", _twice)
+    fused(torch.ones(3, 8, device=DEVICE))
+    with torch.compiler.set_stance("fail_on_recompile"), warnings.catch_warnings():
+        warnings.simplefilter("error", wb.Notice)
+        for tokens in (0, 1, 2, 8, 5000):
+            assert (fused(torch.ones(8, tokens, device=DEVICE).T) == 2).all()
+    assert not fused.failed
+
+
+def mean(model, micro):
+    mask = micro["attention_mask"][..., None]
+    return (model(**micro).last_hidden_state * mask).sum(1) / mask.sum(1)
+
+
+def pooler(model, micro):
+    return model(micro["input_ids"], attention_mask=micro["attention_mask"]).pooler_output
+
+
+def edited(model, micro):
+    micro["input_ids"][:, 0] = 5
+    return mean(model, micro)
+
+
+def pairs():
+    sides = lm.collate(ROWS[:3]), lm.collate(ROWS[3:6])
+    query, positive = ({key: side[key] for key in ("input_ids", "attention_mask")} for side in sides)
+    return {"query": query, "positive": positive}
+
+
+@pytest.mark.parametrize(
+    ("name", "encode", "packs"),
+    [
+        ("bert", mean, True),
+        ("roberta", pooler, True),
+        ("modernbert", mean, True),
+        ("qwen3", mean, True),
+        ("bert", edited, False),
+    ],
+)
+def test_encoders_run_packed(name, encode, packs):
+    model = build(name, transformers.AutoModel)
+    query, positive = (F.normalize(encode(model, side)) for side in pairs().values())
+    exact = lm.outcome(model, F.cross_entropy(5 * query @ positive.T, torch.arange(3)))
+    with bf16(), lm.shapes(model.to(DEVICE)) as passes:
+        got = stepped(model, wb.losses.info_nce(encode, scale=5), pairs(), micro_rows=3)
+    with bf16():
+        plain = stepped(model, wb.losses.info_nce(encode, scale=5), pairs(), micro_rows=3, fast=False)
+    assert passes == ([(1, 65), (1, 44)] if packs else [(3, 30), (3, 25)])
+    assert lm.error(got, exact) < 2 * lm.error(plain, exact)
+
+
+def test_an_encoder_that_reads_padding_is_not_packed():
+    def with_next_token(model, micro):
+        states = model(**micro).last_hidden_state
+        return states[:, 0] + states[:, 1]
+
+    model, short = build("bert", transformers.AutoModel).to(DEVICE), lm.collate(lm.examples((9, 1, 8, 2, 5)))
+    del short["labels"]
+    with bf16():
+        probe = lm.probe_of(model, {"query": short})
+        chosen = encoders.choose(probe, {"query": with_next_token})["query"]
+        assert chosen.trimmed and not chosen.backbone and encoders.choose(probe, {"query": mean})["query"].backbone
+
+
+def test_a_replay_draws_the_attention_dropout_of_its_first_pass():
+    model, found = build("bert", transformers.AutoModel, attention_probs_dropout_prob=0.3).to(DEVICE), []
+    for memory, seed in [(None, 1), (1, 1), (None, 2)]:
+        torch.manual_seed(seed)
+        with bf16(), lm.shapes(model) as passes:
+            found.append(stepped(model, wb.losses.info_nce(mean), pairs(), micro_rows=3, memory=memory))
+        assert {rows for rows, _ in passes} == {1}
+    assert lm.error(found[1], found[0]) < lm.error(found[2], found[0]) / 10

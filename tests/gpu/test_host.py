@@ -1,0 +1,117 @@
+"""What the host does during a step: how often it waits, how it copies, and what it makes cuDNN plan."""
+
+import warnings
+from contextlib import contextmanager
+
+import language_models as lm
+import pytest
+import simulated_cuda
+import torch
+import transformers
+from torch import nn
+
+import wholebatch as wb
+from wholebatch.batching import nest
+
+DEVICE, ROWS = torch.device("cuda"), lm.examples()
+counted = pytest.mark.skipif(not simulated_cuda.ACTIVE, reason="only the simulated device counts this")
+
+
+@contextmanager
+def waits():
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)]
+
+
+def embed(model, micro):
+    return model(**micro).last_hidden_state[:, 0]
+
+
+def texts(rows):
+    return {key: value for key, value in lm.collate(rows).items() if key != "labels"}
+
+
+def tower(model, micro):
+    return model(micro)
+
+
+def case(name):
+    pairs, vectors = {"query": texts(ROWS), "positive": texts(ROWS[1:] + ROWS[1:2])}, torch.randn(3, 7, 4)
+    ids = {"caption_id": torch.arange(7), "image_id": torch.arange(7), "row_ids": torch.randint(7, (7, 3))}
+    choices = {"caption": vectors[0], "image": vectors[1], "label": vectors[2, :, :2].softmax(1), **ids}
+    summed = wb.Mean(lambda model, x: model(x).sum(), lambda x: x.isfinite().sum())
+    return {
+        "sft": lambda: (lm.adapt(lm.build("llama")), wb.losses.causal_lm(), wb.Rows(ROWS, lm.collate)),
+        "sft, on the device": lambda: (lm.build("llama"), wb.losses.causal_lm(), nest.fresh(lm.collate(ROWS), DEVICE)),
+        "embed": lambda: (lm.build("bert", transformers.AutoModel), wb.losses.info_nce(embed, symmetric=True), pairs),
+        "prefer": lambda: (
+            nn.Linear(4, 4),
+            wb.losses.preference(tower, tower, scale=3, in_batch_negatives=True),
+            choices,
+        ),
+        "own, on the device": lambda: (nn.Linear(4, 4), summed, vectors[0].to(DEVICE)),
+    }[name]()
+
+
+CASES = {"sft": 1, "sft, on the device": 2, "embed": 3, "prefer": 2, "own, on the device": 2}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_host_waits_no_more_often_for_more_passes(name):
+    model, objective, batch = case(name)
+    for rows in (4, 1):
+        step = wb.Step(model.to(DEVICE), objective, micro_rows=rows, memory=1)
+        with torch.autocast("cuda", torch.bfloat16):
+            step.backward(batch)
+            with waits() as found:
+                step.backward(batch)
+        assert 1 <= len(found) <= CASES[name], found
+
+
+@counted
+@pytest.mark.parametrize("name", CASES)
+def test_copies_are_from_pinned_memory(name):
+    from simulated_cuda import counts
+
+    model, objective, batch = case(name)
+    step = wb.Step(model.to(DEVICE), objective, micro_rows=2, memory=1)
+    with torch.autocast("cuda", torch.bfloat16):
+        step.backward(batch)
+        counts.reset()
+        step.backward(batch)
+    assert not counts.pageable
+
+
+@counted
+@pytest.mark.parametrize("fast", [True, False])
+def test_padded_passes_give_cudnn_no_shape_to_plan(fast):
+    from simulated_cuda import counts
+
+    model = lm.build("bert", transformers.AutoModel).to(DEVICE)
+    objective = wb.Mean(lambda model, micro: embed(model, micro).sum(), lambda micro: len(micro["input_ids"]))
+    counts.reset()
+    with torch.autocast("cuda", torch.bfloat16):
+        wb.Step(model, objective, micro_rows=2, fast=fast).backward(wb.Rows(ROWS, texts))
+    assert len(counts.cudnn_plans) == (0 if fast else 4) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
+    model, peaks = lm.build("mistral", max_position_embeddings=8192).to(DEVICE), []
+    step = wb.Step(model, wb.losses.causal_lm())
+    with torch.autocast("cuda", torch.bfloat16):
+        step.backward(lm.collate(ROWS))
+        if simulated_cuda.ACTIVE:
+            monkeypatch.setattr("simulated_cuda.counts.dry", True)
+        for length in (8192, 32_768):
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            step.backward({"input_ids": torch.ones(1, length, dtype=torch.long)})
+            peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[1] < 4.5 * peaks[0]
