@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from wholebatch.parallel.peers import Peers
+
+_READS = 32  # Each opens every file of a checkpoint.
 
 
 def any_sharded(tensors: Mapping[str, Tensor]) -> bool:
@@ -23,7 +26,14 @@ def gathered(tensor: Tensor, peers: Peers) -> Tensor:
 
 
 def fill_from_first(tensors: dict[str, Tensor], read: Callable[[dict[str, Tensor]], None], peers: Peers) -> None:
-    """Equals `read(tensors)` on every process, but only the first one calls it, with whole tensors."""
+    """Equals `read(tensors)` on every process, but only the first one calls it, with a few whole tensors at a time."""
+    sizes = {name: t.numel() * t.element_size() * isinstance(t, DTensor) for name, t in tensors.items()}
+    ends, size = dict(zip(sizes, accumulate(sizes.values()), strict=True)), sum(sizes.values()) // _READS + 1
+    for _, names in groupby(tensors, lambda name: ends[name] // size):
+        _fill({name: tensors[name] for name in names}, read, peers)
+
+
+def _fill(tensors: dict[str, Tensor], read: Callable[[dict[str, Tensor]], None], peers: Peers) -> None:
     sharded = {name: t for name, t in tensors.items() if isinstance(t, DTensor)}
     whole = {name: torch.empty(t.shape, dtype=t.dtype) for name, t in sharded.items() if peers.rank == 0}
     peers.lead(partial(read, tensors | whole))

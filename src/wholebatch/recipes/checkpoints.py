@@ -1,8 +1,8 @@
 """Checkpoints: safetensors files written through `torch.distributed.checkpoint`, and a JSON manifest.
 
 Neither format can hold code. Tensors are named after the model's parameters, not after processes, so a checkpoint
-loads on any layout. The first process does all the reading and writing, except that the shards of a sharded model go
-straight to and from a disk that all processes share.
+loads on any layout. The first process does all the reading and writing, except on a disk that all processes share.
+There each takes some of the checksums, and reads and writes its own shards of a sharded model.
 """
 
 import json
@@ -72,7 +72,19 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
-        return self._peers.lead(self._find)
+        damaged = []
+        for step in self._peers.lead(self._steps):
+            folder = self._folder / f"step-{step}"
+            found = self._open(folder)
+            if isinstance(found, str):
+                damaged.append(f"{folder} is damaged ({found})")
+                continue
+            if damaged and self._peers.rank == 0:
+                notice(f"The checkpoint {'; '.join(damaged)}. Falling back to step {step}.")
+            return found
+        if damaged:
+            raise InputError(f"No checkpoint is whole: {'; '.join(damaged)}. Remove {self._folder} to start again.")
+        return None
 
     def save(self, step: int, trainee: Trainee, progress: Mapping[str, Any]) -> None:
         peers, folder = self._peers, self._folder / f"step-{step}"
@@ -94,12 +106,8 @@ class Checkpoints:
                 with files.explained(folder), _plain_errors():
                     dcp.save(tensors, storage_writer=writer, no_dist=not parallel)
 
-        def checksums() -> dict[str, int]:
-            names = sorted(draft.glob("*.safetensors")) if parallel or peers.rank == 0 else []
-            return {file.name: _checksum(file) for file in (names[peers.rank :: peers.size] if parallel else names)}
-
-        def finish(sums: list[dict[str, int]]) -> None:
-            manifest["files"] = {name: value for theirs in sums for name, value in theirs.items()}
+        def finish(sums: dict[str, int]) -> None:
+            manifest["files"] = sums
             text = json.dumps(manifest)
             with files.explained(folder):
                 (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": zlib.crc32(text.encode())}))
@@ -108,7 +116,7 @@ class Checkpoints:
         try:
             peers.lead(partial(files.remove, draft))
             peers.agree(write)
-            peers.lead(partial(finish, peers.agree(checksums)))
+            peers.lead(partial(finish, self._checksums(draft)))
         finally:
             if peers.rank == 0:
                 files.remove(draft)
@@ -140,21 +148,29 @@ class Checkpoints:
         found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
-    def _find(self) -> Checkpoint | None:
-        damaged = []
-        for step in self._steps():
-            folder = self._folder / f"step-{step}"
-            try:
-                checkpoint = _open(folder)
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-                damaged.append(f"{folder} is damaged ({error})")
-                continue
-            if damaged:
-                notice(f"The checkpoint {'; '.join(damaged)}. Falling back to step {step}.")
-            return checkpoint
-        if damaged:
-            raise InputError(f"No checkpoint is whole: {'; '.join(damaged)}. Remove {self._folder} to start again.")
-        return None
+    def _open(self, folder: Path) -> Checkpoint | str:
+        """The checkpoint, or what is wrong with it."""
+        manifest = self._peers.lead(partial(_manifest, folder))
+        if isinstance(manifest, str):
+            return manifest
+        if odd := self._checksums(folder, unreadable=(OSError,)).items() ^ manifest["files"].items():
+            return f"{min(odd)[0]} is missing or does not match its checksum"
+        return Checkpoint(folder, manifest)
+
+    def _checksums(self, folder: Path, unreadable: tuple[type[Exception], ...] = ()) -> dict[str, int]:
+        """Of a folder's files of tensors, but for those whose reading raises one of `unreadable`."""
+        peers = self._peers
+        names = peers.lead(lambda: sorted(file.name for file in folder.glob("*.safetensors")))
+        readers = peers.size if peers.size > 1 and self._shared else 1
+
+        def mine() -> dict[str, int]:
+            found = {}
+            for name in names[peers.rank :: readers] if peers.rank < readers else []:
+                with suppress(*unreadable):
+                    found[name] = _checksum(folder / name)
+            return found
+
+        return {name: value for theirs in peers.agree(mine) for name, value in theirs.items()}
 
     def _read(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         def read(into: dict[str, Tensor]) -> None:
@@ -185,16 +201,17 @@ class Checkpoints:
         return shared
 
 
-def _open(folder: Path) -> Checkpoint:
-    manifest = json.loads((folder / _MANIFEST).read_text())
-    if manifest["format"] > FORMAT:
-        raise InputError(f"{folder} has format {manifest['format']}, which needs a newer wholebatch.")
-    if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
-        raise ValueError(f"{_MANIFEST} does not match its checksum")
-    found = {file.name: _checksum(file) for file in folder.glob("*.safetensors")}
-    if odd := found.items() ^ manifest["files"].items():
-        raise ValueError(f"{min(odd)[0]} is missing or does not match its checksum")
-    return Checkpoint(folder, manifest)
+def _manifest(folder: Path) -> dict[str, Any] | str:
+    """The manifest, or what is wrong with it."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{folder} has format {manifest['format']}, which needs a newer wholebatch.")
+        if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
+            return f"{_MANIFEST} does not match its checksum"
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return str(error)
+    return manifest
 
 
 @cache
