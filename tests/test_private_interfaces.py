@@ -179,7 +179,7 @@ def conversions_that_saving_undoes(name):
     return f'"{name}"' in source_of("transformers.core_model_loading")
 
 
-@used_in("recipes/lora.py", "source_cls")
+@used_in("recipes/pretrained.py", "source_cls")
 def class_before_quantising(name):
     return f".{name} =" in source_of("transformers.integrations.bitsandbytes")
 
@@ -286,11 +286,9 @@ def attribute_of_a_4_bit_layer(name):
     return hasattr(layer.weight if name == "quant_state" else layer, name)
 
 
-@used_in("recipes/int8.py", "Linear8bitLt")
-@used_in("parallel/weights.py", "CB")
+@used_in("parallel/quantised.py", "SCB")
 def name_in_an_8_bit_layer(name):
-    layer = importlib.import_module("bitsandbytes").nn.Linear8bitLt(8, 8)
-    return name in (type(layer).__name__, *vars(layer.weight))
+    return name in vars(importlib.import_module("bitsandbytes").nn.Linear8bitLt(8, 8).weight)
 
 
 @used_in("parallel/training.py", "get_state_buffer", "state1", "state2", "qmap")

@@ -13,12 +13,12 @@ import torch
 import toys
 import transformers
 from parallel import engines
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import wholebatch as wb
 from wholebatch.parallel.peers import Peers
 from wholebatch.parallel.spread import Spread
-from wholebatch.parallel.weights import Weights
+from wholebatch.recipes import checkpoints
 
 LAYOUTS = {
     "fsdp": ["--engine", "fsdp"],
@@ -33,7 +33,7 @@ COMMON = ["--batch-size", 5, "--dropout", 0, "--schedule", "constant", "--max-gr
 SGD = ["--optimizer", "sgd", "--lr", 0.1]
 QLORA = ["--lora-rank", 2, "--bits", 4]
 RUNS = {
-    "sft": ("sft", "llama", [*SGD, "--weight-decay", 0.1, "--samples", 1, "--sample-tokens", 2]),
+    "sft": ("sft", "tied-twice", [*SGD, "--weight-decay", 0.1, "--samples", 1, "--sample-tokens", 2]),
     "sft-qlora": ("sft", "llama", [*SGD, *QLORA, "--merge", "--checkpointing", "on", "--samples", 0]),
     "embed": ("embed", "bert", [*SGD, "--learn-scale"]),
     "embed-8-bits": ("embed", "bert", [*SGD, "--lora-rank", 2, "--bits", 8]),
@@ -46,6 +46,9 @@ RUNS = {
 def home(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("commands"), random.Random(0)
     tiny.model(folder / "llama", "llama", transformers.AutoModelForCausalLM, tie_word_embeddings=True)
+    tiny.model(folder / "tied-twice", "llama", transformers.AutoModelForCausalLM, tie_word_embeddings=True)
+    stored = load_file(file := folder / "tied-twice/model.safetensors")
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, file)  # As Qwen3-0.6B does.
     tiny.model(folder / "bert")
     for kind in ("clip", "siglip"):
         tiny_towers.saved(folder / kind, kind)
@@ -84,20 +87,7 @@ def alone(home, name, *run, **options):
 
 
 def spread(world, *commands):
-    """Also requires that no process but the first loads any weight of a model that will be sharded."""
-
-    def run():
-        original = Weights.__init__
-
-        def watched(self, model, device, peers):
-            loaded = [name for name, p in model.named_parameters() if not p.is_meta and p.ndim > 1]
-            assert bool(loaded) == (peers.rank == 0), loaded
-            original(self, model, device, peers)
-
-        Weights.__init__ = watched
-        return {tiny.command(*words) for words in commands}
-
-    assert engines.forked(world, run) == [{0}] * world
+    assert engines.forked(world, lambda: {tiny.command(*words) for words in commands}) == [{0}] * world
 
 
 def assert_same_run(found: Path, expected: Path, tolerance=1e-4):
@@ -128,12 +118,9 @@ def assert_same_run(found: Path, expected: Path, tolerance=1e-4):
         ("zero1", "prefer-qlora"),
     ],
 )
-def test_a_run_equals_one_process(home, layout, name, capfd):
+def test_a_run_equals_one_process(home, layout, name):
     command, model, flags = RUNS[name]
     words = arguments(home, f"{name}-{layout}", command, model, flags + LAYOUTS[layout])
-    if layout == "fsdp" and "--bits" in flags and torch.__version__ < "2.13":
-        assert tiny.command(*words, world=2) == 2 and "needs torch 2.13" in capfd.readouterr().err
-        pytest.skip("This FSDP2 cannot shard quantised weights, and the command says so.")
     expected = alone(home, name, *RUNS[name])
     spread(2, words)
     assert_same_run(home / f"{name}-{layout}", expected)
@@ -209,3 +196,20 @@ def test_a_model_that_is_stored_quantised_is_not_sharded(home, capfd):
     words = arguments(home, "refused", "sft", "stored", ["--lora-rank", 2, "--engine", "deepspeed"])
     assert tiny.command(*words, world=2) == 2
     assert "is stored quantised" in capfd.readouterr().err
+
+
+def test_processes_on_one_disk_share_the_checksums_of_a_checkpoint(tmp_path, monkeypatch):
+    def files_read():
+        peers, read, checksum = Peers(), [], checkpoints._checksum
+        checkpoints._checksum = lambda file: read.append(file.name) or checksum(file)
+        sgd = lambda model: torch.optim.SGD(model.parameters())  # noqa: E731
+        trainee = Spread("ddp", 3, False).trainee(toys.Tagger(), sgd, torch.device("cpu"), "fp32", peers)
+        stored = checkpoints.Checkpoints(tmp_path / "checkpoints", peers)
+        stored.save(1, trainee, {})
+        assert stored.newest().step == 1
+        return read
+
+    monkeypatch.setattr(checkpoints, "_FILE_BYTES", 1)
+    first, second = engines.forked(2, files_read)
+    names = [file.name for file in (tmp_path / "checkpoints/step-1").glob("*.safetensors")]
+    assert sorted(first + second) == sorted(names * 2) and abs(len(first) - len(second)) <= 2 < len(names)

@@ -1,7 +1,6 @@
 """A training command's model under FSDP2."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import cast
@@ -9,19 +8,21 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from wholebatch._errors import InputError
+from wholebatch.parallel import fsdp_versions as versions
+from wholebatch.parallel import units, weights
 from wholebatch.parallel.engine import assigned
-from wholebatch.parallel.fsdp_versions import SHARDS_INTEGERS
 from wholebatch.parallel.peers import Peers
-from wholebatch.parallel.training import MakeOptimizer, Trainee
-from wholebatch.parallel.weights import Weights
+from wholebatch.parallel.training import DTYPES, MakeOptimizer, Trainee
 
 
 class FullyShardedTrainee(Trainee):
-    """Each process has a shard of every weight, gradient and optimizer state, scalars aside."""
+    """Each process has a shard of every weight, gradient and optimizer state, a few small ones aside.
+
+    Trained shards are in fp32, and so is the sum of their gradients. They are gathered in the run's precision.
+    """
 
     def __init__(
         self,
@@ -36,63 +37,48 @@ class FullyShardedTrainee(Trainee):
         self._offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
         super().__init__(model, make_optimizer, device, precision, peers)
         for group in list(self.optimizer.param_groups):  # A fused optimizer takes only one kind of tensor at a time.
-            scalars = [parameter for parameter in group["params"] if not isinstance(parameter, DTensor)]
-            if 0 < len(scalars) < len(group["params"]):
+            replicated = [parameter for parameter in group["params"] if not isinstance(parameter, DTensor)]
+            if 0 < len(replicated) < len(group["params"]):
                 group["params"] = [parameter for parameter in group["params"] if isinstance(parameter, DTensor)]
-                self.optimizer.add_param_group(group | {"params": scalars})
+                self.optimizer.add_param_group(group | {"params": replicated})
 
     def _place(self, model: nn.Module) -> nn.Module:
-        if not SHARDS_INTEGERS and self.peers.lead(lambda: not all(p.is_floating_point() for p in model.parameters())):
-            raise InputError(
-                f"--engine fsdp with --bits needs torch 2.13 or later, but this is {torch.__version__}. "
-                "Upgrade torch, or use --engine deepspeed."
-            )
-        self._weights = Weights(model, self.device, self.peers)
-        self._classes = {unit: type(unit) for unit in [*_layers(model), model]}
-        mesh = init_device_mesh(self.device.type, (self.peers.size,))
-        scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
+        weights.require_same_source(super()._place(model), self.peers)
+        self._classes = {unit: type(unit) for unit in [*units.layers(model), model]}
+        mesh, dtype = init_device_mesh(self.device.type, (self.peers.size,)), DTYPES[self.precision]
+        # Inputs are left to autocast, since some models keep their rotary angles or masks in fp32 on purpose.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A unit has one precision, and no scalars.
+        replicated = {p for p in model.parameters() if p.ndim == 0} | units.kept_in_fp32(model, dtype)
         for unit in self._classes:
-            self._weights.receive(unit.parameters())
-            fully_shard(unit, mesh=mesh, offload_policy=self._offload, ignored_params=scalars)
+            weights.join_parts(unit.parameters(), self.peers)
+            with versions.sharding_integers(unit):
+                fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=self._offload, ignored_params=replicated)
         return model
 
     def gradient_norm(self) -> float:
-        if self.scaler is not None:
-            self.scaler.unscale_(self.optimizer)
         grads = [p.grad for p in self.module.parameters() if p.grad is not None]
         mine = [_local(grad) for grad in grads if isinstance(grad, DTensor) or self.peers.rank == 0]
-        return math.hypot(*self.peers.exchange(torch.nn.utils.get_total_norm(mine).item()))
+        norm = math.hypot(*self.peers.exchange(torch.nn.utils.get_total_norm(mine).item()))
+        if self.scaler is None:
+            return norm
+        # The scaler takes no mixture of shards and whole tensors. It learns of an overflow from the norm instead.
+        scale, witness = self.scaler.get_scale(), torch.zeros((), device=self.device)
+        witness.grad = torch.full_like(witness, norm)
+        self.scaler.unscale_(torch.optim.SGD([witness]))
+        self._clip(1 / scale)
+        return norm / scale
 
     def _clip(self, factor: float) -> None:
         torch._foreach_mul_([_local(p.grad) for p in self.module.parameters() if p.grad is not None], factor)
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        with self._weights.whole(_gather), ExitStack() as undo:
+    def whole(self, frozen: bool = True) -> Iterator[None]:
+        with weights.on_first_host(self.module, _gather, self.peers, frozen=frozen), ExitStack() as undo:
             # Saved configurations name their modules' classes, to which FSDP2 gave new ones.
             for unit, kind in self._classes.items():
                 undo.enter_context(assigned(unit, __class__=kind))
             yield
-
-
-def _layers(module: nn.Module) -> list[nn.Module]:
-    """The items of the outermost lists of layers, unless they share a parameter with any other part of the model."""
-    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
-    found = dict.fromkeys(_listed(module))
-    return [
-        layer
-        for layer in found
-        if (own := Counter(parameter for _, parameter in layer.named_parameters(remove_duplicate=False)))
-        and all(uses[parameter] == count for parameter, count in own.items())
-    ]
-
-
-def _listed(module: nn.Module, item: bool = False) -> Iterator[nn.Module]:
-    if item and not isinstance(module, nn.ModuleList | nn.ModuleDict):
-        yield module
-    else:
-        for child in module.children():
-            yield from _listed(child, isinstance(module, nn.ModuleList))
 
 
 def _local(tensor: Tensor) -> Tensor:

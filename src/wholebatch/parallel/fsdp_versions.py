@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
 from wholebatch._errors import notice
 from wholebatch.parallel.engine import assigned
 
-SHARDS_INTEGERS = torch.__version__ >= "2.13"
-"""Whether `fully_shard` is known to take parameters that are not floating-point, as quantised weights are."""
 _FIRST_UNTESTED = "2.17.0.dev0"
 
 
@@ -23,6 +23,25 @@ def warn_if_untested() -> None:
             f"{torch.__version__}. Verify the gradient with `step.check(batch)`, or a few losses with `--engine ddp`.",
             once=True,
         )
+
+
+@contextmanager
+def sharding_integers(unit: Any) -> Iterator[None]:
+    """Surrounds `fully_shard(unit)`, which before torch 2.13 takes every parameter for a floating-point one."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    # It makes each shard a parameter with the default `requires_grad`, and sets the right one afterwards.
+    with assigned(torch.nn.Parameter.__new__, __defaults__=(None, False)):
+        yield
+
+    def without_cast(parameter: Any, policy: MixedPrecisionPolicy) -> None:
+        type(parameter).init_dtype_attrs(parameter, MixedPrecisionPolicy())
+
+    for group in groups_of(unit._get_fsdp_state()):
+        for parameter in group.fsdp_params:
+            if not parameter.sharded_param.is_floating_point():
+                parameter.init_dtype_attrs = partial(without_cast, parameter)
 
 
 def groups_of(state: Any) -> list[Any]:

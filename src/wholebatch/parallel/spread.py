@@ -27,7 +27,7 @@ class Spread:
 
     @property
     def shards_weights(self) -> bool:
-        """If so, only the first process loads the weights, on the host. The others load onto the meta device."""
+        """If so, each process keeps only its part of a weight as it loads the model."""
         return self.engine == "fsdp" or (self.engine == "deepspeed" and self.stage == 3)
 
     def prepare(self, device: torch.device) -> None:

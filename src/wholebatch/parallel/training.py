@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch.parallel.experts import autocast_experts
 from wholebatch.parallel.peers import Peers
 
 MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Stored:
 class Trainee:
     """A whole replica on every process."""
 
+    _caches_casts = True
+    """Whether autocast may keep its cast of a weight for later uses."""
+
     def __init__(
         self, model: nn.Module, make_optimizer: MakeOptimizer, device: torch.device, precision: str, peers: Peers
     ) -> None:
@@ -40,9 +45,11 @@ class Trainee:
     def _place(self, model: nn.Module) -> nn.Module:
         return nn.Module.to(model, self.device)  # transformers' own `to` refuses some quantised models.
 
-    def autocast(self) -> torch.autocast:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
+        with torch.autocast(self.device.type, dtype, self.precision != "fp32", self._caches_casts), autocast_experts():
+            yield
 
     def gradient_norm(self) -> float:
         """The norm of the whole unscaled gradient. Call it once after each step's backward."""
@@ -69,8 +76,8 @@ class Trainee:
         self.optimizer.zero_grad()
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        """Inside, `module` has all its weights on the first process. Every process enters."""
+    def whole(self, frozen: bool = True) -> Iterator[None]:
+        """Inside, the first process's `module` has its trained weights, and the `frozen` ones. All processes enter."""
         yield
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,70 +1,76 @@
-"""Moving weights between the first process, which alone loads and exports a model, and the shards of all."""
+"""The weights of a sharded model before an engine has them, and when they are exported.
+
+A model is loaded before it has its adapters, and sharded after. In between, each process holds only its part of a
+weight, behind a parameter that has the whole one's shape and type and no memory.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from wholebatch._errors import RunError
 from wholebatch.parallel.peers import Peers
-from wholebatch.parallel.quantised import Code
+
+_PART = "_wholebatch_part"
 
 
-class Weights:
-    """A model that is real on the first process, and may be on the meta device, and not quantised, on the others."""
+class _Part(NamedTuple):
+    values: Tensor
+    checksum: int
 
-    def __init__(self, model: nn.Module, device: torch.device, peers: Peers) -> None:
-        self._model, self._device, self._peers = model, device, peers
-        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._kinds = peers.lead(self._describe)
-        self._quantised: dict[str, tuple[type, dict[str, Any]]] = {}
-        for name, layer in model.named_modules():
-            for key, buffer in list(layer.named_buffers(recurse=False)):
-                setattr(layer, key, self._broadcast(f"{name}.{key}".lstrip("."), buffer))
-        codes = {name: code for name, layer in model.named_modules() if (code := Code.of(layer))}
-        for name in peers.lead(lambda: list(codes)):
-            peers.lead(partial(codes.__getitem__, name)).to(device).install(model.get_submodule(name))
 
-    def receive(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-        """Make those that are not yet whole on every process's device so, in place, and return them."""
-        received = [parameter for parameter in parameters if id(parameter) in self._names]
-        for parameter in received:
-            name = self._names.pop(id(parameter))
-            if type(parameter) is not nn.Parameter:
-                # An 8-bit weight has itself as an attribute too, which would keep it whole.
-                self._quantised[name] = type(parameter), vars(parameter) | {"CB": None}
-            torch.utils.swap_tensors(parameter, nn.Parameter(self._broadcast(name, parameter), parameter.requires_grad))
-        return received
+def hollow(parameter: Tensor) -> None:
+    """Free a parameter's values. It keeps its shape, type and device."""
+    parameter.data = parameter.new_zeros(()).expand(parameter.shape)
 
-    @contextmanager
-    def whole(self, gather: Callable[[nn.Parameter], Tensor]) -> Iterator[None]:
-        """Inside, the first process's model has on its host what `gather` returns for each parameter."""
-        found: dict[Tensor | None, Any] = {}
-        for name, parameter in self._model.named_parameters():
+
+def keep_part(parameter: Tensor, peers: Peers, device: torch.device, checksum: int) -> None:
+    """Hollow a matrix, and keep this process's part on `device`. `checksum` is of what the process has read so far."""
+    if parameter.ndim >= 2 and not hasattr(parameter, _PART):
+        flat, width = parameter.detach().flatten(), -(-parameter.numel() // peers.size)
+        mine, values = flat[width * peers.rank :][:width], flat.new_zeros(width, device=device)
+        values[: len(mine)] = mine
+        setattr(parameter, _PART, _Part(values, checksum))
+        hollow(parameter)
+
+
+def require_same_source(model: nn.Module, peers: Peers) -> None:
+    """Parts that were read from different files would make a model that is neither."""
+    checksums = {getattr(parameter, _PART).checksum for parameter in model.parameters() if hasattr(parameter, _PART)}
+    everyone = peers.exchange(hash(tuple(sorted(checksums))))
+    if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+        raise RunError(f"Ranks 0 and {odd[0]} read different weights. Every machine needs the same files in --model.")
+
+
+def join_parts(parameters: Iterable[nn.Parameter], peers: Peers) -> None:
+    """Make those that are in parts whole again, in place. Every process calls it with the same ones."""
+    for parameter in parameters:
+        if part := vars(parameter).pop(_PART, None):
+            stack = part.values.new_empty(peers.size, len(part.values), device=parameter.device)
+            stack[peers.rank] = part.values
+            peers.gather_(stack)
+            parameter.data = stack.flatten()[: parameter.numel()].view(parameter.shape).to(parameter.dtype)
+
+
+@contextmanager
+def on_first_host(
+    model: nn.Module, gather: Callable[[nn.Parameter], Tensor], peers: Peers, *, frozen: bool
+) -> Iterator[None]:
+    """Inside, the first process's model has on its host what `gather` returns for each trained parameter, and
+    with `frozen` for the others too."""
+    found: dict[Tensor | None, nn.Parameter] = {}
+    for parameter in model.parameters():
+        if frozen or parameter.requires_grad:
             tensor = gather(parameter)
-            if self._peers.rank == 0:
-                kind, attributes = self._quantised.get(name, (nn.Parameter, {}))
-                found[parameter] = Tensor._make_subclass(kind, tensor.cpu(), parameter.requires_grad)
-                vars(found[parameter]).update(attributes)
-        with ExitStack() as undo:
-            for layer in self._model.modules():
-                for key, shard in list(layer._parameters.items()):
-                    if shard in found:
-                        layer._parameters[key] = found[shard]
-                        undo.callback(layer._parameters.__setitem__, key, shard)
-            yield
-
-    def _describe(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
-        tensors = [*self._model.named_parameters(), *self._model.named_buffers(remove_duplicate=False)]
-        return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors}
-
-    def _broadcast(self, name: str, tensor: Tensor) -> Tensor:
-        shape, dtype = self._kinds[name]
-        copy = torch.empty(shape, dtype=dtype, device=self._device)
-        if self._peers.rank == 0:
-            copy.copy_(tensor.data)
-        if copy.numel():
-            self._peers.broadcast_(copy)
-        return copy
+            if peers.rank == 0:
+                found[parameter] = nn.Parameter(tensor.cpu(), parameter.requires_grad)
+    with ExitStack() as undo:
+        for layer in model.modules():
+            for key, shard in list(layer._parameters.items()):
+                if shard in found:
+                    layer._parameters[key] = found[shard]
+                    undo.callback(layer._parameters.__setitem__, key, shard)
+        yield

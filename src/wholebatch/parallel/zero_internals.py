@@ -7,7 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import z3_leaf_module
+from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import Tensor, nn
 
 from wholebatch.parallel.engine import assigned
@@ -128,6 +128,27 @@ def partition(parameters: Iterable[nn.Parameter], config: dict[str, Any]) -> Non
             first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
 
 
+def gather_in(parameters: Iterable[Any], dtype: torch.dtype) -> None:
+    """Make stage 3 send these parameters as `dtype`, unless they stay gathered. Gradients still travel in fp32."""
+    for parameter in parameters:
+        if not parameter.ds_persist:
+            parameter.comm_dtype = dtype
+
+
+def gather_together(modules: Iterable[nn.Module]) -> None:
+    """Make stage 3 gather all the parameters inside each module at once, for the length of that module's call.
+
+    That is a leaf module, but made after `initialize`. One that is made before has its gradients reduced by a hook on
+    the module, which runs too early when no input needs a gradient, as in the first layer of a frozen model.
+    """
+    for module in modules:
+        set_z3_leaf_module(module, True)
+        for inner in list(module.modules())[1:]:
+            for hooks in (inner._forward_pre_hooks, inner._forward_hooks):
+                for key in _of_deepspeed(hooks):
+                    del hooks[key]
+
+
 def gradient_norm(engine: Any) -> float:
     """The norm of the scaled gradient that `engine.step()` would apply, at stages 1 to 3."""
     optimizer = engine.optimizer
@@ -192,11 +213,15 @@ def run_last(tensor: Any) -> Tensor:
     return tensor
 
 
+def _of_deepspeed(hooks: dict[int, Any]) -> dict[int, Any]:
+    return {key: hook for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed")}
+
+
 @contextmanager
 def _without_hooks(hooks: dict[Any, Any]) -> Iterator[dict[int, Any]]:
     """Takes DeepSpeed's hooks out of one of torch's tables, and yields them."""
     order = list(hooks)
-    theirs = {key: hook for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed")}
+    theirs = _of_deepspeed(hooks)
     for key in theirs:
         del hooks[key]
     try:

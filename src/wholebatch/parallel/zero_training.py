@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from wholebatch.parallel import units, weights
 from wholebatch.parallel import zero_internals as internals
 from wholebatch.parallel.engine import assigned
 from wholebatch.parallel.peers import Peers
-from wholebatch.parallel.training import MakeOptimizer, Stored, Trainee
-from wholebatch.parallel.weights import Weights
+from wholebatch.parallel.training import DTYPES, MakeOptimizer, Stored, Trainee
 
 _BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
@@ -46,18 +46,36 @@ class ZeroTrainee(Trainee):
         self.module, self.device, self.precision, self.peers, self.scaler = model, device, precision, peers, None
         self.optimizer = make_optimizer(model)  # First, because partitioning takes the parameters' shapes away.
         self._scale, self._good_steps = _FIRST_SCALE if precision == "fp16" else 1.0, 0
-        self._weights: Weights | None = None
+        self._shards_weights = stage == 3
+        self._caches_casts = not self._shards_weights  # The cache would come to hold the whole model.
         config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
         deepspeed.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
         internals.skip_compiling()
-        if stage == 3:
-            self._weights = Weights(model, device, peers)
-            internals.partition((p for each in model.parameters() for p in self._weights.receive([each])), config)
-        else:
-            self._place(model)
-        self.model = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
+        self._place(model)
+        self.model = self._partition(config) if self._shards_weights else self._initialize(config)
         self.model.optimizer.override_loss_scale(self._scale)
+
+    def _initialize(self, config: dict[str, Any]) -> Any:
+        return deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
+
+    def _partition(self, config: dict[str, Any]) -> Any:
+        model, dtype = self.module, DTYPES[self.precision]
+
+        def one_by_one() -> Iterator[nn.Parameter]:
+            for parameter in model.parameters():
+                weights.join_parts([parameter], self.peers)
+                yield parameter
+
+        weights.require_same_source(model, self.peers)
+        exact = units.kept_in_fp32(model, dtype)
+        rounded = [p for p in self._trained().values() if p.ndim >= 2 and p not in exact]
+        internals.partition(one_by_one(), config)
+        engine = self._initialize(config)
+        internals.gather_in(rounded, dtype)
+        adapted = [module for module in model.modules() if hasattr(module, "base_layer")]
+        internals.gather_together([*units.layers(model), *adapted])
+        return engine
 
     def gradient_norm(self) -> float:
         self._norm = internals.gradient_norm(self.model) / self._scale
@@ -77,8 +95,10 @@ class ZeroTrainee(Trainee):
             self._rescale(overflow=not self._norm < float("inf"))
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        with self._weights.whole(self._gather) if self._weights else nullcontext():
+    def whole(self, frozen: bool = True) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self._shards_weights:
+                undo.enter_context(weights.on_first_host(self.module, self._gather, self.peers, frozen=frozen))
             yield
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -118,6 +138,8 @@ class ZeroTrainee(Trainee):
         return init_device_mesh("cpu", (self.peers.size,))
 
     def _gather(self, parameter: nn.Parameter) -> Tensor:
+        if parameter.requires_grad:  # What a pass has left gathered may be rounded.
+            return safe_get_full_fp32_param(parameter)
         with internals.gathered(self.model, [parameter]):
             return parameter.data.clone()
 
@@ -138,6 +160,7 @@ def _config(stage: int, offload: bool, device: torch.device, trained: int) -> di
     if stage == 3:
         # By default up to a billion weights stay gathered between their uses, which for most models is all.
         zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": zero["reduce_bucket_size"]}
+        zero |= {"leaf_module": {"classes": []}}  # Whole layers are gathered together anyway.
     if offload:
         host = {"device": "cpu", "pin_memory": device.type != "cpu"}
         zero |= {"offload_optimizer": host} | ({"offload_param": host} if stage == 3 else {})

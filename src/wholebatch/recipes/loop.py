@@ -16,7 +16,7 @@ from wholebatch.batching.sampling import Batches
 from wholebatch.fast.patch import swapped
 from wholebatch.parallel.launch import init
 from wholebatch.parallel.peers import Peers, out_of_memory
-from wholebatch.recipes import card, files, models, report
+from wholebatch.recipes import capacity, card, files, models, report
 from wholebatch.recipes.checkpoints import Checkpoint, Checkpoints
 from wholebatch.recipes.console import Console
 from wholebatch.recipes.culprits import narrow
@@ -90,12 +90,14 @@ class Run:
         self.recipe, self.console, self.outputs, self.trackers = recipe, console, outputs, trackers
         self.settings, self.peers = settings, peers = recipe.settings, recipe.peers
         torch.manual_seed(settings.seed)
-        with peers.together():
+        with peers.together(), capacity.explained(settings, "the model's weights"):
             model = recipe.load(device).train()
+            capacity.require_room(settings, model, device, peers.size)
             peers.exchange(None)
         self.stored_rates = models.set_dropout(model, settings.dropout)
         optimizer = partial(make_optimizer, settings)
-        self.trainee = models.spread(settings).trainee(model, optimizer, device, settings.precision or "", peers)
+        with capacity.explained(settings, "the model's weights and gradients"):
+            self.trainee = models.spread(settings).trainee(model, optimizer, device, settings.precision or "", peers)
         self.step = RunStep(
             self.trainee.model,
             recipe.objective(),
@@ -218,7 +220,7 @@ class Run:
         torch.manual_seed(random.Random(f"{self.settings.seed} {number} {self.peers.rank}").getrandbits(63))
         result = self._backward(item.share.batch)
         counted, lr = any(result.counts.values()), learning_rate(self.settings, number, self.total)
-        with self.meter("optimizer"):
+        with self.meter("optimizer"), capacity.explained(self.settings, "the optimizer's state", _DeadEnd):
             norm = self.trainee.gradient_norm() if counted else math.nan
             good = math.isfinite(norm + result.loss)
             if good:
@@ -314,11 +316,12 @@ class Run:
             with files.writing(self.settings.out / name) as draft, swapped(self.stored_rates):
                 draft.mkdir()
                 save(draft)
-                usage, rows, evaluations = self.recipe.usage(name), len(self.recipe.dataset), self.outputs.evaluations
-                readme = card.text(self.settings, usage, rows, self.done, evaluations.read())
+                rows, evaluations = len(self.recipe.dataset), self.outputs.evaluations.read()
+                readme = card.text(self.settings, usage, rows, self.done, evaluations)
                 (draft / "README.md").write_text(readme, encoding="utf-8")
 
-        with self.trainee.whole():
+        usage = self.recipe.usage(name)
+        with self.trainee.whole(frozen=usage.library != "peft"):  # An adapter is saved without its base.
             self.peers.lead(write)
 
 

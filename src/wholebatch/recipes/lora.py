@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from wholebatch.fast.attention import configs
-from wholebatch.recipes.int8 import keep_inputs_whole
+from wholebatch.parallel.quantised import QuantisedLinear
 from wholebatch.recipes.settings import Settings
 
 
@@ -17,7 +17,6 @@ def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
     """Freeze `model` and give its linear layers fp32 adapters, in place. Returns the `PeftModel` around it."""
     from peft import LoraConfig, get_peft_model
 
-    keep_inputs_whole(model)
     options = {"target_modules": "all-linear", **options}
     options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
     # A state-space layer's kernel reads these weights without calling their modules, and would miss an adapter.
@@ -43,7 +42,8 @@ def merged(model: Any) -> Iterator[None]:
             (parent, name, child)
             for parent in model.modules()
             for name, child in parent.named_children()
-            if not hasattr(parent, "base_layer") and (hasattr(child, "base_layer") or _quantised(child))
+            if not hasattr(parent, "base_layer")
+            and (hasattr(child, "base_layer") or isinstance(child, QuantisedLinear))
         ]
         dtype = model.dtype  # Loading casts every weight to it.
         for parent, name, layer in layers:
@@ -57,22 +57,13 @@ def merged(model: Any) -> Iterator[None]:
         yield
 
 
-def _quantised(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith("bitsandbytes")
-
-
 def _plain(layer: Any, dtype: torch.dtype) -> nn.Module:
     base = getattr(layer, "base_layer", layer)
-    weight = base.weight
-    if _quantised(base):
-        from peft.utils.integrations import dequantize_module_weight
-
-        weight = dequantize_module_weight(base)
-    weight = weight.float()
+    weight = (base.code.decode(base.weight) if isinstance(base, QuantisedLinear) else base.weight).float()
     for adapter in getattr(layer, "active_adapters", ()):
-        weight = weight + layer.get_delta_weight(adapter).float()
-    if getattr(getattr(base, "source_cls", None), "__name__", "") == "Conv1D":
-        weight = weight.T  # Quantising turned GPT-2's kind of layer into a linear one.
+        weight = weight + layer.get_delta_weight(adapter).to(weight)
+    if isinstance(base, QuantisedLinear) and base.transposed:
+        weight = weight.T
     plain = nn.Module()
     plain.weight = nn.Parameter(weight.to("cpu", dtype).contiguous(), requires_grad=False)
     plain.register_parameter("bias", base.bias)

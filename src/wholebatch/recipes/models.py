@@ -12,11 +12,11 @@ from torch import nn
 from wholebatch._errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.patch import Swap
-from wholebatch.parallel.peers import Peers
+from wholebatch.parallel.quantised import Quantiser
 from wholebatch.parallel.spread import Spread
+from wholebatch.parallel.training import DTYPES
+from wholebatch.recipes.pretrained import Placement
 from wholebatch.recipes.settings import Settings
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def require(package: str, wanted_by: str) -> None:
@@ -41,31 +41,19 @@ def spread(settings: Settings) -> Spread:
 
 
 def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
-    """Arguments for `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
-    compute = DTYPES[settings.precision or "fp32"]
-    # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
-    options: dict[str, Any] = {"dtype": compute if settings.lora_rank else torch.float32, "use_kernels": False}
+    """Arguments for `pretrained.load`. Only weights that stay frozen are loaded in half precision."""
+    quantiser = parts = None
     if settings.lora_rank:
         require("peft", "--lora-rank")
     if settings.bits:
         require("bitsandbytes", "--bits")
+        quantiser = Quantiser(settings.bits, settings.quant_type, settings.double_quant)
     if spread(settings).shards_weights:
         _refuse_stored_quantised(settings)
-        device = torch.device("cpu")
-        if Peers().rank:
-            return options | {"device_map": {"": torch.device("meta")}}
-    if settings.bits:
-        from transformers import BitsAndBytesConfig
-
-        options["device_map"] = {"": device}
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=settings.bits == 4,
-            load_in_8bit=settings.bits == 8,
-            bnb_4bit_quant_type=settings.quant_type,
-            bnb_4bit_use_double_quant=settings.double_quant,
-            bnb_4bit_compute_dtype=compute,
-        )
-    return options
+        parts = torch.device("cpu") if settings.offload else device
+    dtype = DTYPES[settings.precision or "fp32"] if settings.lora_rank else torch.float32
+    # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
+    return {"placement": Placement(device, quantiser, parts), "dtype": dtype, "use_kernels": False}
 
 
 def _refuse_stored_quantised(settings: Settings) -> None:

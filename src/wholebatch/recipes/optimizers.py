@@ -9,6 +9,8 @@ from wholebatch._errors import notice
 from wholebatch.recipes.models import require
 from wholebatch.recipes.settings import Settings
 
+STATE_BYTES = {"adamw": 8, "sgd": 0, "adafactor": 0, "adamw-8bit": 2, "paged-adamw": 0, "paged-adamw-8bit": 0}
+"""What each keeps on the device for a weight, at least. Paged state moves to the host when the device is full."""
 _BITSANDBYTES = {"adamw-8bit": "AdamW8bit", "paged-adamw": "PagedAdamW32bit", "paged-adamw-8bit": "PagedAdamW8bit"}
 
 

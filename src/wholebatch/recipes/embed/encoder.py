@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wholebatch._errors import InputError
 from wholebatch.batching.shares import Rows
-from wholebatch.recipes import lora, models
+from wholebatch.recipes import lora, models, pretrained
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.embed.tokenizer import TextTokenizer
 
@@ -27,9 +27,12 @@ class Encoder:
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
         options = models.load_options(settings, device)
+
+        def build(**options: Any) -> SentenceTransformer:
+            return SentenceTransformer(settings.model, device=str(device), model_kwargs=options)
+
         with models.loading(settings.model):
-            host = None if "device_map" in options else "cpu"
-            model = SentenceTransformer(settings.model, device=host, model_kwargs=options)
+            model = pretrained.load(build, **options)
         self.model, self._settings = model, settings
         self._transformer: Any = getattr(model[0], "auto_model", None)
         if self._transformer is None or getattr(model, "tokenizer", None) is None:

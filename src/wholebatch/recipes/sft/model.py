@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from wholebatch._errors import InputError, notice
-from wholebatch.recipes import lora, models
+from wholebatch.recipes import lora, models, pretrained
 from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.settings import DEFAULT_MAX_LENGTH, SftSettings
 
@@ -66,8 +67,9 @@ class LanguageModel:
     def load(self, device: torch.device, stops: Collection[int]) -> Any:
         """`stops` are tokens that end an answer in the data, at which generation must then stop too."""
         options = models.load_options(self._settings, device)
+        build = partial(AutoModelForCausalLM.from_pretrained, self._source, trust_remote_code=False)
         with models.loading(self._settings.model):
-            self._core = AutoModelForCausalLM.from_pretrained(self._source, trust_remote_code=False, **options)
+            self._core = pretrained.load(build, **options)
         stacked = (p.ndim == 3 and "experts" in name for name, p in self._core.named_parameters())
         if self._settings.bits and any(stacked):
             notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from wholebatch._errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
-from wholebatch.recipes import lora, models
+from wholebatch.recipes import lora, models, pretrained
 from wholebatch.recipes.settings import Settings
 
 KINDS = ("clip", "siglip")
@@ -48,7 +49,9 @@ class Towers:
         self._set_tokenizer()
         self._check_resizer(name)
         with models.loading(name):
-            self.model = transformers.AutoModel.from_pretrained(place, config=config, **options)
+            self.model = pretrained.load(
+                partial(transformers.AutoModel.from_pretrained, place, config=config), **options
+            )
         self._normalisers: dict[torch.device, Tensor] = {}
         self._tokenising = threading.Lock()  # A fast tokenizer keeps each call's options in itself.
 
