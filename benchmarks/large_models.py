@@ -1,0 +1,178 @@
+"""The memory and traffic of `wholebatch sft` on Llama 3's shapes, on the simulated device, without arithmetic.
+
+    python -m benchmarks.large_models
+
+Each case is the command itself, from its flags to the end of its second step. It runs as rank 0 of torch's `fake`
+process group, where every other rank seems to send what this one does. The model's files have their real size, and are
+holes that take no disk. Kernels on large tensors allocate and count, and compute nothing, so the losses mean nothing.
+The figures are counts: a GPU also needs room for its context, for NCCL, and for fragmentation.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.harness import peak_bytes
+
+VOCABULARY = 128_256
+ROW_TOKENS = 2048
+_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {"1B": (2048, 8192, 16, 32), "8B": (4096, 14_336, 32, 32), "70B": (8192, 28_672, 80, 64)}
+# The model, the number of processes, and the flags.
+CASES = {
+    "70B-fsdp": ("70B", 64, "--engine fsdp --batch-size 64 --checkpointing on"),
+    "8B-fsdp": ("8B", 8, "--engine fsdp --batch-size 64"),
+    "70B-qlora": ("70B", 1, "--lora-rank 16 --bits 4 --batch-size 8"),
+    "70B-qlora-fsdp": ("70B", 8, "--engine fsdp --lora-rank 16 --bits 4 --batch-size 16"),
+    "70B-zero3": ("70B", 64, "--engine deepspeed --batch-size 64 --checkpointing on"),
+    "8B-zero3": ("8B", 8, "--engine deepspeed --batch-size 64"),
+    "8B-ddp": ("8B", 8, "--batch-size 64"),
+}
+HEADINGS = ["Model", "Processes", "Flags", "Peak on the device", "Host, loading", "Passes", "Checkpointing", "Sent"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"out of {', '.join(CASES)}; default: all")
+    parser.add_argument("--other", nargs=3, metavar=("MODEL", "PROCESSES", "FLAGS"), help="a case of your own")
+    parser.add_argument("--read", action="store_true", help="read the files, for the host's peak; minutes for 70B")
+    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        return measure(options.child, int(options.other[1]), options.other[2].split(), options.read)
+    print(f"| {' | '.join(HEADINGS)} |\n" + "| --- " * len(HEADINGS) + "|")
+    for shape, processes, flags in [options.other] if options.other else map(CASES.get, options.cases or CASES):
+        found = run(shape, processes, flags, options.read)
+        print(f"| {shape} | {processes} | `{flags}` | {' | '.join(cells(found))} |", flush=True)
+
+
+def cells(found):
+    if "refusal" in found:
+        return [found["refusal"], "", "", "", ""]
+    host = f"{found['host'] / 1e9:.1f} GB, of {found['files'] / 1e9:.0f} GB of files" if "host" in found else ""
+    checkpointing = "on" if found["checkpointing"] else "off"
+    return [f"{found['peak'] / 1e9:.1f} GB", host, str(found["passes"]), checkpointing, f"{found['sent'] / 1e9:.0f} GB"]
+
+
+def run(shape, processes, flags, read=False):
+    """What `measure` finds, in a new process that has the simulated device."""
+    root = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        size = write_model(folder / "model", shape)
+        write_rows(folder / "rows.jsonl", 128)
+        child = [sys.executable, "-m", "benchmarks.large_models", "--child", name, "--other", shape, str(processes)]
+        command = [sys.executable, "tests/simulated_cuda", *child, f" {flags}", *["--read"] * read]
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        if (folder / "found.json").exists():
+            return json.loads((folder / "found.json").read_text()) | {"files": size}
+        if "Traceback" in done.stderr:
+            sys.exit(done.stderr)
+        return {"refusal": done.stderr.strip().splitlines()[-1]}
+
+
+def write_model(folder, shape):
+    """A tokenizer, a configuration, and a file of zeros in bf16. Returns that file's size."""
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(1000)}, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder)
+    sizes = dict(zip(_FIELDS, SHAPES[shape], strict=True)) | {"vocab_size": VOCABULARY, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(**sizes, max_position_embeddings=8192, eos_token_id=0)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return end
+
+
+def write_rows(file, count):
+    """Each has `ROW_TOKENS` with its end token. No two begin alike, so they share nothing."""
+    generator, words = random.Random(0), [f"w{number}" for number in range(1, 1000)]
+    texts = (" ".join([words[row], *generator.choices(words, k=ROW_TOKENS - 2)]) for row in range(count))
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def pass_the_trials():
+    """Without arithmetic, the trials of the fast paths cannot compare. A Llama passes them with real numbers."""
+    import math
+
+    from wholebatch.fast import tail, verify
+
+    verifier = verify.Verifier
+    verifier.error = lambda *_: 0.0
+    verifier._isolation = lambda *_: None
+    verifier._positions = lambda self, packing: packing
+    verifier.longest = lambda self: math.inf
+    verifier.last_block = lambda self, packing: tail.find(self.core)
+    mock.patch("torch.allclose", lambda *_, **__: True).start()
+    mock.patch("math.isclose", lambda *_, **__: True).start()
+
+
+def measure(folder, processes, flags, read):
+    """Run the command, and write to `found.json` what it has needed when its steps are done."""
+    import torch
+    import torch.distributed as dist
+    from simulated_cuda import counts
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from wholebatch import cli
+    from wholebatch.recipes import loop, pretrained
+
+    counts.dry, found = True, {}
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(processes))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
+    pass_the_trials()
+
+    def load(*args, plain=pretrained.load, **options):
+        before, model = peak_bytes(), plain(*args, **options)
+        found["host"] = peak_bytes() - before
+        return model
+
+    def unread(reader, stored):
+        return torch.empty(stored.get_shape(), dtype=torch.bfloat16, device="cuda")
+
+    def step(run, feed, plain=loop.Run._step):
+        counts.sent.clear()
+        passes.clear()
+        line = plain(run, feed)
+        assert not line.get("skipped"), "A skipped step would leave the optimizer's state out."
+        return line
+
+    def forward(*args, plain=loop.RunStep._forward, **options):
+        passes.append(None)
+        return plain(*args, **options)
+
+    def finish(run):
+        checkpointing = any(getattr(layer, "gradient_checkpointing", False) for layer in run.trainee.module.modules())
+        found.update(peak=counts.peak.value, sent=counts.sent.total(), passes=len(passes), checkpointing=checkpointing)
+        (folder / "found.json").write_text(json.dumps(found))
+        os._exit(0)  # The export would write the model.
+
+    passes = []
+    loop.Run._step, loop.RunStep._forward, loop.Run.finish = step, forward, finish
+    if read:
+        pretrained.load = load
+    else:
+        pretrained._Reader._read = unread
+    paths = [f"--model={folder / 'model'}", f"--data={folder / 'rows.jsonl'}", f"--out={folder / 'out'}"]
+    cli.main(["sft", *paths, "--steps=2", "--save-every=0", "--samples=0", *flags])
+
+
+if __name__ == "__main__":
+    main()
