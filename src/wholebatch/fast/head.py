@@ -16,7 +16,8 @@ from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.products import linear
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
-CHUNK = {"cpu": 2**24, "other": 2**27}
+CHUNK = {"cpu": 2**24, "other": 2**28}
+_TILE = 128  # A GPU's matrix products pay for a whole tile of this many rows.
 
 # These leave the values as they are. ZeRO 3 detaches every module's output, inside a function that has a gradient.
 _CASTS = {"to", "float", "contiguous", "type_as", "detach"}
@@ -96,6 +97,7 @@ class Head:
 
     def _loop(self, forward: Callable[[Tensor], Tensor], bare: bool, hidden: Tensor, targets: Tensor) -> Tensor:
         size = max(1, CHUNK.get(hidden.device.type, CHUNK["other"]) // self.vocabulary)
+        size -= size % _TILE if size > _TILE and not hidden.is_cpu else 0
         training = torch.is_grad_enabled()
         # Gradients taken early do not know the loss scale, and would underflow in fp16.
         if training and bare and compute_dtype(hidden) != torch.float16:

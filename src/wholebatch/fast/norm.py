@@ -62,10 +62,11 @@ def _normed(x: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
 
 
 def _normed_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: int, trained: bool) -> Any:
-    inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    unit, d_unit = x * inverse, grad * (weight.float() + offset)
-    d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * inverse
-    return d_x.to(x.dtype), (grad * unit).sum(0) if trained else None
+    wide, d_unit = x.float(), grad * (weight.float() + offset)
+    # Neither mean needs the other, so one reading of the row gives both.
+    inverse, along = (wide.square().mean(-1, keepdim=True) + eps).rsqrt(), (d_unit * wide).mean(-1, keepdim=True)
+    d_x = (d_unit - wide * (along * inverse.square())) * inverse
+    return d_x.to(x.dtype), (grad * wide * inverse).sum(0) if trained else None
 
 
 _norm, _gradients = Fused("the RMS norm", _normed), Fused("the RMS norm's gradient", _normed_backward)
