@@ -9,6 +9,10 @@ class InputError(Exception):
     """A fault in the user's files or flags. The command line prints it without a traceback and exits with 2."""
 
 
+class LaunchError(InputError, RuntimeError):
+    """The processes were started in a way that cannot work."""
+
+
 class RunError(Exception):
     """A run cannot go on, for a reason that the message explains. The command line exits with 1."""
 

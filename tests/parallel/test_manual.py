@@ -65,11 +65,9 @@ def test_the_commands_train(tmp_path, monkeypatch):
     assert [len(tiny.lines(Path(f"{index}/metrics.jsonl"))) for index in range(5)] == [1] * 5
 
 
-@pytest.mark.parametrize("line", [line for line in LINES if "torchrun" in line], ids=["elastic", "slurm"])
-def test_torchrun_takes_the_flags(line):
-    if "--shutdown-timeout" in line and torch.__version__ < "2.13":
-        pytest.skip("This torchrun lacks --shutdown-timeout, as the page says.")
-    parsed = get_args_parser().parse_args(shlex.split(re.sub(r"\$\w+", "1", line.partition("torchrun")[2])))
+def test_torchrun_takes_the_flags():
+    [line] = [line for line in LINES if "torchrun" in line]
+    parsed = get_args_parser().parse_args(shlex.split(line.partition("torchrun")[2]))
     assert parsed.module and parsed.training_script == "wholebatch"
 
 

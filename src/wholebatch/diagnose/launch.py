@@ -49,6 +49,11 @@ def launch(command: Sequence[str], folder: Path, *, timeout: float, **settings: 
 
     Leading `NAME=value` words set variables, as in a shell.
     """
+    if not (hasattr(os, "killpg") and hasattr(signal, "SIGHUP")):
+        raise InputError(
+            "`doctor` and `compare` stop a command through its process group and POSIX signals, which Windows lacks. "
+            "Run them under WSL, or on Linux or macOS."
+        )
     # On a busy machine, OpenMP threads that spin for a descheduled one make a step a hundred times slower at random.
     environment = {"GOMP_SPINCOUNT": "1000", **os.environ}
     while len(command) > 1 and (setting := re.fullmatch(r"(\w+)=(.*)", command[0])):

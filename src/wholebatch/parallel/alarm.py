@@ -18,6 +18,7 @@ GRACE_SECONDS = 2.0
 """How long a process that has failed waits for the others to fail alike, which leaves their connections usable."""
 
 _UNSENT_TAG = 0x7762
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _KINDS = {kind.__name__: kind for kind in (InputError, RunError, torch.OutOfMemoryError, PeerError)}
 
 
@@ -36,7 +37,7 @@ class Alarm:
         if self._peers.size == 1:
             return error
         self._raised += 1
-        mine = json.dumps(_describe(error, self._peers.rank))
+        mine = json.dumps(describe(error, self._peers.rank))
         with suppress(RuntimeError):  # The store goes with the process that hosts it.
             store = dist.PrefixStore(f"wholebatch/{self._name}/{self._raised}", self._own.get_group_store())
             first = store.compare_set("first", "", mine).decode()
@@ -45,25 +46,31 @@ class Alarm:
             def all_stopped() -> bool:
                 return store.add("stopped", 0) == self._peers.size
 
-            _wait(lambda: all_stopped() or store.check(["closed"]))
+            wait(lambda: all_stopped() or store.check(["closed"]))
             if store.check(["closed"]) or not all_stopped():
                 store.set("closed", "")
                 for group in self._groups:
                     _close(group)
-                _wait(all_stopped)
+                wait(all_stopped)
                 name, message = json.loads(first)
                 return error if first == mine else _KINDS[name](message)
         return error
 
 
-def _describe(error: Exception, rank: int) -> tuple[str, str]:
-    if type(error) in (InputError, RunError):
-        return type(error).__name__, str(error)
+def lost_peer(error: BaseException) -> bool:
+    """Whether the error says only that another process has closed its connections."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER)
+
+
+def describe(error: BaseException, rank: int) -> tuple[str, str]:
+    """The name of the class and the message with which other processes show the error."""
+    if isinstance(error, InputError | RunError | PeerError):
+        return next(name for name, kind in _KINDS.items() if isinstance(error, kind)), str(error)
     kind = torch.OutOfMemoryError if out_of_memory(error) else PeerError
     return kind.__name__, f"Rank {rank} failed: {type(error).__name__}: {error}"
 
 
-def _wait(done: Callable[[], bool]) -> None:
+def wait(done: Callable[[], bool]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
     while not done() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,6 +1,5 @@
 """The processes of a data-parallel group, and how they agree on values and on failure."""
 
-import os
 import pickle
 import time
 import traceback
@@ -12,8 +11,9 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError, RunError
+from wholebatch._errors import InputError, LaunchError, RunError
 from wholebatch._meter import Meter
+from wholebatch.parallel.placement import ALONE_FIX, placement
 
 T = TypeVar("T")
 
@@ -73,10 +73,10 @@ class Peers:
             if self.rank < 0:
                 raise ValueError("This process is not a member of `group`.")
             self._backend = dist.get_backend_config(group)
-        elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise RuntimeError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group, so each process would "
-                "train alone. Call wholebatch.init() first."
+        elif (place := placement()).size > 1:
+            raise LaunchError(
+                f"{place}, but there is no process group, so each would train alone. Call wholebatch.init() first. "
+                f"{ALONE_FIX}"
             )
 
     def carrier(self, device: torch.device) -> torch.device:

@@ -1,5 +1,6 @@
 """From a training command's arguments to its run."""
 
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 import tyro
 
 from wholebatch._errors import InputError, require_text
-from wholebatch.recipes import config_files, processes
+from wholebatch.recipes import config_files
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.prefer.settings import PreferSettings
 from wholebatch.recipes.settings import Settings, flag
@@ -30,12 +31,15 @@ def prefer(argv: list[str]) -> int:
 
 def _train(kind: type[Settings], argv: list[str]) -> int:
     settings = parse(kind, argv)
-    if (count := processes.to_start(settings.nproc)) > 1 and not getattr(settings, "dry_run", False):
-        return processes.launch(count, [settings.command, *argv])
-    with processes.worker():
-        from wholebatch.recipes.loop import train
+    from wholebatch.recipes import processes
 
-        return train(settings, import_module(f"wholebatch.recipes.{settings.command}.recipe").choose)
+    return processes.run(settings, argv, partial(_work, settings))
+
+
+def _work(settings: Settings) -> int:
+    from wholebatch.recipes.loop import train
+
+    return train(settings, import_module(f"wholebatch.recipes.{settings.command}.recipe").choose)
 
 
 def parse(kind: type[S], argv: list[str]) -> S:

@@ -97,7 +97,9 @@ class Settings:
     """Also send metrics and evaluations to TensorBoard, to Weights & Biases, or to both."""
 
     nproc: int | None = setting(None, least=1, free=True)
-    """Processes on this machine. Default: one per GPU, or one. Several machines use torchrun."""
+    """Processes to start here. Default: one per GPU, or one; under srun or mpirun, one for each task."""
+    timeout: float | None = setting(None, least=1, below=10**9, free=True)
+    """Seconds that a process waits for the others, to join and in each collective. Default: 1800."""
     engine: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", free=True)
     """ddp gives each process the whole model. fsdp and deepspeed shard it, and decay unused weights too."""
     zero_stage: Literal[1, 2, 3] | None = setting(None, free=True)
