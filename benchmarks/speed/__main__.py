@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed --data FOLDER
 
-The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`. The other scales need no
+The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`. `--scale toy` needs no
 data and no downloads. The exit code is 1 if contenders disagree on a loss.
 """
 
@@ -37,8 +37,6 @@ def parse():
     options = parser.parse_args()
     if options.scale == "real" and not (options.data and (options.data / "gsm8k/train.jsonl").exists()):
         parser.error("--data must name a folder with medquad/train.jsonl and gsm8k/train.jsonl")
-    if options.scale == "gpu" and not torch.cuda.is_available():
-        parser.error("--scale gpu needs a GPU, and torch sees none")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return parser, options

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.speed import core, embed, sft
+from benchmarks.speed import commands, core, embed, sft
 from benchmarks.speed.workers import Contender
 
 
@@ -57,6 +57,14 @@ def headline(scale):
     work = replace(work, system=scale.system_tokens)
     pair = [_trainer(work, rows), _ours(sft, work)]
     yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.3})
+
+    if all(map(find_spec, ["datasets", "tyro"])):
+        pair = [
+            Contender("Trainer", partial(commands.trainer, scale.sft, rows)),
+            Contender("wholebatch", partial(commands.wholebatch, scale.sft)),
+        ]
+        title = f"The whole sft command, {commands.STEPS} steps of {scale.sft.rows} rows"
+        yield Case("sft-command", title, pair, "fp32", {"Trainer": 1})
 
 
 def scaling(scale):

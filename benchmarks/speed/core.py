@@ -12,11 +12,9 @@ from benchmarks.speed.work import updater
 
 def one_pass(work, plain):
     """The same model and loss in a plain loop and in a step, without any of wholebatch's rewrites."""
-    import transformers
-
-    model, tokenizer, rows, facts = sft.load(work)
+    model, collate, rows, facts = sft.load(work)
     model.to(device := wb.init())
-    batch, update = transformers.DataCollatorForSeq2Seq(tokenizer)(rows), updater(model, sft.RATE)
+    batch, update = collate(rows), updater(model, sft.RATE)
 
     def count(micro):
         return (micro["labels"][:, 1:] != -100).sum()

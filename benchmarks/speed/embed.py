@@ -1,14 +1,16 @@
 """Contrastive training. A step is tokenising, the gradient, clipping and AdamW."""
 
+import copy
 import json
 import tempfile
+from functools import cache
 from itertools import count, cycle
 from pathlib import Path
 
 import torch
 
 from benchmarks.speed import workers
-from benchmarks.speed.work import attention_flops, linear_flops, updater
+from benchmarks.speed.work import attention_flops, linear_flops, prepared, updater
 
 RATE, WARM_UP_ROWS = 2e-5, 16
 
@@ -26,18 +28,17 @@ def pairs(work):
     return rows[:: len(rows) // work.rows][: work.rows]
 
 
-def train(work, model, backward):
+def train(work, model, tokenise, backward, feed=iter):
     """The first step is of a few rows without dropout, so contenders must agree on its loss."""
-    rows, update, core = pairs(work), updater(model, RATE), model[0].auto_model
+    rows, update, core = tuple(pairs(work)), updater(model, RATE), model[0].auto_model
     texts = [text for row in rows for text in row]
     lengths = [len(ids) for ids in model.tokenizer(texts, truncation=True, max_length=work.max_length)["input_ids"]]
     flops = linear_flops(core.encoder) * sum(lengths) + attention_flops(core.config, lengths, causal=False)
-    for step in count():
+    facts = {"rows": len(rows), "tokens": sum(lengths), "flops": flops}
+    tokenise = cache(tokenise) if work.ahead else tokenise
+    for step, batch in enumerate(feed(tokenise(rows if step else rows[:WARM_UP_ROWS]) for step in count())):
         model.train(work.dropout and step > 0)
-        with work.autocast(model.device):
-            loss = backward(rows if step else rows[:WARM_UP_ROWS])
-        update()
-        yield {"loss": loss, "rows": len(rows), "flops": flops, "random": model.training}
+        yield facts | backward(batch) | {"norm": update(), "random": model.training}
 
 
 def sentence_transformers(work, tokens):
@@ -45,17 +46,22 @@ def sentence_transformers(work, tokens):
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
     from sentence_transformers.util import batch_to_device
 
-    model = SentenceTransformer(work.model, model_kwargs={"dtype": torch.float32})
+    # transformers would otherwise fetch kernels for a GPU from the hub, and fail offline.
+    model = SentenceTransformer(work.model, model_kwargs={"dtype": torch.float32, "use_kernels": False})
     model.max_seq_length = work.max_length
-    cached = CachedMultipleNegativesRankingLoss(model, mini_batch_num_tokens=tokens)
+    model.forward = work.autocast(model.device)(model.forward)  # As in its trainer, the loss is outside autocast.
+    # Beside a number of tokens, `mini_batch_size` only cuts the loss, by default into many small pieces.
+    cached = CachedMultipleNegativesRankingLoss(model, mini_batch_size=1024, mini_batch_num_tokens=tokens)
 
-    def backward(rows):
-        columns = [batch_to_device(model.preprocess(list(texts)), model.device) for texts in zip(*rows, strict=True)]
-        loss = cached(columns, None)
+    def tokenise(rows):
+        return [model.preprocess(list(texts)) for texts in zip(*rows, strict=True)]
+
+    def backward(columns):
+        loss = cached([batch_to_device(dict(column), model.device) for column in columns], None)
         loss.backward()
-        return loss.item()
+        return {"loss": loss.item()}
 
-    return train(work, model, backward)
+    return train(work, model, tokenise, backward)
 
 
 def wholebatch(work, **options):
@@ -65,18 +71,34 @@ def wholebatch(work, **options):
     from wholebatch.parallel.peers import Peers
     from wholebatch.recipes.embed.encoder import Encoder
     from wholebatch.recipes.embed.settings import EmbedSettings
+    from wholebatch.recipes.run_step import RunStep
 
     settings = EmbedSettings(model=work.model, data="", out=work.data.parent, max_length=work.max_length)
     encoder, peers = Encoder(settings, device := wb.init()), Peers()
-    step = wb.Step(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
+    step = RunStep(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
 
-    def backward(rows):
+    def tokenise(rows):
         costs = [sum(min(len(text) // 4, work.max_length) for text in row) for row in rows]
         queries, positives = zip(*(rows[row] for row in divide(costs, peers.size)[peers.rank]), strict=True)
-        batch = {"query": encoder.rows(queries, "query"), "positive": encoder.rows(positives, "document")}
-        return step.backward(batch).loss
+        return {"query": encoder.rows(queries, "query"), "positive": encoder.rows(positives, "document")}
 
-    return train(work, encoder.model, backward)
+    def backward(batch):
+        with work.autocast(device):
+            loss = step.backward(batch).loss
+        return {"loss": loss, "paths": _paths(step._bound), "passes": step.meter.counts.pop("passes")}
+
+    def feed(batches):
+        """A step tells the batches that were prepared for it apart by their identity."""
+        return prepared(step, ({name: copy.copy(rows) for name, rows in batch.items()} for batch in batches))
+
+    return train(work, encoder.model, tokenise, backward, feed if work.ahead else iter)
+
+
+def _paths(objective):
+    """The fast paths of the documents' encoder."""
+    _, encoder = objective.encoders["positive"].args
+    packed = ["pack", "attention", *encoder.backbone.layers.rewrites] if encoder.backbone else []
+    return sorted(["trim"] * encoder.trimmed + packed)
 
 
 def command(work, size, memory):

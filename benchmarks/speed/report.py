@@ -18,7 +18,8 @@ def speeds(records, over):
 def _fixed(records):
     """The losses up to the first step that drew random numbers."""
     draws = [record.get("random", False) for record in records]
-    return [record["loss"] for record in records[: draws.index(True) if any(draws) else None]]
+    fixed = records[: draws.index(True) if any(draws) else None]
+    return [loss for record in fixed for loss in record.get("losses") or [record["loss"]]]
 
 
 def disagreements(case):

@@ -1,4 +1,4 @@
-"""The sizes at which the comparisons run: real models on a CPU, random ones on a GPU, and toys for the tests."""
+"""The sizes at which the comparisons run: real models, and toys for the tests."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,14 +47,6 @@ def real(data, folder):
     return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
-def gpu(data, folder):
-    """An encoder of BERT-base's size, and a decoder of half a billion parameters."""
-    pairs, chats = (synthetic.data(folder / f"{n}.jsonl", 4096, n, 130) for n in (12, 60))
-    embed = Work(synthetic.model(folder / "bert", "bert", 768, 12, vocabulary=30_522), pairs, 1024, "bf16")
-    sft = Work(synthetic.model(folder / "llama", "llama", 1024, 24, vocabulary=128_256), chats, 64, "bf16")
-    return Scale(embed, sft, (embed, sft), 16e9, 56e9, 16_384, 8, 256, (65_536, 384), 20_000, 8192)
-
-
 def toy(data, folder):
     texts = synthetic.data(folder / "texts.jsonl", 64, 4, 8)
     embed = Work(synthetic.model(folder / "bert", "bert", 16, 1), texts, 16, max_length=24)
@@ -62,4 +54,4 @@ def toy(data, folder):
     return Scale(embed, sft, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
 
 
-SCALES = {"real": real, "gpu": gpu, "toy": toy}
+SCALES = {"real": real, "toy": toy}

@@ -2,17 +2,41 @@
 
 import random
 import tempfile
+from itertools import chain, repeat
 
 import torch
 
-from benchmarks.speed import workers
-from benchmarks.speed.work import attention_flops, linear_flops, updater
+from benchmarks.speed import shapes, workers
+from benchmarks.speed.work import attention_flops, linear_flops, prepared, updater
 
 RATE = 2e-4
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}  # Of the base, which is frozen.
 
 
 def load(work):
+    """The model with its adapter, the collator, the rows, and what a step's record says of them."""
     import peft
+
+    model, collate, rows = _pretrained(work) if work.data else _random(work)
+    if work.checkpointing:
+        model.gradient_checkpointing_enable()
+    torch.manual_seed(0)
+    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(model, adapter).train()
+
+    lengths = [len(row["labels"]) for row in rows]
+    targets = sum(int((torch.as_tensor(row["labels"]) != -100).sum()) for row in rows)
+    flops = linear_flops(model.model) * sum(lengths) + linear_flops(model.lm_head) * targets
+    flops += attention_flops(model.config, lengths, True)
+    return adapted, collate, rows, {"rows": len(rows), "tokens": sum(lengths), "flops": flops}
+
+
+def _random(work):
+    model = shapes.model(work.model, "cuda" if torch.cuda.is_available() else "cpu", _DTYPES[work.precision])
+    return model, torch.utils.data.default_collate, shapes.rows(work.model, work.rows, work.max_length)
+
+
+def _pretrained(work):
     import transformers
 
     tokenizer, table = transformers.AutoTokenizer.from_pretrained(work.model), work.read()
@@ -26,58 +50,50 @@ def load(work):
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
 
-    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32  # The base is frozen.
-    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, use_cache=False)
-    torch.manual_seed(0)
-    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    adapted = peft.get_peft_model(model, adapter).train()
-
-    lengths, targets = [len(row["labels"]) for row in rows], sum(x != -100 for row in rows for x in row["labels"])
-    flops = linear_flops(model.model) * sum(lengths) + linear_flops(model.lm_head) * targets
-    return adapted, tokenizer, rows, {"rows": len(rows), "flops": flops + attention_flops(model.config, lengths, True)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        work.model, dtype=_DTYPES[work.precision], use_cache=False
+    )
+    return model, transformers.DataCollatorForSeq2Seq(tokenizer), rows
 
 
 def wholebatch(work, fast=True, compiled=False, **options):
-    import transformers
-
     import wholebatch as wb
+    from wholebatch.recipes.run_step import RunStep
 
-    model, tokenizer, rows, facts = load(work)
-    step = wb.Step(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
+    model, collate, rows, facts = load(work)
+    step = RunStep(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
     update = updater(model, RATE)
-    batches = wb.Batches(rows, len(rows), transformers.DataCollatorForSeq2Seq(tokenizer), shuffle=False)
+    batches = chain.from_iterable(repeat(wb.Batches(rows, len(rows), collate, shuffle=False)))
     if compiled:
         for name, module in model.named_modules():
             if name.endswith((".mlp", "norm")):
                 module.compile(dynamic=True)
-    while True:
-        for batch in batches:
-            with work.autocast(device):
-                loss = step.backward(batch).loss
-            update()
-            yield facts | {"loss": loss}
+    for batch in prepared(step, batches) if work.ahead else batches:
+        with work.autocast(device):
+            loss = step.backward(batch).loss
+        choices = {"paths": sorted(step._bound.paths), "passes": step.meter.counts.pop("passes")}
+        yield facts | choices | {"loss": loss, "norm": update()}
 
 
-def trainer(work, micro_rows):
+def trainer(work, micro_rows, liger=False, report=workers.pause):
     import transformers
 
-    model, tokenizer, rows, facts = load(work)
+    model, collate, rows, facts = load(work)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(folder, **_settings(work, micro_rows))
-        collate = transformers.DataCollatorForSeq2Seq(tokenizer)
-        _train(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows), facts)
+        arguments = transformers.TrainingArguments(folder, use_liger_kernel=liger, **_settings(work, micro_rows))
+        _train(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows), facts, report)
 
 
 def trl(work, micro_rows, padding_free):
     import datasets
     import trl
 
-    model, tokenizer, rows, facts = load(work)
+    model, collate, rows, facts = load(work)
     changes = {"padding_free": True, "train_sampling_strategy": "random"} if padding_free else {}
     with tempfile.TemporaryDirectory() as folder:
         arguments = trl.SFTConfig(folder, max_length=None, **_settings(work, micro_rows) | changes)
         data = datasets.Dataset.from_list(rows)
-        _train(trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer), facts)
+        _train(trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=collate.tokenizer), facts)
 
 
 def _settings(work, micro_rows):
@@ -92,18 +108,19 @@ def _settings(work, micro_rows):
         "bf16": work.precision == "bf16",
         "use_cpu": not torch.cuda.is_available(),
         "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # It waits for the device after every micro-batch.
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
 
 
-def _train(trainer, facts):
+def _train(trainer, facts, report=workers.pause):
     import transformers
 
     class Pause(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **kwargs):
-            workers.pause(facts | {"loss": logs["loss"]})
+            report(facts | {"loss": logs["loss"], "norm": logs["grad_norm"]})
 
     trainer.add_callback(Pause())
     trainer.train()

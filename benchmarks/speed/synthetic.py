@@ -39,14 +39,13 @@ def model(folder, kind, width, layers, *, vocabulary=512, tokenizer=None):
     return str(folder)
 
 
-def data(file, rows, question, answer):
-    """Texts with log-normal lengths around these medians."""
+def data(file, rows, question, answer, spreads=(0.6, 0.6)):
+    """Texts with log-normal lengths around these medians. `spreads` are the deviations of their logarithms."""
     generator = random.Random(0)
 
-    def text(median):
-        return " ".join(generator.choices(WORDS, k=2 + int(median * min(4, generator.lognormvariate(0, 0.6)))))
+    def text(median, spread):
+        return " ".join(generator.choices(WORDS, k=2 + int(median * min(4, generator.lognormvariate(0, spread)))))
 
-    file.write_text(
-        "".join(json.dumps({"question": text(question), "answer": text(answer)}) + "\n" for _ in range(rows))
-    )
+    pairs = ({"question": text(question, spreads[0]), "answer": text(answer, spreads[1])} for _ in range(rows))
+    file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return file

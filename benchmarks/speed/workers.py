@@ -1,7 +1,8 @@
 """Contenders in processes of their own, which stay alive and take one step each in turn.
 
 A contender is a generator that yields a `dict` after each step, with the `loss`, the `rows`, and the `flops` of a plain
-pass without padding. One that does not own its loop calls `pause` with that instead.
+pass without padding. One that does not own its loop calls `pause` with that instead. One that runs a whole
+program yields its `losses` and its `peak_bytes`.
 """
 
 import multiprocessing
@@ -41,7 +42,7 @@ def pause(record):
     else:
         peak = _peak_resident()
     seconds = time.perf_counter() - _Link.resumed
-    _Link.pipe.send(record | {"seconds": seconds, "peak_bytes": peak})
+    _Link.pipe.send({"seconds": seconds, "peak_bytes": peak} | record)
     return _resume()
 
 
