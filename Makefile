@@ -23,7 +23,7 @@ bench: .venv/dev
 
 # It installs nothing, so that it runs offline with the machine's own torch.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(if $(ONLY),--only $(ONLY))
 
 .venv/all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

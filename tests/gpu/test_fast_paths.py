@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import language_models as lm
 import pytest
@@ -150,6 +151,19 @@ def test_one_compilation_serves_every_size_of_pass():
         for tokens in (0, 1, 2, 8, 5000):
             assert (fused(torch.ones(8, tokens, device=DEVICE).T) == 2).all()
     assert not fused.failed
+
+
+def test_a_changed_setting_costs_one_compilation_and_too_many_drop_the_kernel(request):
+    request.addfinalizer(partial(torch.set_num_threads, threads := torch.get_num_threads()))
+    fused = fusion.Fused("a product", _twice)
+    fused(torch.ones(3, 8, device=DEVICE))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        torch.set_num_threads(threads + 1)
+        assert all((fused(torch.ones(tokens, 8, device=DEVICE)) == 2).all() for tokens in range(2, 9))
+        assert not fused.failed
+        torch.set_num_threads(threads + 2)
+        with pytest.warns(wb.Notice, match="does not fuse a product"):
+            assert (fused(torch.ones(3, 8, device=DEVICE)) == 2).all()
 
 
 def mean(model, micro):

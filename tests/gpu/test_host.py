@@ -1,8 +1,5 @@
 """What the host does during a step: how often it waits, how it copies, and what it makes cuDNN plan."""
 
-import warnings
-from contextlib import contextmanager
-
 import language_models as lm
 import pytest
 import simulated_cuda
@@ -11,23 +8,11 @@ import transformers
 from torch import nn
 
 import wholebatch as wb
+from benchmarks.layouts import waits
 from wholebatch.batching import nest
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
 counted = pytest.mark.skipif(not simulated_cuda.ACTIVE, reason="only the simulated device counts this")
-
-
-@contextmanager
-def waits():
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found += [f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)]
 
 
 def embed(model, micro):

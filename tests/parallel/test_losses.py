@@ -12,7 +12,6 @@ from parallel import engines
 from safetensors.torch import save_file
 
 import wholebatch as wb
-from wholebatch.parallel.fsdp_versions import SHARDS_INTEGERS
 
 TOLERANCE = 1e-4  # fp32
 
@@ -110,6 +109,6 @@ def test_cases(engine):
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_four_bit_base(engine):
-    if engine == "fsdp" and not SHARDS_INTEGERS:
+    if engine == "fsdp" and torch.__version__ < "2.13":
         pytest.skip("This torch's fully_shard takes floating-point parameters only.")
     engines.run(engine, four_bit_base)

@@ -88,6 +88,16 @@ def test_processes_divide_the_tokenising_and_get_the_same_rows_notices_and_error
     assert "cannot be used" in alone["bad template"][0] and "no end-of-text token" in alone["no end token"][0]
 
 
+def test_a_dropped_turn_is_found_whichever_rows_the_process_has_seen(tmp_path):
+    template = WITHOUT_SYSTEM.replace("for m in messages if m.role != 'system'", "for m in messages[:3]")
+    kept = chat("w1", "w2", "w3", roles=("system", "user", "assistant"))
+    lost = chat("w1", "w2", "w3", "w4", roles=("user", "assistant", "user", "system"))
+    for rows in ([lost], [kept, lost]):
+        table = read_table(tiny.write(tmp_path / "rows.jsonl", rows))
+        with pytest.raises(InputError, match="leaves out system turns"):
+            tokenise(table, tiny.tokenizer(chat_template=template), max_length=99)
+
+
 def counted(*arguments):
     """The rows that this process loaded, the texts that it surveyed and tokenised, and its notices."""
     counts = Counter()

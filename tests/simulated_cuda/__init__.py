@@ -5,7 +5,8 @@ computes real numbers.
     python tests/simulated_cuda python -m wholebatch sft --nproc 2 ...
 
 Every Python process that the command starts has the device. `SIMULATED_CUDA_BYTES` (default 80e9) is its memory, and
-`SIMULATED_CUDA_COUNT` (default 2) the number of devices. Inside, `simulated_cuda.counts` has what was counted.
+`SIMULATED_CUDA_COUNT` (default 2) the number of devices. An empty `CUDA_VISIBLE_DEVICES` hides them.
+Inside, `simulated_cuda.counts` has what was counted.
 
 It has `is_cuda`, CUDA's autocast lists, autograd's device thread, a generator of its own, pinned memory, an error for
 mixed devices, capped memory, and flash attention with its checks. It lacks time, streams and their races,

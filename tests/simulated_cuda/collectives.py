@@ -30,7 +30,11 @@ def _forwarded(op):
 
 
 def _without_nccl(join):
-    return lambda backend=None, *args, **kwargs: join("gloo" if "nccl" in str(backend) else backend, *args, **kwargs)
+    def init_process_group(backend=None, *args, **kwargs):
+        # Where the name is just "gloo", DeepSpeed sends copies on the host.
+        return join("cpu:gloo,cuda:gloo" if "nccl" in str(backend) else backend, *args, **kwargs)
+
+    return init_process_group
 
 
 def install():

@@ -4,7 +4,7 @@ The callback gets its padded micro-batch and padded states. Only the transformer
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,18 +41,16 @@ class Backbone:
 
     @contextmanager
     def packed(self, micro: Mapping[str, Any], pack: Pack) -> Iterator[None]:
-        inputs = {key: (tensor, tensor._version) for key, tensor in trimming.per_token(micro).items()}
+        inputs = {key: _identity(tensor) for key, tensor in trimming.per_token(micro).items()}
         with swapped([(self.module, "forward", partial(self._forward, self.module.forward, inputs, pack))]):
             yield
 
     def _forward(
-        self, own: Callable[..., Any], inputs: dict[str, tuple[Tensor, int]], pack: Pack, /, *args: Any, **kwargs: Any
+        self, own: Callable[..., Any], inputs: dict[str, Hashable], pack: Pack, /, *args: Any, **kwargs: Any
     ) -> Any:
         named = dict(zip(["input_ids"], args, strict=False)) | kwargs
         given = {key: value for key, value in named.items() if isinstance(value, Tensor)}
-        unchanged = all(
-            key in inputs and x is inputs[key][0] and x._version == inputs[key][1] for key, x in given.items()
-        )
+        unchanged = all(_identity(x) == inputs.get(key) for key, x in given.items())
         if len(args) > 1 or not unchanged or inputs.keys() - given.keys() - {"token_type_ids"}:
             return own(*args, **kwargs)  # The pack was made of other inputs than these.
 
@@ -149,6 +147,11 @@ def _compare(probe: Probe, encode: Callback, padded: Any, backbone: Backbone) ->
     prepared = Encoder(backbone=backbone).prepare(padded)
     if not (prepared.pack and trimming.alike(probe.run(run, prepared), probe.run(encode, padded))):
         raise Unsupported("its callback reads the states of padding")
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Equal for an alias, such as ZeRO 3 makes of each input, until either is written to."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
 
 
 def _without_cache(module: nn.Module) -> dict[str, bool]:

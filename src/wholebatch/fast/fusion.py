@@ -33,36 +33,44 @@ class Fused:
         self.failed = False
 
     def __call__(self, *args: Any) -> Any:
-        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False, cache_enabled=False):
             # Dynamo would compile again for 0 tokens, and for 1. The formulas compute in fp32.
             if not args[0].is_cuda or len(args[0]) < 2 or args[0].dtype == torch.float64:
                 return self._unfused(*args)
             key = tuple((x.device, x.dtype, x.shape[x.ndim > 1 :]) if isinstance(x, Tensor) else x for x in args)
-            if key not in self._kernels:
-                self._kernels[key] = self._compiled(args)
-            return self._kernels[key](*(x.detach().contiguous() if isinstance(x, Tensor) else x for x in args))
+            try:
+                with trial():  # Any call may compile, since Dynamo does so again when a global setting has changed.
+                    if key not in self._kernels:
+                        self._kernels[key] = self._compiled(args)
+                    return self._kernels[key](*args)
+            except Unsupported as reason:
+                self.failed, self._kernels[key] = True, self._unfused
+                notice(f"torch.compile does not fuse {self._what}, because {reason}. That costs time, not accuracy.")
+            return self._unfused(*args)
 
     def _compiled(self, args: Sequence[Any]) -> Callable[..., Any]:
         # Dynamo keeps only a few kernels for one code object.
         formula = FunctionType(self._formula.__code__.replace(), self._formula.__globals__)
+        compiled = torch.compile(formula, fullgraph=True, dynamic=False)
+        tokens = max(2, _USUAL_ELEMENTS // args[0].shape[1:].numel())
+
+        def kernel(*args: Any) -> Any:
+            return compiled(*(_of_any_length(x, tokens) if isinstance(x, Tensor) else x for x in args))
+
         generator = torch.Generator().manual_seed(0)
         samples = [_sample(x, generator) if isinstance(x, Tensor) else x for x in args]
-        tokens = max(2, _USUAL_ELEMENTS // args[0].shape[1:].numel())
-        try:
-            with trial():
-                for sample in samples:
-                    if isinstance(sample, Tensor) and sample.ndim > 1:
-                        torch._dynamo.mark_dynamic(sample, 0, hint_override=tokens)
-                kernel = torch.compile(formula, fullgraph=True, dynamic=False)
-                got, expected = tree_leaves(kernel(*samples)), tree_leaves(self._unfused(*samples))
-                dtypes = [x.dtype for x in args if isinstance(x, Tensor)]
-                if not all(x is y or agree(x, y, dtypes) for x, y in zip(got, expected, strict=True)):
-                    raise Unsupported("its kernel gives other results")
-                return kernel
-        except Unsupported as reason:
-            self.failed = True
-            notice(f"torch.compile does not fuse {self._what}, because {reason}. That costs time, not accuracy.")
-            return self._unfused
+        got, expected = tree_leaves(kernel(*samples)), tree_leaves(self._unfused(*samples))
+        dtypes = [x.dtype for x in args if isinstance(x, Tensor)]
+        if not all(x is y or agree(x, y, dtypes) for x, y in zip(got, expected, strict=True)):
+            raise Unsupported("its kernel gives other results")
+        return kernel
+
+
+def _of_any_length(tensor: Tensor, usual: int) -> Tensor:
+    tensor = tensor.detach().contiguous()
+    if tensor.ndim > 1:
+        torch._dynamo.mark_dynamic(tensor, 0, hint_override=usual)
+    return tensor
 
 
 def _sample(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from wholebatch.fast.patch import Rewrite, is_hooked
 from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.products import linear
-from wholebatch.parallel.quantised import Code
+from wholebatch.parallel.quantised import Code, QuantisedLinear
 
 
 def rewrite(model: nn.Module) -> Rewrite:
@@ -45,7 +45,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _is_bare(module: nn.Module) -> bool:
     """Whether calling `module` is nothing but `F.linear` with its dense weight, so that nobody misses the call."""
     four_bits = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)
-    return type(module) in (nn.Linear, four_bits) and not is_hooked(module)
+    return type(module) in (nn.Linear, QuantisedLinear, four_bits) and not is_hooked(module)
 
 
 def _dense(weight: Tensor, code: Code | None, dtype: torch.dtype) -> Tensor:

@@ -97,5 +97,5 @@ def siglip_total(
         against.diagonal(first + tile.start).neg_()
         return -F.logsigmoid(against).sum()
 
-    shift = torch.as_tensor(bias, dtype=captions.dtype, device=captions.device)
+    shift = bias.to(captions) if isinstance(bias, Tensor) else captions.new_full((), bias)
     return tiled_sum(judge, len(images), scale * captions[mine], images, shift)

@@ -153,7 +153,10 @@ def gradient_norm(engine: Any) -> float:
     """The norm of the scaled gradient that `engine.step()` would apply, at stages 1 to 3."""
     optimizer = engine.optimizer
     norms = optimizer._get_norm_groups() if _stage_3(engine) else [optimizer.scaled_global_norm()]
-    return math.hypot(*(math.inf if norm < 0 else float(norm) for norm in norms))  # -1 stands for an overflow.
+    values = torch.stack(
+        [torch.as_tensor(norm).to(engine.device, torch.float64).reshape(()) for norm in norms]
+    ).tolist()
+    return math.hypot(*(math.inf if value < 0 else value for value in values))  # -1 stands for an overflow.
 
 
 def optimizer_state(engine: Any) -> tuple[float | None, list[str]]:

@@ -167,6 +167,7 @@ def _config(stage: int, offload: bool, device: torch.device, trained: int) -> di
     return {
         "train_micro_batch_size_per_gpu": 1,  # Required, and never used.
         "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device before each pass.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": zero,

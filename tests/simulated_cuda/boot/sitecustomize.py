@@ -1,5 +1,6 @@
 """Python imports this as it starts. It sets the device up around the imports that must know of it."""
 
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -34,4 +35,5 @@ class Finder:
         return None
 
 
-sys.meta_path.insert(0, Finder)
+if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+    sys.meta_path.insert(0, Finder)

@@ -73,7 +73,10 @@ class Towers:
     def collate(self, tokens: Mapping[str, Tensor], rows: Sequence[int]) -> dict[str, Any]:
         """Some captions for `encode_caption`. They are nested so that no loss tries to trim them further."""
         some = {key: value[list(rows)] for key, value in tokens.items()}
-        return {"tokens": some if self.kind == "siglip" else trim(some)}  # SigLIP pools its last position.
+        if self.kind == "siglip":  # It pools its last position.
+            return {"tokens": some}
+        # No token of CLIP's sees the padding after it, and transformers would wait for the device to read a mask.
+        return {"tokens": {"input_ids": trim(some)["input_ids"]}}
 
     def blank(self, count: int) -> Tensor:
         """Room for that many results of `pixels`."""
