@@ -112,9 +112,10 @@ def pass_the_trials():
     """Without arithmetic, the trials of the fast paths cannot compare. A Llama passes them with real numbers."""
     import math
 
-    from wholebatch.fast import fusion, tail, verify
+    from wholebatch.fast import flash, fusion, tail, verify
 
-    fusion.agree, verifier = lambda *_: True, verify.Verifier
+    fusion.agree = flash._passes = lambda *_: True
+    verifier = verify.Verifier
     verifier.error = lambda *_: 0.0
     verifier._isolation = lambda *_: None
     verifier._positions = lambda self, packing: packing
@@ -171,7 +172,7 @@ def measure(folder, processes, flags, read):
     else:
         pretrained._Reader._read = unread
     paths = [f"--model={folder / 'model'}", f"--data={folder / 'rows.jsonl'}", f"--out={folder / 'out'}"]
-    cli.main(["sft", *paths, "--steps=2", "--save-every=0", "--samples=0", *flags])
+    cli.main(["sft", *paths, "--steps=2", "--save-every=0", "--samples=0", *["--nproc=1"] * (processes == 1), *flags])
 
 
 if __name__ == "__main__":

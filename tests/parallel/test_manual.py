@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 
 import language_models
-import pytest
 import tiny
 import torch
 import toys

@@ -84,7 +84,8 @@ class Kernel:
         tensors = tensors_in((args, kwargs))
         self.check(tensors, args, kwargs)
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in self.written]
-        dry = counts.dry and self.name not in _SYNCING and any(x.numel() > LARGE for x in tensors)
+        large = self.name in PRODUCTS or any(x.numel() > LARGE for x in tensors)  # Thin factors give a large product.
+        dry = counts.dry and large and self.name not in _SYNCING
         compute = self.outline if dry else self.compute
         if len(written) == 1 and self.written[0][1] in kwargs and not tensors_in(written)[0].numel():
             # An `out` that the kernel must give its size.
