@@ -84,6 +84,22 @@ def checkpoint_wrapper_attribute(name):
     return name in vars(wrapper) or name in dict(wrapper.named_children())
 
 
+@used_in("fast/products.py", "_linear_pointwise")
+def linear_layer_of_onednn(name):
+    return not torch.backends.mkldnn.is_available() or hasattr(torch.ops.mkldnn, name)
+
+
+@used_in("fast/flash.py", "_flash_attention_forward")
+def attention_kernel(name):
+    arguments = {argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments}
+    return arguments >= {"cum_seq_q", "cum_seq_k", "window_size_left", "window_size_right"}
+
+
+@used_in("fast/fusion.py", "hint_override")
+def size_that_a_kernel_is_tuned_for(name):
+    return name in inspect.signature(torch._dynamo.mark_dynamic).parameters
+
+
 @used_in("parallel/zero_training.py", "_growth_tracker")
 def key_of_a_scaler(name):
     return name in torch.amp.GradScaler("cpu").state_dict()

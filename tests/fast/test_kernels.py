@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import wholebatch as wb
-from wholebatch.fast import blocks, norm
+from wholebatch.fast import blocks, gate, norm
 
 ROUNDING = 3e-5
 
@@ -133,3 +133,21 @@ def test_block_that_is_not_the_last_to_run_is_not_skipped():
     got = run(model, examples())
     assert "tail" not in got[2] and "pack" in got[2]
     assert error(got, outcome(model, per_row_loss(model, examples()))) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("formula", "kind"),
+    [
+        (lambda self, gated, up: self.down_proj(F.silu(gated) * up), "silu"),
+        (lambda self, gated, up: self.down_proj(F.gelu(gated, approximate="tanh") * up), "tanh"),
+        (lambda self, gated, up: self.down_proj(F.silu(up) * gated), None),
+        (lambda self, gated, up: self.down_proj(F.silu(gated.clamp(max=500)) * up), None),
+        (lambda self, gated, up: self.down_proj(F.silu(gated) * up) * 1.01, None),
+    ],
+)
+def test_only_a_plain_gated_block_is_taken_for_one(formula, kind):
+    class Block(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return formula(self, self.gate_proj(x), self.up_proj(x))
+
+    assert gate._kind(Block(build("llama").config)) == kind

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks import layouts
+from benchmarks import on_device
 
 pytest.importorskip("datasets")
 pytest.importorskip("tyro")
@@ -42,9 +42,9 @@ def commands(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(commands):
     cases = [(name, engine) for name in commands for engine in ENGINES]
-    words = {f"{name}, {engine}": [*commands[name], *layouts.ENGINES[engine]] for name, engine in cases}
-    several = layouts.run(words, min(2, torch.cuda.device_count()))
-    return layouts.run(commands, 0), layouts.run(commands, 1) | several
+    words = {f"{name}, {engine}": [*commands[name], *on_device.ENGINES[engine]] for name, engine in cases}
+    several = on_device.run(words, min(2, torch.cuda.device_count()))
+    return on_device.run(commands, 0), on_device.run(commands, 1) | several
 
 
 def test_every_layout_has_the_losses_of_the_cpu_and_keeps_its_rewrites_and_waits_little(runs):

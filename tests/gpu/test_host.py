@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import wholebatch as wb
-from benchmarks.layouts import waits
+from benchmarks.on_device import waits
 from wholebatch.batching import nest
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()

@@ -30,7 +30,8 @@ class _Fast:
 
 # Past this size a CPU gains nothing in its matrix products, and loses by leaving its caches.
 _HOST = _Fast(tokens=1024, graph_bytes=128 << 20, padding=1 / 16)
-_ACCELERATOR = _Fast(tokens=8192, graph_bytes=8 << 30, padding=1 / 8)
+# A pass of a small model must be this large for its kernels to take longer than the host takes to launch them.
+_ACCELERATOR = _Fast(tokens=16_384, graph_bytes=16 << 30, padding=1 / 16)
 
 
 @dataclass

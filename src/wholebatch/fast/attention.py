@@ -21,9 +21,8 @@ from wholebatch.fast.patch import Swap, Unsupported
 from wholebatch.fast.precision import compute_dtype
 
 _NAME = "wholebatch"
-_TILE = (
-    1024  # Queries. Under a window, longer rows attend a tile at a time, so that no mask has a row's length squared.
-)
+# Under a window, long rows attend this many queries at a time, so that no mask has a row's length squared.
+_TILE = 1024
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The commands in bf16 on the device, under each engine and on 1 and 2 processes, beside their fp32 runs on the CPU.
 
-    python tests/simulated_cuda python -m benchmarks.layouts FOLDER
+    python tests/simulated_cuda python -m benchmarks.on_device FOLDER
 
 FOLDER has medquad/train.jsonl, gsm8k/train.jsonl and nlvr/train.parquet. On two GPUs, leave the simulated device out.
 Passes and waits are those of the first process's last step. A wait is a call that torch's sync debug mode reports.
@@ -47,7 +47,7 @@ def run(commands, processes):
     environment = os.environ | ({} if processes else {"CUDA_VISIBLE_DEVICES": ""})
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "commands.json").write_text(json.dumps(commands, default=str))
-        job = [sys.executable, *launcher, "-m", "benchmarks.layouts", folder, "--job"]
+        job = [sys.executable, *launcher, "-m", "benchmarks.on_device", folder, "--job"]
         done = subprocess.run(job, cwd=ROOT, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stdout[-1000:] + done.stderr[-10_000:])
