@@ -45,6 +45,7 @@ CONFIGS = {
     "mixtral": _LLAMA | _EXPERTS,
     "bert": _HEADS | _QUIET | {"max_position_embeddings": 40},
     "roberta": _HEADS | _QUIET | {"max_position_embeddings": 40},
+    "esm": _HEADS | _QUIET | {"token_dropout": True, "mask_token_id": 4, "position_embedding_type": "rotary"},
     "modernbert": _HEADS | {"intermediate_size": 48, "local_attention": 28, "cls_token_id": 1, "sep_token_id": 2},
     "blenderbot-small": _BASE | {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
 }

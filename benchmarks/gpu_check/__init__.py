@@ -1,4 +1,4 @@
-"""The one thing to run on a new GPU. docs/gpu-check.md describes it."""
+"""The one thing to run on a new GPU. docs/gpus.md describes it."""
 
 import sys
 import time

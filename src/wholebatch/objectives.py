@@ -39,7 +39,7 @@ class Probe:
     @classmethod
     def of(cls, engine: Engine, cutter: Cutter, batch: Any) -> "Probe":
         def run(callback: Callback, micro: Any) -> Any:
-            with traceless(engine.module, engine.devices), torch.no_grad():
+            with traceless(engine.module, engine.devices), torch.inference_mode(False), torch.no_grad():
                 return engine.call(callback, nest.fresh(micro, engine.devices[0]))
 
         def sample(stream: str) -> Any:

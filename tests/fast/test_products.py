@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import wholebatch as wb
 from wholebatch.fast import products
@@ -44,6 +45,16 @@ def test_outputs_and_gradients_of_two_orders(rows, x_kind, weight_kind, bias, tw
         second = torch.autograd.grad(grads[0].square().sum(), leaves) if twice else []
         found.append([output, *grads, *second])
     assert all((got - exact).norm() <= 1e-5 * exact.norm() for got, exact in zip(*found, strict=True))
+
+
+def test_transforms_and_tracers_still_work():
+    x, weight = torch.randn(2, 64, 64)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(products._linear(forward_ad.make_dual(x, x), weight)).tangent
+    output = products._linear(x.requires_grad_(), weight)
+    [grads] = torch.autograd.grad(output, x, torch.stack([x, 2 * x]), is_grads_batched=True)
+    traced = torch.fx.symbolic_trace(lambda x, weight, bias: products._linear(x, weight, bias))
+    torch.testing.assert_close([tangent, traced(x, weight, None), grads[1]], [output, output, 2 * x @ weight])
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -43,6 +43,7 @@ def commands(tmp_path_factory):
 def runs(commands):
     cases = [(name, engine) for name in commands for engine in ENGINES]
     words = {f"{name}, {engine}": [*commands[name], *on_device.ENGINES[engine]] for name, engine in cases}
+    words |= {f"sft, {engine}, fp16": [*words[f"sft, {engine}"], "--precision=fp16"] for engine in ENGINES}
     several = on_device.run(words, min(2, torch.cuda.device_count()))
     return on_device.run(commands, 0), on_device.run(commands, 1) | several
 

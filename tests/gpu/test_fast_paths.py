@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import language_models as lm
 import pytest
@@ -10,9 +12,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch.fast import encoders, flash, fusion
+from wholebatch.fast import flash, fusion
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
 ALL = lm.FAST | {"attention", "tail", "norm", "rotary", "gate"}
@@ -180,6 +183,19 @@ def edited(model, micro):
     return mean(model, micro)
 
 
+@contextmanager
+def shapes(model):
+    """Of the passes with a graph. A hook would keep the encoder from packing."""
+    table, seen = model.get_input_embeddings(), []
+
+    def forward(ids, own=table.forward):
+        seen.extend([tuple(ids.shape)] * torch.is_grad_enabled())
+        return own(ids)
+
+    with mock.patch.object(table, "forward", forward):
+        yield seen
+
+
 def pairs():
     sides = lm.collate(ROWS[:3]), lm.collate(ROWS[3:6])
     query, positive = ({key: side[key] for key in ("input_ids", "attention_mask")} for side in sides)
@@ -200,7 +216,7 @@ def test_encoders_run_packed(name, encode, packs):
     model = build(name, transformers.AutoModel)
     query, positive = (F.normalize(encode(model, side)) for side in pairs().values())
     exact = lm.outcome(model, F.cross_entropy(5 * query @ positive.T, torch.arange(3)))
-    with bf16(), lm.shapes(model.to(DEVICE)) as passes:
+    with bf16(), shapes(model.to(DEVICE)) as passes:
         got = stepped(model, wb.losses.info_nce(encode, scale=5), pairs(), micro_rows=3)
     with bf16():
         plain = stepped(model, wb.losses.info_nce(encode, scale=5), pairs(), micro_rows=3, fast=False)
@@ -208,24 +224,65 @@ def test_encoders_run_packed(name, encode, packs):
     assert lm.error(got, exact) < 2 * lm.error(plain, exact)
 
 
-def test_an_encoder_that_reads_padding_is_not_packed():
-    def with_next_token(model, micro):
-        states = model(**micro).last_hidden_state
-        return states[:, 0] + states[:, 1]
+def first(model, micro):
+    return model(**micro).last_hidden_state[:, 0]
 
-    model, short = build("bert", transformers.AutoModel).to(DEVICE), lm.collate(lm.examples((9, 1, 8, 2, 5)))
-    del short["labels"]
+
+def first_three(model, micro):
+    return model(**micro).last_hidden_state[:, :3].sum(1)
+
+
+def hooked(model, micro):
+    seen = []
+    with model.encoder.layer[0].register_forward_hook(lambda *call: seen.append(call[2])):
+        return mean(model, micro) + (seen[0][:, 0] if model.training else 0)
+
+
+def checkpointed(model, micro):
+    return checkpoint(mean, model, micro, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "encode", "attended"),
+    [
+        ("bert", first, slice(2, None)),
+        ("bert", first, slice(0)),
+        ("bert", first_three, slice(1)),
+        ("bert", hooked, slice(9)),
+        ("bert", checkpointed, slice(9)),
+        ("esm", mean, slice(9)),
+    ],
+)
+def test_what_a_pack_would_change_runs_padded(name, encode, attended):
+    """Only the last row, which no trial sees, has padding."""
+    model = build(name, transformers.AutoModel).to(DEVICE).train()
+    ids, masks = torch.randint(5, 40, (2, 6, 12)), torch.ones(2, 6, 12, dtype=torch.long)
+    ids[:, -1, 3:8], masks[:, -1] = 4, 0
+    masks[:, -1, attended] = 1
+    batch = {side: {"input_ids": ids[at], "attention_mask": masks[at]} for at, side in enumerate(["query", "positive"])}
     with bf16():
-        probe = lm.probe_of(model, {"query": short})
-        chosen = encoders.choose(probe, {"query": with_next_token})["query"]
-        assert chosen.trimmed and not chosen.backbone and encoders.choose(probe, {"query": mean})["query"].backbone
+        got, plain = (
+            stepped(model, wb.losses.info_nce(encode), batch, micro_rows=6, fast=fast) for fast in (True, False)
+        )
+    assert lm.error(got, plain) < 1e-6
+
+
+def test_an_encoder_is_packed_before_and_after_inference_mode():
+    model = build("bert", transformers.AutoModel).to(DEVICE)
+    step = wb.Step(model, wb.losses.info_nce(mean), micro_rows=3)
+    for _ in range(2):
+        with bf16(), torch.inference_mode():
+            expected = step.evaluate(pairs()).loss
+        with bf16(), shapes(model) as passes:
+            assert step.backward(pairs()).loss == pytest.approx(expected, rel=0.02)
+        assert {rows for rows, _ in passes} == {1}
 
 
 def test_a_replay_draws_the_attention_dropout_of_its_first_pass():
     model, found = build("bert", transformers.AutoModel, attention_probs_dropout_prob=0.3).to(DEVICE), []
     for memory, seed in [(None, 1), (1, 1), (None, 2)]:
         torch.manual_seed(seed)
-        with bf16(), lm.shapes(model) as passes:
+        with bf16(), shapes(model) as passes:
             found.append(stepped(model, wb.losses.info_nce(mean), pairs(), micro_rows=3, memory=memory))
         assert {rows for rows, _ in passes} == {1}
     assert lm.error(found[1], found[0]) < lm.error(found[2], found[0]) / 10

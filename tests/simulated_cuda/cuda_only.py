@@ -85,11 +85,11 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
 
 def _rms_norm(x, shape, weight, eps):
     inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (x.float() * inverse * weight.float()).to(x.dtype), inverse
+    return (x.float() * inverse * (1 if weight is None else weight.float())).to(x.dtype), inverse
 
 
 def _rms_norm_backward(grad, x, shape, inverse, weight, wanted):
-    unit, d_unit = x.float() * inverse, grad.float() * weight.float()
+    unit, d_unit = x.float() * inverse, grad.float() * (1 if weight is None else weight.float())
     d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * inverse
     return d_x.to(x.dtype), (grad.float() * unit).flatten(0, -2).sum(0).to(weight.dtype) if wanted[1] else None
 

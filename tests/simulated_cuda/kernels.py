@@ -97,7 +97,8 @@ class Kernel:
         elif not (dry and self.returns_written):
             result = compute(args, kwargs)
         if self.returns_written:
-            result = None if not self.op._schema.returns else written[0] if len(written) == 1 else tuple(written)
+            returned = written[: len(self.op._schema.returns)]
+            result = tuple(returned) if len(returned) > 1 else next(iter(returned), None)
         else:
             result = each(_on_device, result)
         counts.launches[self.name] += 1

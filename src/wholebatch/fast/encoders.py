@@ -4,14 +4,17 @@ The callback gets its padded micro-batch and padded states. Only the transformer
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from wholebatch import _tree
 from wholebatch._errors import notice
 from wholebatch.batching import nest
 from wholebatch.batching.layout import Layout
@@ -23,6 +26,8 @@ from wholebatch.fast.verify import Packing, Verifier
 from wholebatch.objectives import Callback, Probe
 
 _NOISE = 1e4  # The states of padding in the trial, which a callback that reads them cannot hide.
+# These packages' hooks do not depend on the shape of a pass.
+_BLIND_HOOKS = ("wholebatch.", "torch.distributed.", "deepspeed.", "transformers.utils.", "transformers.modeling_utils")
 
 
 class Prepared(NamedTuple):
@@ -53,6 +58,8 @@ class Backbone:
         unchanged = all(_identity(x) == inputs.get(key) for key, x in given.items())
         if len(args) > 1 or not unchanged or inputs.keys() - given.keys() - {"token_type_ids"}:
             return own(*args, **kwargs)  # The pack was made of other inputs than these.
+        if _is_watched(self.module) or _is_checkpointed():
+            return own(*args, **kwargs)
 
         def unpacked(states: Tensor) -> Tensor:
             if states.shape[:2] != (1, pack.size) or states.ndim != 3:
@@ -77,6 +84,8 @@ class Encoder:
 
     trimmed: bool = False
     backbone: Backbone | None = None
+    left: bool = True
+    """Whether passes with padding on the left may be packed too. Pooling the first column would read it."""
 
     @property
     def layout(self) -> Layout:
@@ -84,14 +93,17 @@ class Encoder:
 
     def prepare(self, micro: Any) -> Prepared:
         micro = trimming.trim(micro) if self.trimmed else micro
-        inputs = trimming.per_token(micro) if self.backbone else {}
-        if self.backbone and "input_ids" in inputs and packable(inputs["attention_mask"] != 0):
-            return Prepared(micro, self.backbone.packing.pack(inputs, share=False))
-        return Prepared(micro, None)
+        inputs = trimming.per_token(micro)
+        if not self.backbone or "input_ids" not in inputs:
+            return Prepared(micro, None)
+        mask = inputs["attention_mask"] != 0
+        fits = packable(mask) and (mask.any(1) if self.left else mask[:, 0]).all()
+        return Prepared(micro, self.backbone.packing.pack(inputs, share=False) if fits else None)
 
     @contextmanager
     def running(self, prepared: Prepared) -> Iterator[None]:
-        if self.backbone and prepared.pack:
+        # In inference mode, tensors do not show that they were edited.
+        if self.backbone and prepared.pack and not torch.is_inference_mode_enabled():
             with self.backbone.packed(prepared.micro, prepared.pack):
                 yield
         else:
@@ -109,7 +121,10 @@ def choose(probe: Probe, callbacks: Mapping[str, Callback]) -> dict[str, Encoder
             with suppress(Unsupported), trial():
                 module = _called(probe, encode, padded)
                 backbone = backbones[module] = backbones.get(module) or _verified(probe, module)
-                _compare(probe, encode, padded, backbone)
+                right, left = _trial_rows(padded)
+                _compare(probe, encode, right, backbone)
+                found[stream] = Encoder(trimmed=True, backbone=backbone, left=False)
+                _compare(probe, encode, left, backbone)
                 found[stream] = Encoder(trimmed=True, backbone=backbone)
     if refusals := [refusal for backbone in backbones.values() for refusal in backbone.layers.refusals]:
         notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
@@ -139,6 +154,15 @@ def _verified(probe: Probe, module: nn.Module) -> Backbone:
     return Backbone(module, packing, Layers(verifier, REWRITES))
 
 
+def _trial_rows(padded: Any) -> tuple[Any, Any]:
+    """A sample with padding on the right, and on the left. Its first row has only one token."""
+    inputs = trimming.per_token(padded)
+    order = (inputs["attention_mask"] == 0).long().argsort(dim=1, stable=True)
+    right = {(key,): x.gather(1, order) for key, x in inputs.items()}
+    right["attention_mask",][:, 0], right["attention_mask",][0, 1:] = 1, 0
+    return nest.fill(padded, right), nest.fill(padded, {path: x.flip(1) for path, x in right.items()})
+
+
 def _compare(probe: Probe, encode: Callback, padded: Any, backbone: Backbone) -> None:
     def run(model: nn.Module, prepared: Prepared) -> Any:
         with Encoder(backbone=replace(backbone, noise=_NOISE)).running(prepared):
@@ -147,6 +171,19 @@ def _compare(probe: Probe, encode: Callback, padded: Any, backbone: Backbone) ->
     prepared = Encoder(backbone=backbone).prepare(padded)
     if not (prepared.pack and trimming.alike(probe.run(run, prepared), probe.run(encode, padded))):
         raise Unsupported("its callback reads the states of padding")
+
+
+def _is_watched(model: nn.Module) -> bool:
+    """Whether a hook of the user's would see the packed row in place of the rows that it expects."""
+    parts = (part for part in _tree.modules(model) if part is not model)
+    tables = (table for part in parts for table in (part._forward_hooks, part._forward_pre_hooks))
+    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
+    return not all((getattr(hook, "__module__", None) or "").startswith(_BLIND_HOOKS) for hook in hooks)
+
+
+def _is_checkpointed() -> bool:
+    """Whether a checkpoint surrounds this call. It would run the call again in backward, without the pack."""
+    return any("checkpoint" in frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
 
 
 def _identity(tensor: Tensor) -> Hashable:

@@ -19,7 +19,8 @@ _KINDS = ("silu", "tanh", "none")  # The last two are approximations of GELU.
 def rewrite(model: nn.Module) -> Rewrite:
     """Of each block that is shown to be `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
     found = ((module, _kind(module)) for module in model.modules() if module._modules.keys() == _PARTS)
-    return Rewrite([(module, "forward", partial(_forward, module, kind)) for module, kind in found if kind], _product)
+    stand_ins = [(block, "forward", partial(_forward, block, block.act_fn, kind)) for block, kind in found if kind]
+    return Rewrite(stand_ins, _product)
 
 
 def _kind(module: Any) -> str | None:
@@ -38,8 +39,8 @@ def _kind(module: Any) -> str | None:
         return None
 
 
-def _forward(module: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs or not args[0].is_cuda or is_hooked(module.act_fn):
+def _forward(module: Any, activation: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs or not args[0].is_cuda or module.act_fn is not activation or is_hooked(activation):
         return NotImplemented
     return module.down_proj(_Gated.apply(module.gate_proj(args[0]), module.up_proj(args[0]), kind))
 

@@ -28,7 +28,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     name = names[0]
     base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     # A layer that is sharded by itself has hooks, and its weight is whole only inside its own call.
-    if not all(map(_is_bare, (base, down, up))) or up.bias is not None:
+    if not all(map(_is_bare, (base, down, up))) or up.bias is not None or is_hooked(dropout):
         return NotImplemented
     code = Code.of(base)
     dtype = compute_dtype(x if code else base.weight)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from wholebatch.fast.patch import Swap
 
@@ -26,7 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def swaps(device: torch.device) -> list[Swap]:
     """What sends every linear layer to oneDNN, if that is faster here."""
-    return [(F, "linear", _linear)] if device.type == "cpu" and F.linear is _torch_linear else []
+    return [(F, "linear", _linear)] if device.type == "cpu" and F.linear is _torch_linear and onednn_is_faster() else []
 
 
 @cache
@@ -66,9 +67,11 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    usual = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
-    if transformed or not usual or not _suits(input, weight):
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    transformed = traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if transformed or not _suits(input, weight):
+        return _torch_linear(input, weight, bias)
+    if bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], weight.dtype):
         return _torch_linear(input, weight, bias)
     return _Linear.apply(input, weight, bias)
 
@@ -82,7 +85,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        product, rows = _torch_linear if torch.is_grad_enabled() else linear, grad.flatten(0, -2)
+        product, rows = _torch_linear if torch.is_grad_enabled() else linear, grad.reshape(-1, len(weight))
         return (
             product(grad, weight.T) if needs_x else None,
             product(rows.T, x.flatten(0, -2).T) if needs_weight else None,

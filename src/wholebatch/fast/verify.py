@@ -25,8 +25,8 @@ Forward = Callable[[Any, dict[str, Tensor]], Tensor]
 _SPANS = ((0, 12), (0, 5), (0, 10), (5, 7))
 _COMMON = 4  # rows 0 and 2 begin with this many equal tokens
 
-# These depend on a token's place in the packed row, but only after thousands of tokens or after particular ones.
-_UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens")
+# These depend on the rest of the packed row, but only after thousands of tokens or after particular ones.
+_UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens", "token_dropout")
 
 
 @dataclass(frozen=True)
