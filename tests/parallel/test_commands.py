@@ -14,6 +14,8 @@ import toys
 import transformers
 from parallel import engines
 from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import wholebatch as wb
 from wholebatch.parallel.peers import Peers
@@ -36,6 +38,7 @@ RUNS = {
     "sft": ("sft", "tied-twice", [*SGD, "--weight-decay", 0.1, "--samples", 1, "--sample-tokens", 2]),
     "sft-qlora": ("sft", "llama", [*SGD, *QLORA, "--merge", "--checkpointing", "on", "--samples", 0]),
     "embed": ("embed", "bert", [*SGD, "--learn-scale"]),
+    "embed-dense": ("embed", "dense", SGD),
     "embed-8-bits": ("embed", "bert", [*SGD, "--lora-rank", 2, "--bits", 8]),
     "prefer": ("prefer", "clip", [*SGD, "--in-batch-negatives"]),
     "prefer-qlora": ("prefer", "siglip", [*SGD, *QLORA]),
@@ -50,6 +53,8 @@ def home(tmp_path_factory):
     stored = load_file(file := folder / "tied-twice/model.safetensors")
     save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, file)  # As Qwen3-0.6B does.
     tiny.model(folder / "bert")
+    parts = [*SentenceTransformer(str(folder / "bert"), device="cpu"), modules.Dense(16, 8)]
+    SentenceTransformer(modules=parts, device="cpu").save(str(folder / "dense"), create_model_card=False)
     for kind in ("clip", "siglip"):
         tiny_towers.saved(folder / kind, kind)
     tiny.write(folder / "sft.jsonl", [{"text": tiny.text(generator)} for _ in range(11)])
@@ -116,6 +121,7 @@ def assert_same_run(found: Path, expected: Path, tolerance=1e-4):
         *(("zero3", name) for name in ("sft-qlora", "embed", "prefer")),
         ("fsdp-offload", "prefer"),
         ("zero1", "prefer-qlora"),
+        ("zero1", "embed-dense"),
     ],
 )
 def test_a_run_equals_one_process(home, layout, name):
@@ -135,19 +141,17 @@ def test_a_run_resumes_on_other_engines_and_process_counts(home):
     assert_same_run(home / "broken", expected, 1e-3)
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "zero2-offload"])
-def test_fp16_skips_the_steps_that_overflow_and_resumes_with_its_scale(home, layout):
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2-offload"])
+def test_fp16_redoes_the_steps_that_overflow_and_resumes_with_its_scale(home, layout):
     flags, out = ["--lr", 0, "--learn-scale"], home / f"fp16-{layout}"
     expected = tiny.lines(alone(home, "fp32", "embed", "bert", flags, steps=9) / "metrics.jsonl")
     flags += ["--precision", "fp16", *LAYOUTS[layout]]
     spread(2, *(arguments(home, out, "embed", "bert", flags, steps=steps) for steps in (8, 9)))
     found = tiny.lines(out / "metrics.jsonl")
-    skipped = [line["step"] for line in found if line.get("skipped")]
-    assert 0 < len(skipped) < 5 and skipped[0] <= 8
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.get("skipped") or ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.02)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.02)
     manifest = json.loads((out / "checkpoints/step-9/checkpoint.json").read_text())
-    assert manifest["values"]["scaler"]["scale"] == 2 ** (16 - len(skipped))
+    assert manifest["values"]["scaler"]["scale"] in [2**power for power in range(12, 16)]
 
 
 def discarding(stage):

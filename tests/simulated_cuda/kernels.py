@@ -118,7 +118,7 @@ class Kernel:
             if any(index.dtype == torch.bool or not index.is_cuda for index in tensors_in(args[1])):
                 counts.sync()
             tensors = [args[0].view(1) if args[0].ndim == 0 else args[0], *tensors_in(args[2:])]
-        if any(not x.is_cuda and x.ndim for x in tensors):
+        if any(not x.is_cuda and x.ndim for x in tensors) and not self.name.startswith("_foreach_"):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda and cpu in {self.op}")
         if self.name in _SYNCING:
             counts.sync()

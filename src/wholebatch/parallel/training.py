@@ -51,6 +51,17 @@ class Trainee:
         with torch.autocast(self.device.type, dtype, self.precision != "fp32", self._caches_casts), autocast_experts():
             yield
 
+    @property
+    def loss_scale(self) -> float:
+        """1, unless the precision is fp16. Discarding a gradient that was measured as not finite halves it."""
+        return self.scaler.get_scale() if self.scaler else 1.0
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        if self.scaler:
+            self.scaler.scale(torch.zeros((), device=self.device))  # It takes no update before its first use.
+            self.scaler.update(scale)
+
     def gradient_norm(self) -> float:
         """The norm of the whole unscaled gradient. Call it once after each step's backward."""
         if self.scaler is not None:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -46,14 +46,13 @@ class ZeroTrainee(Trainee):
         self.module, self.device, self.precision, self.peers, self.scaler = model, device, precision, peers, None
         self.optimizer = make_optimizer(model)  # First, because partitioning takes the parameters' shapes away.
         self._scale, self._good_steps = _FIRST_SCALE if precision == "fp16" else 1.0, 0
-        self._shards_weights = stage == 3
-        self._caches_casts = not self._shards_weights  # The cache would come to hold the whole model.
+        self._caches_casts = stage < 3  # The cache would come to hold the whole model.
         config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
         deepspeed.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
         internals.skip_compiling()
         self._place(model)
-        self.model = self._partition(config) if self._shards_weights else self._initialize(config)
+        self.model = self._partition(config) if stage == 3 else self._initialize(config)
         self.model.optimizer.override_loss_scale(self._scale)
 
     def _initialize(self, config: dict[str, Any]) -> Any:
@@ -77,6 +76,15 @@ class ZeroTrainee(Trainee):
         internals.gather_together([*units.layers(model), *adapted])
         return engine
 
+    @property
+    def loss_scale(self) -> float:
+        return self._scale
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self._scale = scale
+        self.model.optimizer.override_loss_scale(scale)
+
     def gradient_norm(self) -> float:
         self._norm = internals.gradient_norm(self.model) / self._scale
         return self._norm
@@ -96,9 +104,8 @@ class ZeroTrainee(Trainee):
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:
-        with ExitStack() as undo:
-            if self._shards_weights:
-                undo.enter_context(weights.on_first_host(self.module, self._gather, self.peers, frozen=frozen))
+        # At stages 1 and 2 too, where the weights are views of one buffer, which safetensors may refuse.
+        with weights.on_first_host(self.module, self._gather, self.peers, frozen=frozen):
             yield
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -129,8 +136,7 @@ class ZeroTrainee(Trainee):
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 internals.assign(self.model, trained[name], whole, *key)
         if scaler := stored.values["scaler"]:
-            self._scale, self._good_steps = scaler["scale"], scaler["_growth_tracker"]
-            self.model.optimizer.override_loss_scale(self._scale)
+            self.loss_scale, self._good_steps = scaler["scale"], scaler["_growth_tracker"]
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -151,8 +157,7 @@ class ZeroTrainee(Trainee):
     def _rescale(self, overflow: bool) -> None:
         if self.precision == "fp16":
             self._good_steps = 0 if overflow else (self._good_steps + 1) % _GROWTH_INTERVAL
-            self._scale *= 0.5 if overflow else 1 if self._good_steps else 2
-            self.model.optimizer.override_loss_scale(self._scale)
+            self.loss_scale *= 0.5 if overflow else 1 if self._good_steps else 2
 
 
 def _config(stage: int, offload: bool, device: torch.device, trained: int) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from wholebatch.recipes.trackers import Trackers
 from wholebatch.terms import Result
 
 _MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
+_LEAST_SCALE = 2.0**-8  # Of the loss in fp16.
 _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
 
 
@@ -216,26 +217,40 @@ class Run:
             with self.meter("data"):
                 item = feed.take()
             rows, tokens = map(sum, zip(*self.peers.exchange((len(item.examples), item.share.tokens)), strict=True))
-        # Dropout then needs no saved state, and differs between processes.
-        torch.manual_seed(random.Random(f"{self.settings.seed} {number} {self.peers.rank}").getrandbits(63))
-        result = self._backward(item.share.batch)
+        result, norm = self._gradient(item.share.batch, f"{self.settings.seed} {number} {self.peers.rank}")
         counted, lr = any(result.counts.values()), learning_rate(self.settings, number, self.total)
-        with self.meter("optimizer"), capacity.explained(self.settings, "the optimizer's state", _DeadEnd):
-            norm = self.trainee.gradient_norm() if counted else math.nan
-            good = math.isfinite(norm + result.loss)
-            if good:
+        if good := math.isfinite(norm + result.loss):
+            with self.meter("optimizer"), capacity.explained(self.settings, "the optimizer's state", _DeadEnd):
                 self.trainee.update(lr, norm, self.settings.max_grad_norm)
-            else:
-                self.trainee.discard(measured=counted)
         self.timings.add(*self.meter.take(), rows=len(item.examples))
-        # In fp16 a gradient overflows whenever the scaler tries a scale that is too large.
-        faulty = not math.isfinite(result.loss) or (counted and not good and self.settings.precision != "fp16")
+        faulty = counted and not good
         if faulty:
             notice(f"Step {number} is skipped: its loss or gradient is not finite, because of {self._culprits(item)}.")
         self.done, self.position, self.skips = number, item.after, self.skips + 1 if faulty else 0
         line = {"step": number, "loss": result.loss if counted else math.nan, "grad_norm": norm, "lr": lr}
         line |= {"rows": rows, "tokens": tokens, "seconds": time.perf_counter() - began}
         return line | ({"terms": result.terms} if len(result.terms) > 1 and good else {} if good else {"skipped": True})
+
+    def _gradient(self, batch: Any, seed: str) -> tuple[Result, float]:
+        """The result and the gradient's norm. Unless both are finite, the gradient is discarded.
+
+        Where fp16 overflows depends on the layout, so the batch is run again at a lower loss scale, and not skipped.
+        """
+        scales = []
+        while True:
+            # Dropout then needs no saved state, and differs between processes.
+            torch.manual_seed(random.Random(seed).getrandbits(63))
+            result = self._backward(batch)
+            counted = any(result.counts.values())
+            with self.meter("optimizer"):
+                norm = self.trainee.gradient_norm() if counted else math.nan
+            if math.isfinite(norm + result.loss):
+                return result, norm
+            scales.append(self.trainee.loss_scale)
+            self.trainee.discard(measured=counted)
+            if not (counted and math.isfinite(result.loss) and _LEAST_SCALE <= self.trainee.loss_scale < scales[-1]):
+                self.trainee.loss_scale = scales[0]  # The scale was not to blame.
+                return result, norm
 
     def _backward(self, batch: Any) -> Result:
         if self.may_checkpoint:
@@ -265,11 +280,10 @@ class Run:
         def fails(rows: Sequence[int]) -> bool:
             wanted = set(rows)
             share = self.recipe.share([example for example in item.examples if example["row"] in wanted], item.epoch)
-            result = self._backward(share.batch)
-            measured = any(result.counts.values()) and self.settings.precision != "fp16"
-            norm = self.trainee.gradient_norm() if measured else 0.0
-            self.trainee.discard(measured)
-            return not math.isfinite(result.loss + norm)
+            result, norm = self._gradient(share.batch, "")
+            if finite := math.isfinite(result.loss + norm):
+                self.trainee.discard(measured=True)
+            return any(result.counts.values()) and not finite
 
         everyone = self.peers.exchange([example["row"] for example in item.examples])
         found = narrow(sorted(row for rows in everyone for row in rows), fails)
