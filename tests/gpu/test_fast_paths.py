@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch.fast import flash, fusion
+from wholebatch.fast import flash, fusion, lora
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
 ALL = lm.FAST | {"attention", "tail", "norm", "rotary", "gate"}
@@ -87,6 +87,18 @@ def test_lora_on_a_base_in_four_bits(tmp_path):
     wide.load_state_dict({name: p for name, p in model.named_parameters() if p.requires_grad}, strict=False)
     with bf16():
         check(model, lm.outcome(wide, lm.per_row_loss(wide, ROWS)), ALL | {"lora"})
+
+
+def test_an_update_below_the_rounding_of_the_base_is_not_lost():
+    model = lm.adapt(build("llama").bfloat16()).to(DEVICE)
+    layer, x = model.model.model.layers[0].mlp.up_proj, torch.randn(4096, 32, device=DEVICE).bfloat16()
+    with torch.no_grad():
+        base = F.linear(x.float(), layer.base_layer.weight.float())
+        update = x.float() @ layer.get_delta_weight("default").T
+        layer.lora_B["default"].weight *= (factor := 2e-4 * base.norm() / update.norm())
+        with bf16():
+            kept = (lora._forward(layer, x) - layer.base_layer(x)).float()
+    assert float((kept * update).sum() / (factor * update.square().sum())) == pytest.approx(1, abs=0.1)
 
 
 def test_lora_dropout_draws_what_peft_draws():

@@ -52,6 +52,15 @@ def _dense(weight: Tensor, code: Code | None, dtype: torch.dtype) -> Tensor:
     return (code.decode(weight) if code else weight).to(dtype)
 
 
+def _sum_of_products(x: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, up: Tensor, scale: float) -> Tensor:
+    """`F.linear(x, weight, bias) + scale * low @ up`."""
+    if x.itemsize >= 4:
+        return linear(x, weight, bias).addmm_(low, up, alpha=scale)
+    # The small term goes first. Added to a result that is already rounded, a young adapter's would mostly round away.
+    total = torch.addmm(low.new_empty(()), low, up, beta=0, alpha=scale).addmm_(x, weight.T)
+    return total if bias is None else total.add_(bias)
+
+
 class _Adapted(torch.autograd.Function):
     """`F.linear(x, weight, bias) + scale * dropped @ down.T @ up.T` in the type of `x`. `dropped` defaults to `x`."""
 
@@ -70,8 +79,8 @@ class _Adapted(torch.autograd.Function):
         rows = x.reshape(-1, x.shape[-1])
         source = rows if dropped is None else dropped.reshape(rows.shape)
         low = source @ down.to(x.dtype).T
-        output = linear(rows, _dense(weight, code, x.dtype), None if bias is None else bias.to(x.dtype))
-        output.addmm_(low, up.to(x.dtype).T, alpha=scale)
+        bias = None if bias is None else bias.to(x.dtype)
+        output = _sum_of_products(rows, _dense(weight, code, x.dtype), bias, low, up.to(x.dtype).T, scale)
         ctx.save_for_backward(source, low, weight, down, up)
         ctx.scale, ctx.code, ctx.shape, ctx.dropped = scale, code, x.shape, dropped is not None
         return output.view(*x.shape[:-1], len(up)).detach()  # not a view, so that the model may edit it in place
@@ -84,9 +93,10 @@ class _Adapted(torch.autograd.Function):
         with torch.autocast(slope.device.type, enabled=False):
             slope, down, up = slope.reshape(-1, len(up)), down.to(low.dtype), up.to(low.dtype)
             d_low = torch.addmm(low, slope, up, beta=0, alpha=ctx.scale)
-            d_x = linear(slope, _dense(weight, ctx.code, low.dtype).T) if needs_x else None
-            if d_x is not None and not ctx.dropped:
-                d_x.addmm_(d_low, down)
+            d_x = None
+            if needs_x:
+                dense = _dense(weight, ctx.code, low.dtype).T
+                d_x = linear(slope, dense) if ctx.dropped else _sum_of_products(slope, dense, None, d_low, down, 1)
             return (
                 None if d_x is None else d_x.view(ctx.shape),
                 (d_low @ down).view(ctx.shape) if needs_dropped else None,
