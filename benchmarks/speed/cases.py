@@ -41,7 +41,7 @@ def _fewer(work, times):
 
 def headline(scale):
     for name, title, work, memory, target in [
-        ("embed", "dropout on", scale.embed, scale.little, 2.0),
+        ("embed", "dropout on", scale.embed, scale.little, 2.5),
         ("embed-no-dropout", "dropout off", replace(scale.embed, dropout=False), scale.little, 1.7),
         ("embed-kept", "graphs kept", _fewer(scale.embed, 2), scale.much, 2.5),
     ]:
@@ -51,9 +51,7 @@ def headline(scale):
 
     work, rows = scale.sft, scale.trainer_rows
     peers = [_trainer(work, rows), *[Contender("TRL", partial(sft.trl, work, rows, True))] * bool(find_spec("trl"))]
-    yield Case(
-        "sft", f"sft, batch {work.rows}", [*peers, _ours(sft, work)], work.precision, {"Trainer": 1.35, "TRL": 2}
-    )
+    yield Case("sft", f"sft, batch {work.rows}", [*peers, _ours(sft, work)], work.precision, {"Trainer": 1.6, "TRL": 2})
     work = replace(work, system=scale.system_tokens)
     pair = [_trainer(work, rows), _ours(sft, work)]
     yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.3})

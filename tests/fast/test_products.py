@@ -47,6 +47,12 @@ def test_outputs_and_gradients_of_two_orders(rows, x_kind, weight_kind, bias, tw
     assert all((got - exact).norm() <= 1e-5 * exact.norm() for got, exact in zip(*found, strict=True))
 
 
+@pytest.mark.parametrize("rows", [(), (3, 1), (2, 40)])
+def test_the_product_for_decoding(rows):
+    inputs = torch.randn(*rows, 8), torch.randn(5, 8), torch.randn(5)
+    torch.testing.assert_close(products._weight_first(*inputs), F.linear(*inputs))
+
+
 def test_transforms_and_tracers_still_work():
     x, weight = torch.randn(2, 64, 64)
     with forward_ad.dual_level():

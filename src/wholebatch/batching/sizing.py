@@ -15,6 +15,7 @@ from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
 _KEPT = 0.8  # The share of the room that kept graphs may take. The rest is for the loss and the backward passes.
+_CACHED_WEIGHTS = 256 << 20  # Each pass fetches a larger model from the host's main memory, so it pays to have fewer.
 _PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
 
 
@@ -63,6 +64,7 @@ class Sizer:
         self.given = Limits(rows or math.inf, tokens or math.inf)
         self._model, self._memory = model, memory
         self._estimate = _estimate_token_bytes(model)
+        self._uncached = _weight_bytes(model) > _CACHED_WEIGHTS
         self._measured: dict[str, tuple[int, float]] = {}  # The longest row seen, and the bytes per token there.
         self._ceilings: dict[str, float] = {}  # What running out of memory has taught.
         self._keep_ceiling = math.inf
@@ -116,7 +118,8 @@ class Sizer:
         if self.given.rows < math.inf or (counted and self.given.tokens < math.inf):
             return replace(self.given, tokens=min(self.given.tokens if counted else math.inf, ceiling))
         token_bytes = self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32)
-        least = self._fast.tokens * (max(1, torch.get_num_threads() // 2) if self._fast is _HOST else 1)
+        scale = max(2 if self._uncached else 1, torch.get_num_threads() // 2) if self._fast is _HOST else 1
+        least = self._fast.tokens * scale
         fast = max(least, self._fast.graph_bytes // token_bytes, _PREFIXES * prefix)
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
 
@@ -177,6 +180,10 @@ class Sizer:
     def _fits(self, micro: Micro) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
         return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - self._reserved)
+
+
+def _weight_bytes(model: nn.Module) -> int:
+    return sum(map(memory.held, model.parameters()))
 
 
 def _estimate_token_bytes(model: nn.Module) -> float:

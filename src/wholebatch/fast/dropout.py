@@ -35,7 +35,7 @@ def keep_mask(shape: torch.Size, rate: float) -> Tensor:
         places = torch.empty(math.ceil(size * rest * 1.1) + 16, dtype=torch.float64).geometric_(rest).cumsum(0) + place
         keep[places[places < size].long()] = 0
         place = places[-1].item()
-    return keep.view(shape)
+    return keep.view(torch.int8).view(shape)  # Signed bytes turn into floats faster.
 
 
 class _Masked(torch.autograd.Function):

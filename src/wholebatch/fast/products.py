@@ -30,6 +30,18 @@ def swaps(device: torch.device) -> list[Swap]:
     return [(F, "linear", _linear)] if device.type == "cpu" and F.linear is _torch_linear and onednn_is_faster() else []
 
 
+def decoding_swaps(device: torch.device) -> list[Swap]:
+    """For generating a few rows. MKL copies a product's right factor, which would take half of the time."""
+    return [(F, "linear", _weight_first)] if device.type == "cpu" and F.linear is _torch_linear else []
+
+
+def _weight_first(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _are_plain(input, weight) or input.shape[:-1].numel() >= _NARROWEST:
+        return _torch_linear(input, weight, bias)
+    output = (weight @ input.reshape(-1, input.shape[-1]).T).T.contiguous().view(*input.shape[:-1], len(weight))
+    return output if bias is None else output + bias
+
+
 @cache
 def onednn_is_faster() -> bool:
     """Times the three products of a linear layer, for about a twentieth of a second."""
@@ -52,18 +64,20 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, dense, None if bias is None else bias.contiguous(), "none", [], "")
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _are_plain(x: Tensor, weight: Tensor) -> bool:
     return (
         all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in (x, weight))
         and x.layout == weight.layout == torch.strided
         and not x.is_nested
+        and x.shape[-1:] == weight.shape[1:]
         and weight.ndim == 2
-        and min(*weight.shape, x.shape[:-1].numel()) >= _NARROWEST
-        and x.shape[-1] == weight.shape[1]
-        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
-        and onednn_is_faster()
     )
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    wide = _are_plain(x, weight) and min(*weight.shape, x.shape[:-1].numel()) >= _NARROWEST
+    return wide and bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -50,7 +50,7 @@ class Watchdog:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.rank, self.local_ranks, self._size = rendezvous.rank, rendezvous.local_ranks, rendezvous.size
         self._host: Any = rendezvous.store  # On rank 0, the server lives as long as this object.
-        self._store = self._host.clone()  # The main thread may block the first connection.
+        self._store: Any = cast(Any, rendezvous.store).clone()  # The main thread may block the first connection.
         self._first: Failure | None = None
         self._connected, self._lock, self._over, self._pid = True, threading.RLock(), threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._watch, name="wholebatch watchdog", daemon=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import notice
+from wholebatch.fast import products
 from wholebatch.fast.attention import configs
 from wholebatch.fast.patch import swapped
 from wholebatch.recipes.recipe import Evaluator
@@ -69,7 +70,8 @@ class Samples:
         )
         # A mixture of experts that is set up for its balance loss fails on a cache.
         routed = [config for config in configs(model) if getattr(config, "output_router_logits", False)]
-        with swapped([(config, "output_router_logits", False) for config in routed]):
+        faster = products.decoding_swaps(inputs["input_ids"].device) if self._settings.fast else []
+        with swapped([*faster, *((config, "output_router_logits", False) for config in routed)]):
             output = model.generate(
                 **inputs,
                 max_length=width + max(1, min(most, (self._positions or width + most) - width)),
