@@ -28,7 +28,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     name = names[0]
     base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     # A layer that is sharded by itself has hooks, and its weight is whole only inside its own call.
-    if not all(map(_is_bare, (base, down, up))) or up.bias is not None or is_hooked(dropout):
+    if not all(map(_is_bare, (base, down, up))) or up.bias is not None:
         return NotImplemented
     code = Code.of(base)
     dtype = compute_dtype(x if code else base.weight)
@@ -36,7 +36,8 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     alike = dtype == torch.bfloat16 or all(compute_dtype(part.weight) == dtype for part in (down, up))
     if not alike or any(part is not None and part.requires_grad for part in (base.weight, base.bias)):
         return NotImplemented
-    dropped = dropout(x.to(dtype)) if dropout.training and not isinstance(dropout, nn.Identity) else None
+    idle = not dropout.training or isinstance(dropout, nn.Identity)
+    dropped = None if idle and not (dropout._forward_hooks or dropout._forward_pre_hooks) else dropout(x.to(dtype))
     return _Adapted.apply(
         x.to(dtype), dropped, base.weight, base.bias, down.weight, up.weight, layer.scaling[name], code
     )
