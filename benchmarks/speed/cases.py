@@ -162,7 +162,7 @@ def settings(scale):
         yield Case("trl-rows", "TRL's micro-batch", peers, work.precision)
     ours = [
         _ours(sft, work, f"{n or 'own'} tokens", micro_tokens=n)
-        for n in (None, scale.peer_tokens * 2, scale.peer_tokens * 4)
+        for n in (None, scale.peer_tokens, scale.peer_tokens * 4)
     ]
     yield Case("sft-tokens", "sft's pass size", ours, work.precision, together=True)
     compiled = _ours(
