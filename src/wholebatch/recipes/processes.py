@@ -65,6 +65,11 @@ def to_start(nproc: int | None) -> int:
     return nproc or (max(1, gpus) if has_the_machine else 1)
 
 
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def launch(count: int, arguments: list[str], timeout: float) -> int:
     """Run `wholebatch ARGUMENTS` on `count` processes, joined with those of the job's other tasks.
 
@@ -82,8 +87,7 @@ def launch(count: int, arguments: list[str], timeout: float) -> int:
         host, port, neighbours, counts = "localhost", store.port, [0], [count]
     first, local_size = sum(counts[: place.rank]), sum(counts[task] for task in neighbours)
     first_local = sum(counts[task] for task in neighbours if task < place.rank)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    shared = {"OMP_NUM_THREADS": max(1, cores // count), **os.environ, _LAUNCHED: 1, AGENT_STORE: True}
+    shared = {"OMP_NUM_THREADS": max(1, cores() // count), **os.environ, _LAUNCHED: 1, AGENT_STORE: True}
     shared |= {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": sum(counts), "LOCAL_WORLD_SIZE": local_size}
     workers: dict[int, subprocess.Popen[bytes]] = {}
     with _forwarding(workers) as signals:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from wholebatch.losses.towers import by_row
 from wholebatch.parallel.peers import Peers
-from wholebatch.recipes import models
+from wholebatch.recipes import models, processes
 from wholebatch.recipes.card import Usage
 from wholebatch.recipes.recipe import Evaluator, Example, Recipe
 from wholebatch.recipes.survey import survey
@@ -121,5 +121,4 @@ class VisionRecipe(Recipe):
 
 
 def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return max(1, min(_MOST_WORKERS, processes.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
