@@ -114,7 +114,7 @@ def pass_the_trials():
 
     from wholebatch.fast import flash, fusion, tail, verify
 
-    fusion.agree = flash._passes = lambda *_: True
+    fusion.run_on_all = flash._passes = lambda *_: True
     verifier = verify.Verifier
     verifier.error = lambda *_: 0.0
     verifier._isolation = lambda *_: None
@@ -133,7 +133,8 @@ def measure(folder, processes, flags, read):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from wholebatch import cli
-    from wholebatch.recipes import loop, pretrained
+    from wholebatch.models import pretrained
+    from wholebatch.training import loop
 
     counts.dry, found = True, {}
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(processes))
@@ -148,10 +149,10 @@ def measure(folder, processes, flags, read):
     def unread(reader, stored):
         return torch.empty(stored.get_shape(), dtype=torch.bfloat16, device="cuda")
 
-    def step(run, feed, plain=loop.Run._step):
+    def step(run, prefetcher, plain=loop.Run._step):
         counts.sent.clear()
         passes.clear()
-        line = plain(run, feed)
+        line = plain(run, prefetcher)
         assert not line.get("skipped"), "A skipped step would leave the optimizer's state out."
         return line
 
@@ -160,7 +161,7 @@ def measure(folder, processes, flags, read):
         return plain(*args, **options)
 
     def finish(run):
-        checkpointing = any(getattr(layer, "gradient_checkpointing", False) for layer in run.trainee.module.modules())
+        checkpointing = any(getattr(layer, "gradient_checkpointing", False) for layer in run.strategy.module.modules())
         found.update(peak=counts.peak.value, sent=counts.sent.total(), passes=len(passes), checkpointing=checkpointing)
         (folder / "found.json").write_text(json.dumps(found))
         os._exit(0)  # The export would write the model.

@@ -56,12 +56,12 @@ def run(commands, processes):
 
 def job(folder):
     from wholebatch import cli
-    from wholebatch.recipes import loop
+    from wholebatch.training import loop
 
-    def step(run, feed, plain=loop.Run._step):
+    def step(run, prefetcher, plain=loop.Run._step):
         forward = mock.patch.object(run.step, "_forward", wraps=run.step._forward)
         with waits() as places, forward as passes:
-            line = plain(run, feed)
+            line = plain(run, prefetcher)
         found["losses"].append(line["loss"])
         found["norms"].append(line["grad_norm"])
         found.update(waits=places, passes=passes.call_count, paths=sorted(getattr(run.step._bound, "paths", [])))

@@ -107,9 +107,10 @@ def plain_ddp(options, folder, size):
 def wholebatch(options, folder, size):
     import transformers
 
-    from wholebatch.recipes import commands, feed
+    from wholebatch.recipes import commands
+    from wholebatch.training import prefetcher
 
-    waits, take = [], feed.Feed.take
+    waits, take = [], prefetcher.Prefetcher.take
 
     def timed(self):
         asked = time.perf_counter()
@@ -117,7 +118,7 @@ def wholebatch(options, folder, size):
         waits.append(time.perf_counter() - asked)
         return item
 
-    feed.Feed.take = timed
+    prefetcher.Prefetcher.take = timed
     config = transformers.AutoConfig.from_pretrained(folder / "model")
     patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
     tokens = options.micro_rows * (config.text_config.max_position_embeddings + 2 * patches)

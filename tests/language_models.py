@@ -10,7 +10,7 @@ import transformers
 
 import wholebatch as wb
 from wholebatch import _errors
-from wholebatch.objectives import Probe
+from wholebatch.objectives import ModelContext
 
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
@@ -121,7 +121,7 @@ def stepped(model, batch, objective=None, **options):
 
 def probe_of(model, batch):
     step = wb.Step(model, wb.losses.causal_lm())
-    return Probe.of(step._engine, step._cutter, batch)
+    return ModelContext.of(step._engine, step._batcher, batch)
 
 
 def error(got, expected):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import toys
 import transformers
-from parallel import engines
+from distributed import engines
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -43,13 +43,13 @@ def source_of(module):
 # torch
 
 
-@used_in("parallel/wrappers.py", "_orig_mod")
+@used_in("distributed/wrappers.py", "_orig_mod")
 @used_in("diagnose/probe/weights.py", "_orig_mod")
 def compiled_module(name):
     return getattr(torch.compile(layer := nn.Linear(1, 1), backend="eager"), name) is layer
 
 
-@used_in("parallel/wrappers.py", "require_backward_grad_sync")
+@used_in("distributed/wrappers.py", "require_backward_grad_sync")
 def ddp_skips_its_reduction_when_told_during_forward(name):
     def gradient():
         wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
@@ -60,13 +60,13 @@ def ddp_skips_its_reduction_when_told_during_forward(name):
     return ranks.run(2, gradient) == [0, 1]
 
 
-@used_in("parallel/graph.py", "variable")
+@used_in("distributed/graph.py", "variable")
 def leaf_of_a_node(name):
     leaf = torch.ones(1, requires_grad=True)
     return getattr(leaf.exp().grad_fn.next_functions[0][0], name) is leaf
 
 
-@used_in("parallel/zero_internals.py", "_set_sequence_nr")
+@used_in("distributed/zero_internals.py", "_set_sequence_nr")
 def lowest_number_runs_last(name):
     leaf, order = torch.ones((), requires_grad=True), []
     _, early, late = leaf.exp(), leaf.exp(), leaf.exp()
@@ -84,7 +84,7 @@ def checkpoint_wrapper_attribute(name):
     return name in vars(wrapper) or name in dict(wrapper.named_children())
 
 
-@used_in("fast/products.py", "_linear_pointwise")
+@used_in("fast/cpu/products.py", "_linear_pointwise")
 def linear_layer_of_onednn(name):
     return not torch.backends.mkldnn.is_available() or hasattr(torch.ops.mkldnn, name)
 
@@ -100,7 +100,7 @@ def size_that_a_kernel_is_tuned_for(name):
     return name in inspect.signature(torch._dynamo.mark_dynamic).parameters
 
 
-@used_in("parallel/zero_training.py", "_growth_tracker")
+@used_in("training/strategies/zero.py", "_growth_tracker")
 def key_of_a_scaler(name):
     return name in torch.amp.GradScaler("cpu").state_dict()
 
@@ -137,7 +137,7 @@ def fsdp2_attributes():
     """Those of a sharded module's state, its context, its group and its first parameter, after a pass."""
 
     def attributes():
-        from wholebatch.parallel.fsdp_versions import groups_of
+        from wholebatch.distributed.fsdp_versions import groups_of
 
         (model := engines.under("fsdp", nn.Linear(2, 2)).model)(torch.ones(2)).sum().backward()
         [group] = groups_of(state := model._get_fsdp_state())
@@ -146,14 +146,14 @@ def fsdp2_attributes():
     return engines.forked(1, attributes)[0]
 
 
-@used_in("parallel/fsdp.py", "_training_state")
-@used_in("parallel/fsdp_versions.py", "_unsharded_param", "iter_forward_root", "post_backward_final_callback_queued")
+@used_in("distributed/fsdp.py", "_training_state")
+@used_in("distributed/fsdp_versions.py", "_unsharded_param", "iter_forward_root", "post_backward_final_callback_queued")
 def in_fsdp2(name):
     return name in fsdp2_attributes()
 
 
-@used_in("parallel/fsdp_versions.py", "_fsdp_param_groups", "reduce_scatter_unused_params")
-@used_in("parallel/fsdp_versions.py", "_cast_forward_inputs", "_reset_iter_state")
+@used_in("distributed/fsdp_versions.py", "_fsdp_param_groups", "reduce_scatter_unused_params")
+@used_in("distributed/fsdp_versions.py", "_cast_forward_inputs", "_reset_iter_state")
 def in_newer_fsdp2(name):
     """Without it, a new torch would be taken for an old one."""
     if torch.__version__ < "2.13":
@@ -161,7 +161,7 @@ def in_newer_fsdp2(name):
     return name in fsdp2_attributes()
 
 
-@used_in("parallel/fsdp_versions.py", "manual_backward_finalization")
+@used_in("distributed/fsdp_versions.py", "manual_backward_finalization")
 def in_fsdp2_with_manual_finalisation(name):
     if not hasattr(importlib.import_module("torch.distributed.fsdp").FSDPModule, "set_manual_backward_finalization"):
         pytest.skip("This torch is older than the name.")
@@ -184,18 +184,18 @@ def choice_of_attention(_):
 
 
 @used_in("fast/attention.py", "eager_attention_forward")
-@used_in("fast/dropout.py", "ALL_ATTENTION_FUNCTIONS")
+@used_in("fast/cpu/dropout.py", "ALL_ATTENTION_FUNCTIONS")
 def attention_of_a_model(name):
     modules = ["models.llama.modeling_llama", *(["modeling_utils"] if name.isupper() else [])]
     return all(hasattr(importlib.import_module(f"transformers.{module}"), name) for module in modules)
 
 
-@used_in("recipes/lora.py", "_weight_conversions")
+@used_in("models/lora.py", "_weight_conversions")
 def conversions_that_saving_undoes(name):
     return f'"{name}"' in source_of("transformers.core_model_loading")
 
 
-@used_in("recipes/pretrained.py", "source_cls")
+@used_in("models/pretrained.py", "source_cls")
 def class_before_quantising(name):
     return f".{name} =" in source_of("transformers.integrations.bitsandbytes")
 
@@ -284,30 +284,30 @@ def attribute_of_an_adapted_model(name):
     return bool(getattr(language_models.adapt(language_models.build("llama")), name))
 
 
-@used_in("recipes/lora.py", "base_layer", "active_adapters")
+@used_in("models/lora.py", "base_layer", "active_adapters")
 def attribute_of_an_adapted_layer(name):
     return hasattr(language_models.adapt(language_models.build("llama")).model.model.layers[0].mlp.up_proj, name)
 
 
-@used_in("recipes/lora.py", "parameter_name")
+@used_in("models/lora.py", "parameter_name")
 def attribute_of_an_adapted_parameter(name):
     model = language_models.adapt(language_models.build("llama"), [], target_parameters=["up_proj.weight"])
     return getattr(model.model.model.layers[0].mlp.up_proj, name) == "weight"
 
 
-@used_in("parallel/engine.py", "support_avx512bf16_for_cpu", "compute_dtype")
-@used_in("parallel/quantised.py", "quant_state")
+@used_in("distributed/engine.py", "support_avx512bf16_for_cpu", "compute_dtype")
+@used_in("fast/quantised.py", "quant_state")
 def attribute_of_a_4_bit_layer(name):
     layer = importlib.import_module("bitsandbytes").nn.Linear4bit(8, 8)
     return hasattr(layer.weight if name == "quant_state" else layer, name)
 
 
-@used_in("parallel/quantised.py", "SCB")
+@used_in("fast/quantised.py", "SCB")
 def name_in_an_8_bit_layer(name):
     return name in vars(importlib.import_module("bitsandbytes").nn.Linear8bitLt(8, 8).weight)
 
 
-@used_in("parallel/training.py", "get_state_buffer", "state1", "state2", "qmap")
+@used_in("training/strategies/base.py", "get_state_buffer", "state1", "state2", "qmap")
 def state_of_an_8_bit_optimizer(name):
     parameter = nn.Parameter(torch.zeros(4096))
     optimizer = importlib.import_module("bitsandbytes").optim.AdamW8bit([parameter])
@@ -333,20 +333,20 @@ def zero_attributes(stage):
     return engines.forked(1, attributes)[0]
 
 
-@used_in("parallel/zero_internals.py", "_hp_mapping", "_hp_optimizer_states_linked", "torch_autocast_gradscaler")
-@used_in("parallel/zero_training.py", "clip_grad")
+@used_in("distributed/zero_internals.py", "_hp_mapping", "_hp_optimizer_states_linked", "torch_autocast_gradscaler")
+@used_in("training/strategies/zero.py", "clip_grad")
 @used_in("diagnose/probe/capture.py", "cur_scale")
 def in_zero_2(name):
     return name in zero_attributes(2)
 
 
-@used_in("parallel/zero_internals.py", "ds_id", "ds_z3_leaf_module", "deepspeed")
+@used_in("distributed/zero_internals.py", "ds_id", "ds_z3_leaf_module", "deepspeed")
 @used_in("diagnose/probe/watch.py", "ds_numel")
 def in_zero_3(name):
     return name in zero_attributes(3)
 
 
-@used_in("parallel/zero_internals.py", "deepspeed_shm_comm")
+@used_in("distributed/zero_internals.py", "deepspeed_shm_comm")
 def operator_that_would_be_compiled(name):
     return name == engines.import_deepspeed().get_accelerator().create_op_builder("ShareMemCommBuilder").NAME
 

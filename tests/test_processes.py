@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch.parallel import replicas
+from wholebatch.distributed import replicas
 
 
 def squares(model, x):

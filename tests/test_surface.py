@@ -17,7 +17,7 @@ import pytest
 
 import wholebatch as wb
 from wholebatch import cli, integrations
-from wholebatch.diagnose.check import Report
+from wholebatch.check import Report
 from wholebatch.recipes.prefer.scoring import Scores
 from wholebatch.terms import Result
 

@@ -28,7 +28,7 @@ def pairs(work):
     return rows[:: len(rows) // work.rows][: work.rows]
 
 
-def train(work, model, tokenise, backward, feed=iter):
+def train(work, model, tokenise, backward, prefetcher=iter):
     """The first step is of a few rows without dropout, so contenders must agree on its loss."""
     rows, update, core = tuple(pairs(work)), updater(model, RATE), model[0].auto_model
     texts = [text for row in rows for text in row]
@@ -36,7 +36,7 @@ def train(work, model, tokenise, backward, feed=iter):
     flops = linear_flops(core.encoder) * sum(lengths) + attention_flops(core.config, lengths, causal=False)
     facts = {"rows": len(rows), "tokens": sum(lengths), "flops": flops}
     tokenise = cache(tokenise) if work.ahead else tokenise
-    for step, batch in enumerate(feed(tokenise(rows if step else rows[:WARM_UP_ROWS]) for step in count())):
+    for step, batch in enumerate(prefetcher(tokenise(rows if step else rows[:WARM_UP_ROWS]) for step in count())):
         model.train(work.dropout and step > 0)
         yield facts | backward(batch) | {"norm": update(), "random": model.training}
 
@@ -68,30 +68,30 @@ def wholebatch(work, **options):
     """The encoder and the objective of `wholebatch embed`."""
     import wholebatch as wb
     from wholebatch.batching.plan import divide
-    from wholebatch.parallel.peers import Peers
-    from wholebatch.recipes.embed.encoder import Encoder
+    from wholebatch.distributed.communicator import Communicator
+    from wholebatch.models.encoder import Encoder
     from wholebatch.recipes.embed.settings import EmbedSettings
-    from wholebatch.recipes.run_step import RunStep
+    from wholebatch.training.run_step import RunStep
 
     settings = EmbedSettings(model=work.model, data="", out=work.data.parent, max_length=work.max_length)
-    encoder, peers = Encoder(settings, device := wb.init()), Peers()
+    encoder, comm = Encoder(settings, device := wb.init()), Communicator()
     step = RunStep(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
 
     def tokenise(rows):
         costs = [sum(min(len(text) // 4, work.max_length) for text in row) for row in rows]
-        queries, positives = zip(*(rows[row] for row in divide(costs, peers.size)[peers.rank]), strict=True)
+        queries, positives = zip(*(rows[row] for row in divide(costs, comm.size)[comm.rank]), strict=True)
         return {"query": encoder.rows(queries, "query"), "positive": encoder.rows(positives, "document")}
 
     def backward(batch):
         with work.autocast(device):
             loss = step.backward(batch).loss
-        return {"loss": loss, "paths": _paths(step._bound), "passes": step.meter.counts.pop("passes")}
+        return {"loss": loss, "paths": _paths(step._bound), "passes": step.timer.counts.pop("passes")}
 
-    def feed(batches):
+    def prefetcher(batches):
         """A step tells the batches that were prepared for it apart by their identity."""
         return prepared(step, ({name: copy.copy(rows) for name, rows in batch.items()} for batch in batches))
 
-    return train(work, encoder.model, tokenise, backward, feed if work.ahead else iter)
+    return train(work, encoder.model, tokenise, backward, prefetcher if work.ahead else iter)
 
 
 def _paths(objective):
@@ -104,22 +104,22 @@ def _paths(objective):
 def command(work, size, memory):
     """`wholebatch embed` on a shuffled file of `size` rows, all long enough to be cut, so that steps do equal work."""
     from wholebatch import cli
-    from wholebatch.recipes.feed import Feed
+    from wholebatch.training.prefetcher import Prefetcher
 
     with tempfile.TemporaryDirectory() as name:
-        data, out, take = Path(name, "data.jsonl"), Path(name, "out"), Feed.take
+        data, out, take = Path(name, "data.jsonl"), Path(name, "out"), Prefetcher.take
         longest = sorted(work.read(), key=lambda row: -len(row["answer"]))[:256]
         with data.open("w") as file:
             for number, row in zip(range(size), cycle(longest)):
                 texts = {"question": row["question"], "answer": row["answer"][: 8 * work.max_length]}
                 print(json.dumps({key: f"{number} {text}" for key, text in texts.items()}), file=file)
 
-        def take_in_turn(feed):
+        def take_in_turn(prefetcher):
             if (log := out / "metrics.jsonl").exists() and (lines := log.read_text().splitlines()):
                 workers.pause({"loss": json.loads(lines[-1])["loss"], "rows": work.rows, "random": True})
-            return take(feed)
+            return take(prefetcher)
 
-        Feed.take = take_in_turn
+        Prefetcher.take = take_in_turn
         flags = {"model": work.model, "data": data, "out": out, "batch-size": work.rows, "steps": 1000}
         flags |= {"max-length": work.max_length, "memory": f"{memory / 1e9:g}GB"}
         cli.main(["embed", *(f"--{flag}={value}" for flag, value in flags.items())])

@@ -58,7 +58,7 @@ def _pretrained(work):
 
 def wholebatch(work, fast=True, compiled=False, **options):
     import wholebatch as wb
-    from wholebatch.recipes.run_step import RunStep
+    from wholebatch.training.run_step import RunStep
 
     model, collate, rows, facts = load(work)
     step = RunStep(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
@@ -71,7 +71,7 @@ def wholebatch(work, fast=True, compiled=False, **options):
     for batch in prepared(step, batches) if work.ahead else batches:
         with work.autocast(device):
             loss = step.backward(batch).loss
-        choices = {"paths": sorted(step._bound.paths), "passes": step.meter.counts.pop("passes")}
+        choices = {"paths": sorted(step._bound.paths), "passes": step.timer.counts.pop("passes")}
         yield facts | choices | {"loss": loss, "norm": update()}
 
 

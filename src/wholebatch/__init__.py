@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from wholebatch._errors import Notice
     from wholebatch.batching.sampling import Batches, windows
     from wholebatch.batching.shares import Rows
+    from wholebatch.distributed.launch import init
     from wholebatch.objectives import Coupled, Mean
-    from wholebatch.parallel.launch import init
     from wholebatch.recipes.prefer.scoring import Scorer, score
     from wholebatch.step import Step
 
@@ -24,7 +24,7 @@ _HOMES = {
     "Rows": "batching.shares",
     "Scorer": "recipes.prefer.scoring",
     "Step": "step",
-    "init": "parallel.launch",
+    "init": "distributed.launch",
     "score": "recipes.prefer.scoring",
     "windows": "batching.sampling",
 }

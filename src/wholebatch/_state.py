@@ -67,7 +67,7 @@ def warn_of_batch_norm(model: nn.Module) -> bool:
 
 
 @contextmanager
-def traceless(model: nn.Module, devices: Iterable[torch.device]) -> Iterator[None]:
+def eval_and_restore(model: nn.Module, devices: Iterable[torch.device]) -> Iterator[None]:
     """Run the model without dropout, then put back its modes, its buffers and the generators.
 
     Evaluation mode is the only switch that reaches functional dropout. BatchNorm keeps its mode, since that changes

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from wholebatch._state import traceless
-from wholebatch.batching import nest
-from wholebatch.batching.cutting import Cutter
-from wholebatch.batching.layout import Layout
-from wholebatch.batching.sizing import Micro
-from wholebatch.parallel.engine import Engine
+from wholebatch._state import eval_and_restore
+from wholebatch.batching import pytree
+from wholebatch.batching.budget import MicroBatch
+from wholebatch.batching.input_spec import InputSpec
+from wholebatch.batching.microbatches import MicroBatcher
+from wholebatch.distributed.engine import Engine
 
 Callback = Callable[[Any, Any], Any]
 """`(model, batch)`, where `model` is the module without its DDP or DeepSpeed wrapper."""
 
 
 @dataclass(frozen=True)
-class Probe:
+class ModelContext:
     """What a tuned objective may look at, before the first pass, to choose its fast paths.
 
     Every process binds at the same time and gets the same samples, so all of them choose alike.
@@ -37,16 +37,16 @@ class Probe:
     `""` is the batch itself."""
 
     @classmethod
-    def of(cls, engine: Engine, cutter: Cutter, batch: Any) -> "Probe":
+    def of(cls, engine: Engine, batcher: MicroBatcher, batch: Any) -> "ModelContext":
         def run(callback: Callback, micro: Any) -> Any:
-            with traceless(engine.module, engine.devices), torch.inference_mode(False), torch.no_grad():
-                return engine.call(callback, nest.fresh(micro, engine.devices[0]))
+            with eval_and_restore(engine.module, engine.devices), torch.inference_mode(False), torch.no_grad():
+                return engine.call(callback, pytree.fresh(micro, engine.devices[0]))
 
         def sample(stream: str) -> Any:
-            with engine.peers.together():
-                return cutter.sample(cutter.streams(batch, {}).get(stream) if stream else batch)
+            with engine.comm.propagate_errors():
+                return batcher.sample(batcher.streams(batch, {}).get(stream) if stream else batch)
 
-        cutter.sizer.begin(engine.devices)
+        batcher.budget.begin(engine.devices)
         return cls(engine.module, engine.devices[0], engine.lockstep, run, sample)
 
 
@@ -54,7 +54,7 @@ class Probe:
 class Tuning:
     """What the built-in coupled objectives tell a step beyond their encoders and their loss."""
 
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    layouts: Mapping[str, InputSpec] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
     """Encoded streams that a batch may leave out."""
     on_host: frozenset[str] = frozenset()
@@ -72,11 +72,11 @@ class Tuning:
 class Objective:
     """Anything that a step can optimise."""
 
-    def _bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
         """The form of this objective that suits the model. A step asks once."""
         raise NotImplementedError
 
-    def _plain(self, probe: Probe) -> "Mean | Coupled":
+    def _plain(self, probe: ModelContext) -> "Mean | Coupled":
         """The same loss without fast paths, which `Step.check` takes as the truth."""
         return self._bind(probe)
 
@@ -89,7 +89,7 @@ class Mean(Objective):
     The loss is the sum of `weights[name] * term`. Weights default to 1, and a term of weight 0 is only reported.
     """
 
-    _layout = Layout()
+    _layout = InputSpec()
     _finite = False
     """`total` is finite on a pass that counts nothing, so the host need not wait for the device to see that."""
 
@@ -100,11 +100,11 @@ class Mean(Objective):
             raise TypeError("Mean takes two functions: total(model, micro) and count(micro).")
         self.total, self.count, self.weights = total, count, dict(weights or {})
 
-    def _bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
         return self
 
-    def _ahead(self, batch: Any, cutter: Cutter, device: torch.device) -> None:
-        cutter.ahead("", batch, self._layout, device)
+    def _ahead(self, batch: Any, batcher: MicroBatcher, device: torch.device) -> None:
+        batcher.ahead("", batch, self._layout, device)
 
 
 class Coupled(Objective):
@@ -124,20 +124,20 @@ class Coupled(Objective):
             raise TypeError("Coupled takes {stream name: encode(model, micro)} and loss(model, batch).")
         self.encoders, self.loss, self.weights = dict(encoders), loss, dict(weights or {})
 
-    def _bind(self, probe: Probe) -> "Mean | Coupled":
+    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
         return self
 
-    def _ahead(self, batch: Any, cutter: Cutter, device: torch.device) -> None:
+    def _ahead(self, batch: Any, batcher: MicroBatcher, device: torch.device) -> None:
         streams = dict.fromkeys(self.encoders, batch) if self._tuning.lone else batch
         for name in self.encoders.keys() & streams.keys() if isinstance(streams, Mapping) else ():
-            cutter.ahead(name, streams[name], self._tuning.layouts.get(name, Layout()), device)
+            batcher.ahead(name, streams[name], self._tuning.layouts.get(name, InputSpec()), device)
 
-    def _cut(self, batch: Any, cutter: Cutter) -> tuple[dict[str, list[Micro]], dict[str, Any]]:
+    def _cut(self, batch: Any, batcher: MicroBatcher) -> tuple[dict[str, list[MicroBatch]], dict[str, Any]]:
         """The passes of each stream that has an encoder, and the other streams as they are."""
-        layouts = {name: self._tuning.layouts.get(name, Layout()) for name in self.encoders}
-        streams = dict.fromkeys(layouts, batch) if self._tuning.lone else cutter.streams(batch, layouts)
-        present = set().union(*cutter.peers.exchange(set(streams)))
+        layouts = {name: self._tuning.layouts.get(name, InputSpec()) for name in self.encoders}
+        streams = dict.fromkeys(layouts, batch) if self._tuning.lone else batcher.streams(batch, layouts)
+        present = set().union(*batcher.comm.all_gather_or_raise(set(streams)))
         if present and (missing := sorted(layouts.keys() - self._tuning.optional - present)):
             raise ValueError(f"The batch has no stream {missing[0]!r} to encode. Its streams are {sorted(present)}.")
-        passes = {name: cutter.passes(name, streams.get(name), layouts[name]) for name in layouts if name in present}
+        passes = {name: batcher.passes(name, streams.get(name), layouts[name]) for name in layouts if name in present}
         return passes, {name: share for name, share in streams.items() if name not in layouts}

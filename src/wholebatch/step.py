@@ -10,17 +10,18 @@ import torch.distributed as dist
 from torch import nn
 
 from wholebatch._state import Snapshot, warn_of_batch_norm, with_statistics
-from wholebatch.batching import nest
-from wholebatch.batching.cutting import Cutter
-from wholebatch.batching.sizing import Micro, Sizer
+from wholebatch.batching import pytree
+from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.cache import Cache
-from wholebatch.diagnose.check import Report, check
-from wholebatch.fast import flash, lookup, products
-from wholebatch.fast.dropout import CheapDropout
+from wholebatch.check import Report, check
+from wholebatch.distributed import engine_for
+from wholebatch.distributed.communicator import Retry
+from wholebatch.fast import flash
+from wholebatch.fast.cpu import lookup, products
+from wholebatch.fast.cpu.dropout import CheapDropout
 from wholebatch.fast.patch import swapped
-from wholebatch.objectives import Callback, Coupled, Mean, Objective, Probe
-from wholebatch.parallel import engine_for
-from wholebatch.parallel.peers import Retry
+from wholebatch.objectives import Callback, Coupled, Mean, ModelContext, Objective
 from wholebatch.terms import Result, Terms, global_counts, read_counts
 
 
@@ -56,9 +57,9 @@ class Step:
         if not isinstance(objective, Objective):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
         self._engine = engine_for(model, group, scaler)
-        self._peers = self._engine.peers
-        self._sizer = Sizer(self._engine.module, micro_rows, micro_tokens, memory)
-        self._cutter = Cutter(self._sizer, self._peers, self._engine.lockstep)
+        self._comm = self._engine.comm
+        self._budget = MemoryBudget(self._engine.module, micro_rows, micro_tokens, memory)
+        self._batcher = MicroBatcher(self._budget, self._comm, self._engine.lockstep)
         self._objective, self._fast = objective, fast
         self._dropout = CheapDropout(self._engine.module) if fast else nullcontext
         self._tables = lookup.tables(self._engine.module, self._engine.replicated) if fast else []
@@ -75,43 +76,45 @@ class Step:
 
     def check(self, batch: Any) -> Report:
         """Compare the planned cut with one plain pass, on as many rows as fit. It leaves no trace."""
-        plain = self._objective._plain(Probe.of(self._engine, self._cutter, batch))
-        return check(self._run, self._bind(batch), plain, batch, self._engine, self._cutter)
+        plain = self._objective._plain(ModelContext.of(self._engine, self._batcher, batch))
+        return check(self._run, self._bind(batch), plain, batch, self._engine, self._batcher)
 
     def _mean(self, objective: Mean, batch: Any) -> Result:
         """Count first. Then each pass's total over the global count is a part of the loss, and parts add up."""
-        passes = self._cutter.passes("", batch, objective._layout)
-        found = nest.fetched({at: objective.count(micro.batch) for at, micro in enumerate(passes) if not micro.filler})
+        passes = self._batcher.passes("", batch, objective._layout)
+        found = pytree.fetched(
+            {at: objective.count(micro.batch) for at, micro in enumerate(passes) if not micro.is_dummy}
+        )
         counts = [read_counts(found[at]) if at in found else {} for at in range(len(passes))]
-        terms = Terms(objective.weights, global_counts(counts, self._peers), divide=True)
+        terms = Terms(objective.weights, global_counts(counts, self._comm), divide=True)
         with self._engine.reducing():
             for micro, count in zip(passes, counts, strict=True):
                 own = None if objective._finite else count
-                loss = terms.add(self._forward(objective.total, micro), own, share=0 if micro.filler else 1)
+                loss = terms.add(self._forward(objective.total, micro), own, share=0 if micro.is_dummy else 1)
                 self._engine.backward(loss, last=micro is passes[-1])
                 del loss
-        return terms.result(self._peers)
+        return terms.result(self._comm)
 
     def _coupled(self, objective: Coupled, batch: Any) -> Result:
         """Encode, differentiate the loss by the representations, then send that gradient through each pass."""
-        passes, others = objective._cut(batch, self._cutter)
+        passes, others = objective._cut(batch, self._batcher)
         part, count = objective._tuning.part, objective._tuning.count
 
-        def forward(micro: Micro, phase: str) -> Any:
+        def forward(micro: MicroBatch, phase: str) -> Any:
             return self._forward(objective.encoders[micro.stream], micro, phase)
 
-        cache = Cache(forward, self._engine, self._sizer)
+        cache = Cache(forward, self._engine, self._budget)
         cache.encode(list(chain(*passes.values())))
         whole = cache.gather(others, list(passes), objective._tuning.on_host)
 
         counts = read_counts(count(whole) if count and cache.rows else cache.rows)
         terms = Terms(objective.weights, counts, divide=False)
         if not terms.empty:
-            with self._peers.meter("forward"):
+            with self._comm.timer("forward"):
                 value = self._engine.call(partial(part, own=cache.own) if part else objective.loss, whole)
-            self._engine.backward(terms.add(value, share=1 if part else 1 / self._peers.size))
+            self._engine.backward(terms.add(value, share=1 if part else 1 / self._comm.size))
             del value, whole
-        result = terms.result(self._peers)
+        result = terms.result(self._comm)
 
         cache.collect(parts=part is not None)
         with self._engine.reducing():
@@ -120,10 +123,10 @@ class Step:
                 del surrogate
         return result
 
-    def _forward(self, callback: Callback, micro: Micro, phase: str = "forward") -> Any:
-        self._peers.meter.counts.update(passes=phase == "forward")
-        with self._peers.meter(phase), self._sizer.watch(micro):
-            return self._engine.call(callback, nest.fresh(micro.batch, self._devices[0]))
+    def _forward(self, callback: Callback, micro: MicroBatch, phase: str = "forward") -> Any:
+        self._comm.timer.counts.update(passes=phase == "forward")
+        with self._comm.timer(phase), self._budget.watch(micro):
+            return self._engine.call(callback, pytree.fresh(micro.batch, self._devices[0]))
 
     def _run(self, objective: Mean | Coupled, batch: Any, train: bool) -> Result:
         """One step, begun again with smaller passes whenever a process runs out of memory."""
@@ -133,10 +136,10 @@ class Step:
         swaps = [*lookup.swaps(self._tables), *products.swaps(self._devices[0])] if self._fast else []
         attention = flash.without_cudnn if self._fast else nullcontext
         while True:
-            self._sizer.begin(self._devices)
+            self._budget.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
             try:
-                with self._engine.step(self._sizer.shrink, train), self._dropout(), swapped(swaps), attention():
+                with self._engine.step(self._budget.shrink, train), self._dropout(), swapped(swaps), attention():
                     if isinstance(objective, Mean):
                         return self._mean(objective, batch)
                     return self._coupled(objective, batch)
@@ -147,6 +150,6 @@ class Step:
 
     def _bind(self, batch: Any) -> Mean | Coupled:
         if self._bound is None:
-            probe = Probe.of(self._engine, self._cutter, batch)
+            probe = ModelContext.of(self._engine, self._batcher, batch)
             self._bound = self._objective._bind(probe) if self._fast else self._objective._plain(probe)
         return self._bound

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import notice
-from wholebatch.parallel.peers import Peers
+from wholebatch.distributed.communicator import Communicator
 
 _LONE = "loss"
 _ALL = ""  # The key of a count that serves every term.
@@ -42,8 +42,8 @@ def read_counts(counts: Any) -> dict[str, float]:
     return numbers  # type: ignore[return-value]
 
 
-def global_counts(local: Iterable[Mapping[str, float]], peers: Peers) -> dict[str, float]:
-    return _add(peers.exchange(_add(local)))
+def global_counts(local: Iterable[Mapping[str, float]], comm: Communicator) -> dict[str, float]:
+    return _add(comm.all_gather_or_raise(_add(local)))
 
 
 def _add(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -93,10 +93,10 @@ class Terms:
                 loss = value if loss is None else loss + value.to(loss.device)
         return loss
 
-    def result(self, peers: Peers) -> Result:
+    def result(self, comm: Communicator) -> Result:
         """Ends with an exchange."""
         local = {name: _sum(parts) for name, parts in self._parts.items()}
-        totals = _add(peers.exchange(local))
+        totals = _add(comm.all_gather_or_raise(local))
         names = list(totals) or [name or _LONE for name in self._counts] or [_LONE]
         if totals and (unknown := self._weights.keys() - totals.keys()):
             raise ValueError(f"weights has {sorted(unknown)}, but the terms are {names}.")

@@ -4,7 +4,7 @@ import language_models as lm
 import pytest
 
 import wholebatch as wb
-from wholebatch.recipes.run_step import RunStep
+from wholebatch.training.run_step import RunStep
 
 ROWS = lm.examples()
 
@@ -15,7 +15,7 @@ def add_dropout(model, step):
 
 
 def halve_the_passes(model, step):
-    step._sizer._ceilings[""] = 30
+    step._budget._ceilings[""] = 30
 
 
 @pytest.mark.parametrize("change", [None, add_dropout, halve_the_passes])
@@ -30,6 +30,6 @@ def test_they_are_used_unless_planning_again_would_give_others(change):
     if change:
         change(model, step)
     got = step.backward(batch).loss, lm.take_gradients(model)
-    assert bool(calls) == bool(change) and not step._cutter._drafts
+    assert bool(calls) == bool(change) and not step._batcher._drafts
     if change is not add_dropout:
         assert lm.error(got, lm.outcome(model, lm.per_row_loss(model, ROWS))) < 3e-5

@@ -8,8 +8,8 @@ from transformers import BertConfig, BertModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import wholebatch as wb
-from wholebatch.fast import dropout
-from wholebatch.recipes.models import set_checkpointing
+from wholebatch.fast.cpu import dropout
+from wholebatch.models.loading import set_checkpointing
 
 SIZE = 1 << 23
 

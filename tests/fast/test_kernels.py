@@ -12,7 +12,8 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import wholebatch as wb
-from wholebatch.fast import blocks, gate, norm
+from wholebatch.fast import gate, norm
+from wholebatch.fast.cpu import blocks
 
 ROUNDING = 3e-5
 

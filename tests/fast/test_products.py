@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 import wholebatch as wb
-from wholebatch.fast import products
+from wholebatch.fast.cpu import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import wholebatch as wb
 from benchmarks.on_device import waits
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
 counted = pytest.mark.skipif(not simulated_cuda.ACTIVE, reason="only the simulated device counts this")
@@ -34,7 +34,11 @@ def case(name):
     summed = wb.Mean(lambda model, x: model(x).sum(), lambda x: x.isfinite().sum())
     return {
         "sft": lambda: (lm.adapt(lm.build("llama")), wb.losses.causal_lm(), wb.Rows(ROWS, lm.collate)),
-        "sft, on the device": lambda: (lm.build("llama"), wb.losses.causal_lm(), nest.fresh(lm.collate(ROWS), DEVICE)),
+        "sft, on the device": lambda: (
+            lm.build("llama"),
+            wb.losses.causal_lm(),
+            pytree.fresh(lm.collate(ROWS), DEVICE),
+        ),
         "embed": lambda: (lm.build("bert", transformers.AutoModel), wb.losses.info_nce(embed, symmetric=True), pairs),
         "prefer": lambda: (
             nn.Linear(4, 4),

@@ -7,8 +7,8 @@ import torch
 import transformers
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from distributed import engines
 from integrations import heads, kit
-from parallel import engines
 
 from wholebatch.integrations.transformers import Trainer
 

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
 
+from wholebatch.data.tables import read_table
 from wholebatch.recipes.embed.data import read_pairs, turn
 from wholebatch.recipes.embed.ranking import ranking_metrics
-from wholebatch.recipes.tables import read_table
 
 EXACT = ["--dropout", 0, "--no-shuffle", "--optimizer", "sgd", "--lr", 0.05, "--max-grad-norm", 0]
 

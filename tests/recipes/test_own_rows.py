@@ -14,12 +14,12 @@ import tiny_towers
 from transformers import AutoModelForCausalLM
 
 from wholebatch._errors import InputError
-from wholebatch.parallel.peers import Peers
+from wholebatch.data.chat.targets import Encoder
+from wholebatch.data.tables import read_table, scratch
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.models.encoder_tokenizer import TextTokenizer
 from wholebatch.recipes.embed import recipe as embed_recipe
-from wholebatch.recipes.embed.tokenizer import TextTokenizer
 from wholebatch.recipes.sft.data import tokenise
-from wholebatch.recipes.sft.targets import Encoder
-from wholebatch.recipes.tables import read_table, scratch
 
 WITHOUT_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
 
@@ -36,7 +36,7 @@ def watch(patch, owner, name, record):
 
 def tokenised(source):
     """What comes of the rows in each case, and how many of them this process rendered."""
-    peers, found, rendered = Peers(), {}, []
+    comm, found, rendered = Communicator(), {}, []
     cases = {
         "no template": (tiny.tokenizer(), True),
         "no system turn": (tiny.tokenizer(chat_template=WITHOUT_SYSTEM), True),
@@ -56,7 +56,7 @@ def tokenised(source):
                         tokenizer,
                         max_length=10,
                         skip_bad_rows=skip,
-                        gather=lambda work: peers.exchange(work(peers.rank, peers.size)),
+                        gather=lambda work: comm.all_gather_or_raise(work(comm.rank, comm.size)),
                     )
                     result = data.dataset.to_list(), data.statistics, data.plain_template
                 except InputError as error:
@@ -157,7 +157,7 @@ def test_different_files_are_refused_before_their_rows_are_divided(tmp_path, fla
     files = [tiny.write(tmp_path / f"{count}.jsonl", [row] * count) for count in (3, 3000)]
 
     def run():
-        flags = {"--model": model, "--data": data, "--out": tmp_path / "out", flag: files[Peers().rank]}
+        flags = {"--model": model, "--data": data, "--out": tmp_path / "out", flag: files[Communicator().rank]}
         with contextlib.redirect_stderr(io.StringIO()) as errors:
             return tiny.command("sft", *(word for pair in flags.items() for word in pair)), errors.getvalue()
 

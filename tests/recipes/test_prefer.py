@@ -18,8 +18,8 @@ from PIL import Image
 from tiny_towers import choices, parquet
 
 import wholebatch as wb
-from wholebatch.parallel.training import Trainee
 from wholebatch.recipes.prefer import accuracy
+from wholebatch.training.strategies.base import Strategy
 
 ONE_STEP = ["--steps", 1, "--optimizer", "sgd", "--lr", 1, "--max-grad-norm", 0, "--save-every", 0]
 
@@ -37,13 +37,13 @@ def _own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def raw_gradients(tmp_path, monkeypatch):
     """A function that returns each process's gradients, as the optimizer last got them."""
-    update = Trainee.update
+    update = Strategy.update
 
     def keep(self, *arguments):
         torch.save(toys.gradients(self.module), tmp_path / f"{self.peers.rank}.pt")
         update(self, *arguments)
 
-    monkeypatch.setattr(Trainee, "update", keep)
+    monkeypatch.setattr(Strategy, "update", keep)
     return lambda: [torch.load(file) for file in tmp_path.glob("*.pt")]
 
 

@@ -14,7 +14,7 @@ from wholebatch._errors import notice
 from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows, Window, example_lengths
-from wholebatch.parallel.peers import Peers
+from wholebatch.distributed.communicator import Communicator
 
 _SHUFFLE_BUFFER = 4096
 _CHUNK = 65536
@@ -47,17 +47,17 @@ def _positive(name: str, value: int) -> int:
 
 def windows(loader: Iterable[Any], n: int, *, group: dist.ProcessGroup | None = None) -> Iterator[Window]:
     """Up to `n` batches at a time from a loader that is already split by process, until every process's has ended."""
-    return _windows(iter(loader), _positive("n", n), Peers(group))
+    return _windows(iter(loader), _positive("n", n), Communicator(group))
 
 
-def _windows(batches: Iterator[Any], n: int, peers: Peers) -> Iterator[Window]:
+def _windows(batches: Iterator[Any], n: int, comm: Communicator) -> Iterator[Window]:
     ended = False
     while True:
-        with peers.together():
+        with comm.propagate_errors():
             # Some loaders start again when asked after their end.
             window = Window(() if ended else islice(batches, n))
             ended = len(window) < n
-            if not any(peers.exchange(bool(window))):
+            if not any(comm.all_gather_or_raise(bool(window))):
                 return
         yield window
 
@@ -108,7 +108,7 @@ class Batches:
         if self._started:  # The last iteration was left before its end.
             self._epoch, self._position = self._epoch + 1, 0
         self._started = True
-        peers = Peers(self._group)
+        comm = Communicator(self._group)
         items = islice(self._order() if self._indexed else self._stream(), self._position, None)
         batch = list(islice(items, self._size))
         while batch:
@@ -116,7 +116,7 @@ class Batches:
             self._position += len(batch)
             if not following:
                 self._epoch, self._position, self._started = self._epoch + 1, 0, False
-            yield self._share(batch, peers)
+            yield self._share(batch, comm)
             batch = following + list(islice(items, self._size - 1))
 
     def state_dict(self) -> dict[str, int]:
@@ -157,15 +157,15 @@ class Batches:
         many = getattr(self._dataset, "__getitems__", None)
         return list(many(list(items))) if many else [self._dataset[index] for index in items]
 
-    def _share(self, batch: list[Any], peers: Peers) -> Rows:
+    def _share(self, batch: list[Any], comm: Communicator) -> Rows:
         if self._length is not None or not self._indexed:
             examples = self._load(batch)
-            lengths = example_lengths(examples, self._length) if peers.size > 1 else None
-            return Rows(_own(examples, lengths, peers), self._collate, length=self._length)
-        lengths = (self._given or self._stored)(batch) if peers.size > 1 else None
-        mine = _own(batch, lengths, peers)
+            lengths = example_lengths(examples, self._length) if comm.size > 1 else None
+            return Rows(_own(examples, lengths, comm), self._collate, length=self._length)
+        lengths = (self._given or self._stored)(batch) if comm.size > 1 else None
+        mine = _own(batch, lengths, comm)
         examples = self._load(mine)
-        if peers.size > 1 and lengths is None and len(set(example_lengths(examples, None) or ())) > 1:
+        if comm.size > 1 and lengths is None and len(set(example_lengths(examples, None) or ())) > 1:
             notice(
                 "Batches divides rows among processes by count, because it cannot know this data set's lengths "
                 "without loading it. To divide by tokens, pass length= with one number for each example.",
@@ -174,6 +174,6 @@ class Batches:
         return Rows(examples, self._collate, length=self._given(mine) if self._given else None)
 
 
-def _own(items: list[Any], lengths: list[int] | None, peers: Peers) -> list[Any]:
-    shares = runs(len(items), peers.size) if lengths is None else divide(lengths, peers.size)
-    return [items[row] for row in shares[peers.rank]]
+def _own(items: list[Any], lengths: list[int] | None, comm: Communicator) -> list[Any]:
+    shares = runs(len(items), comm.size) if lengths is None else divide(lengths, comm.size)
+    return [items[row] for row in shares[comm.rank]]

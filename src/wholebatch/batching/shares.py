@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 
 _ELEMENTS_PER_TOKEN = 768  # A 16 × 16 patch of an RGB image.
 _UNKNOWN_TOKENS = 256
@@ -99,7 +99,7 @@ class Examples(Part):
         return rows if all(isinstance(row, list) and all(isinstance(x, int) for x in row[:1]) for row in rows) else None
 
     def guess(self) -> int:
-        return _guess_tokens(nest.leaves(self._rows.examples[0]).values())
+        return _guess_tokens(pytree.leaves(self._rows.examples[0]).values())
 
     def take(self, rows: Sequence[int]) -> Any:
         return self._rows.collate([self._rows.examples[row] for row in rows])
@@ -107,16 +107,16 @@ class Examples(Part):
 
 class Collated(Part):
     def __init__(self, batch: Any) -> None:
-        self._batch, self._columns = batch, nest.by_row(batch)
+        self._batch, self._columns = batch, pytree.by_row(batch)
         self.size = self._count()
 
     def _count(self) -> int:
         if not self._columns:
-            for path, leaf in nest.leaves(self._batch).items():
+            for path, leaf in pytree.leaves(self._batch).items():
                 if not isinstance(leaf, Number | str | tuple | Tensor | None):
-                    raise TypeError(f"{nest.name(path)} is a {type(leaf).__name__}, in which no rows can be found.")
+                    raise TypeError(f"{pytree.name(path)} is a {type(leaf).__name__}, in which no rows can be found.")
         advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
-        return nest.count_rows(self._columns, "The batch", advice)
+        return pytree.count_rows(self._columns, "The batch", advice)
 
     def lengths(self, padding: str) -> list[int] | None:
         if masks := self._named("attention_mask"):
@@ -135,7 +135,7 @@ class Collated(Part):
         return _guess_tokens(column[0] for column in self._columns.values() if len(column))
 
     def take(self, rows: Sequence[int]) -> Any:
-        return self._batch if len(rows) == self.size else nest.select(self._batch, self._columns, rows)
+        return self._batch if len(rows) == self.size else pytree.select(self._batch, self._columns, rows)
 
     def _named(self, key: str) -> list[Tensor]:
         """The tensor of that name, or else all like it, such as those of the two sides of a pair."""
@@ -177,8 +177,8 @@ def collated(share: Any) -> Any:
     """A share of any form as one collated batch, or None if there is nothing to collate."""
     if isinstance(share, Window):
         batches = [batch for batch in map(collated, share) if batch is not None]
-        filled = [batch for batch in batches if any(map(len, nest.by_row(batch).values()))] or batches[:1]
-        return nest.concat(filled) if filled else None
+        filled = [batch for batch in batches if any(map(len, pytree.by_row(batch).values()))] or batches[:1]
+        return pytree.concat(filled) if filled else None
     if isinstance(share, Rows):
         return share.collate(share.examples) if share else None
     return share

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch.fast import blocks, flash
+from wholebatch.fast import flash
+from wholebatch.fast.cpu import blocks
 from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
 from wholebatch.fast.patch import Swap, Unsupported

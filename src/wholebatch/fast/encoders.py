@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from wholebatch import _tree
 from wholebatch._errors import notice
-from wholebatch.batching import nest
-from wholebatch.batching.layout import Layout
+from wholebatch.batching import pytree
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import trimming
 from wholebatch.fast.layers import REWRITES, Layers
 from wholebatch.fast.packing import Pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten, swapped, trial
 from wholebatch.fast.verify import Packing, Verifier
-from wholebatch.objectives import Callback, Probe
+from wholebatch.objectives import Callback, ModelContext
 
 _NOISE = 1e4  # The states of padding in the trial, which a callback that reads them cannot hide.
 # These packages' hooks do not depend on the shape of a pass.
@@ -75,7 +75,9 @@ class Backbone:
         with rewritten(self.module, swaps):
             output = own(**named)
         pooled = {("pooler_output",)} if pooler else set()
-        return nest.rebuild(output, lambda path, x: unpacked(x) if isinstance(x, Tensor) and path not in pooled else x)
+        return pytree.rebuild(
+            output, lambda path, x: unpacked(x) if isinstance(x, Tensor) and path not in pooled else x
+        )
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,8 @@ class Encoder:
     """Whether passes with padding on the left may be packed too. Pooling the first column would read it."""
 
     @property
-    def layout(self) -> Layout:
-        return Layout("trimmed" if self.trimmed else "kept", self.prepare)
+    def layout(self) -> InputSpec:
+        return InputSpec("trimmed" if self.trimmed else "kept", self.prepare)
 
     def prepare(self, micro: Any) -> Prepared:
         micro = trimming.trim(micro) if self.trimmed else micro
@@ -110,7 +112,7 @@ class Encoder:
             yield
 
 
-def choose(probe: Probe, callbacks: Mapping[str, Callback]) -> dict[str, Encoder]:
+def choose(probe: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str, Encoder]:
     """For each stream, the fastest way of running it that gives its callback's own result."""
     backbones: dict[nn.Module, Backbone] = {}
     found = {}
@@ -131,7 +133,7 @@ def choose(probe: Probe, callbacks: Mapping[str, Callback]) -> dict[str, Encoder
     return found
 
 
-def _called(probe: Probe, encode: Callback, micro: Any) -> nn.Module:
+def _called(probe: ModelContext, encode: Callback, micro: Any) -> nn.Module:
     """The innermost transformers model without a head that `encode` runs."""
     calls: list[nn.Module] = []
 
@@ -147,7 +149,7 @@ def _called(probe: Probe, encode: Callback, micro: Any) -> nn.Module:
     return calls[-1]
 
 
-def _verified(probe: Probe, module: nn.Module) -> Backbone:
+def _verified(probe: ModelContext, module: nn.Module) -> Backbone:
     verifier = Verifier(probe, lambda _, inputs: module(**inputs, **_without_cache(module))[0], module)
     if not (packing := verifier.packing(kernel=True)).kernels:
         raise Unsupported("sorted passes have too little padding to gain from packing without the kernel")
@@ -160,10 +162,10 @@ def _trial_rows(padded: Any) -> tuple[Any, Any]:
     order = (inputs["attention_mask"] == 0).long().argsort(dim=1, stable=True)
     right = {(key,): x.gather(1, order) for key, x in inputs.items()}
     right["attention_mask",][:, 0], right["attention_mask",][0, 1:] = 1, 0
-    return nest.fill(padded, right), nest.fill(padded, {path: x.flip(1) for path, x in right.items()})
+    return pytree.fill(padded, right), pytree.fill(padded, {path: x.flip(1) for path, x in right.items()})
 
 
-def _compare(probe: Probe, encode: Callback, padded: Any, backbone: Backbone) -> None:
+def _compare(probe: ModelContext, encode: Callback, padded: Any, backbone: Backbone) -> None:
     def run(model: nn.Module, prepared: Prepared) -> Any:
         with Encoder(backbone=replace(backbone, noise=_NOISE)).running(prepared):
             return encode(model, prepared.micro)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 
 # A row attends in a group whose longest row is at most this much longer. That bounds the wasted attention, and the
 # number of groups grows only with the logarithm of the longest row.
@@ -53,7 +53,7 @@ class Grouping:
             slots.append(slot.where(attended, slot[:, :1]).flatten())
             homes[slot[own]] = filled + own.flatten().nonzero()[:, 0]
             filled += slot.numel()
-        return nest.fresh(Groups(tuple(groups), torch.cat(slots), homes), device)
+        return pytree.fresh(Groups(tuple(groups), torch.cat(slots), homes), device)
 
 
 def _similar(lengths: list[int], borrowed: list[int]) -> list[list[int]]:

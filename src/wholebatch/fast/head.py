@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.fusion import Fused
 from wholebatch.fast.patch import Unsupported, swapped
 from wholebatch.fast.precision import compute_dtype
-from wholebatch.fast.products import linear
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
 CHUNK = {"cpu": 2**24, "other": 2**28}
@@ -155,20 +155,20 @@ class _LinearLoss(torch.autograd.Function):
             if head.steps:
                 with torch.enable_grad():
                     logits = head.finish(raw.requires_grad_()[None].clone())[0]
-                losses, slope = _softmax(logits.clone(), wanted)
-                (slope,) = torch.autograd.grad(logits, raw, slope)
+                losses, grad_output = _softmax(logits.clone(), wanted)
+                (grad_output,) = torch.autograd.grad(logits, raw, grad_output)
             else:
-                losses, slope = _softmax(raw, wanted)
+                losses, grad_output = _softmax(raw, wanted)
             total += losses.sum()
             if d_bias is not None:
-                d_bias += slope.sum(0, dtype=wide)
+                d_bias += grad_output.sum(0, dtype=wide)
             if d_hidden is not None:
-                d_hidden[rows] = linear(slope, weight.T)
+                d_hidden[rows] = linear(grad_output, weight.T)
             if d_weight is not None and dtype == wide:
-                d_weight.addmm_(slope.T, chunk)
+                d_weight.addmm_(grad_output.T, chunk)
             elif d_weight is not None:
-                d_weight += slope.T @ chunk
-            del raw, slope
+                d_weight += grad_output.T @ chunk
+            del raw, grad_output
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.patch import Rewrite, is_hooked
 from wholebatch.fast.precision import compute_dtype
-from wholebatch.fast.products import linear
-from wholebatch.parallel.quantised import Code, QuantisedLinear
+from wholebatch.fast.quantised import Code, QuantisedLinear
 
 
 def rewrite(model: nn.Module) -> Rewrite:
@@ -88,23 +88,27 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         source, low, weight, down, up = ctx.saved_tensors
         needs_x, needs_dropped, _, _, needs_down, needs_up, *_ = ctx.needs_input_grad
-        with torch.autocast(slope.device.type, enabled=False):
-            slope, down, up = slope.reshape(-1, len(up)), down.to(low.dtype), up.to(low.dtype)
-            d_low = torch.addmm(low, slope, up, beta=0, alpha=ctx.scale)
+        with torch.autocast(grad_output.device.type, enabled=False):
+            grad_output, down, up = grad_output.reshape(-1, len(up)), down.to(low.dtype), up.to(low.dtype)
+            d_low = torch.addmm(low, grad_output, up, beta=0, alpha=ctx.scale)
             d_x = None
             if needs_x:
                 dense = _dense(weight, ctx.code, low.dtype).T
-                d_x = linear(slope, dense) if ctx.dropped else _sum_of_products(slope, dense, None, d_low, down, 1)
+                d_x = (
+                    linear(grad_output, dense)
+                    if ctx.dropped
+                    else _sum_of_products(grad_output, dense, None, d_low, down, 1)
+                )
             return (
                 None if d_x is None else d_x.view(ctx.shape),
                 (d_low @ down).view(ctx.shape) if needs_dropped else None,
                 None,
                 None,
                 d_low.T @ source if needs_down else None,
-                torch.addmm(up, slope.T, low, beta=0, alpha=ctx.scale) if needs_up else None,
+                torch.addmm(up, grad_output.T, low, beta=0, alpha=ctx.scale) if needs_up else None,
                 None,
                 None,
             )

@@ -101,10 +101,10 @@ class _OnHost(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse = ctx.saved_tensors
         with torch.autocast("cpu", enabled=False):
-            d_x = slope * inverse
+            d_x = grad_output * inverse
             products = (d_x * x).reshape(-1, len(weight))
             d_weight = products.sum(0) if ctx.needs_input_grad[1] else None
             along = (products @ weight).view_as(inverse).mul_(inverse).mul_(inverse)

@@ -62,7 +62,7 @@ class Rewrite:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether anyone would miss a call of `module`. Engines that only follow the order of calls do not."""
-    followers = ("wholebatch.parallel.",) if module._parameters else ("wholebatch.parallel.", "deepspeed.")
+    followers = ("wholebatch.distributed.",) if module._parameters else ("wholebatch.distributed.", "deepspeed.")
     tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
     return "forward" in vars(module) or not all(home.startswith(followers) for home in homes)

@@ -74,5 +74,5 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return _turn(slope.flatten(0, 1), *ctx.saved_tensors, True).view(slope.shape), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return _turn(grad_output.flatten(0, 1), *ctx.saved_tensors, True).view(grad_output.shape), None, None

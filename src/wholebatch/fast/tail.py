@@ -16,15 +16,13 @@ def find(model: nn.Module) -> nn.Module:
     return blocks[-1]
 
 
-def swaps(block: nn.Module, kept: Tensor, others: Sequence[Swap] = (), filler: float = 0.0) -> list[Swap]:
-    """What makes `block`, as the `others` leave it, give `filler` for all but the distinct `kept` tokens of a pack."""
+def swaps(block: nn.Module, kept: Tensor, others: Sequence[Swap] = (), fill: float = 0.0) -> list[Swap]:
+    """What makes `block`, as the `others` leave it, give `fill` for all but the distinct `kept` tokens of a pack."""
     own = next((value for owner, name, value in others if owner is block and name == "forward"), block.forward)
-    return [(block, "forward", partial(_forward, own, kept, filler))]
+    return [(block, "forward", partial(_forward, own, kept, fill))]
 
 
-def _forward(own: Callable[[Tensor], Tensor], kept: Tensor, filler: float, states: Tensor) -> Tensor:
+def _forward(own: Callable[[Tensor], Tensor], kept: Tensor, fill: float, states: Tensor) -> Tensor:
     kept = kept.to(states.device)
     result = own(states.index_select(1, kept))
-    return result.new_full((*states.shape[:2], *result.shape[2:]), filler).index_copy_(
-        1, kept.to(result.device), result
-    )
+    return result.new_full((*states.shape[:2], *result.shape[2:]), fill).index_copy_(1, kept.to(result.device), result)

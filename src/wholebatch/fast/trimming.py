@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch._errors import notice
-from wholebatch.batching import nest
-from wholebatch.objectives import Callback, Probe
+from wholebatch.batching import pytree
+from wholebatch.objectives import Callback, ModelContext
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
@@ -25,7 +25,7 @@ def trim(micro: Any) -> Any:
     if mask is None:
         return micro
     width = max(1, int(((mask != 0).any(0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).max()))
-    return nest.fill(micro, {(key,): tensor[:, :width] for key, tensor in per_token(micro).items()})
+    return pytree.fill(micro, {(key,): tensor[:, :width] for key, tensor in per_token(micro).items()})
 
 
 def per_token(micro: Any) -> dict[str, Tensor]:
@@ -35,7 +35,7 @@ def per_token(micro: Any) -> dict[str, Tensor]:
     return {key: x for key, x in found.items() if isinstance(x, Tensor) and x.shape == micro["attention_mask"].shape}
 
 
-def padded_sample(probe: Probe, stream: str) -> Any:
+def padded_sample(probe: ModelContext, stream: str) -> Any:
     """A few rows of a stream, all with padding on the right. None if the stream has no mask."""
     sample = probe.sample(stream)
     mask = _mask(sample)
@@ -43,11 +43,11 @@ def padded_sample(probe: Probe, stream: str) -> Any:
         return None if mask is None else sample
     # More columns might be more than the model takes, and on a GPU that error cannot be caught.
     if (half := mask.shape[1] // 2) < (32 if probe.device.type == "cpu" else 1):
-        return nest.fill(sample, {(key,): F.pad(tensor, (0, 4)) for key, tensor in per_token(sample).items()})
-    return nest.fill(sample, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
+        return pytree.fill(sample, {(key,): F.pad(tensor, (0, 4)) for key, tensor in per_token(sample).items()})
+    return pytree.fill(sample, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
 
 
-def can_trim(probe: Probe, stream: str, encode: Callback) -> bool:
+def can_trim(probe: ModelContext, stream: str, encode: Callback) -> bool:
     """Whether `encode` gives the same result with and without padding on the right."""
     if (padded := padded_sample(probe, stream)) is None:
         return False
@@ -62,8 +62,8 @@ def can_trim(probe: Probe, stream: str, encode: Callback) -> bool:
 
 def alike(found: Any, expected: Any) -> bool:
     """Whether two results of an encoder are equal up to rounding."""
-    leaves = nest.leaves(found)
-    return all(_close(leaves[path], leaf) for path, leaf in nest.leaves(expected).items() if isinstance(leaf, Tensor))
+    leaves = pytree.leaves(found)
+    return all(_close(leaves[path], leaf) for path, leaf in pytree.leaves(expected).items() if isinstance(leaf, Tensor))
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:

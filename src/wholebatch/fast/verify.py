@@ -16,7 +16,7 @@ from wholebatch.fast import attention, tail
 from wholebatch.fast.packing import Pack, pack
 from wholebatch.fast.patch import Swap, Unsupported, swapped, trial
 from wholebatch.fast.precision import tolerance
-from wholebatch.objectives import Probe
+from wholebatch.objectives import ModelContext
 
 Forward = Callable[[Any, dict[str, Tensor]], Tensor]
 """`forward(model, inputs)`: an output of shape (rows, tokens, features)."""
@@ -59,7 +59,7 @@ def transformer(model: nn.Module) -> Any:
 class Verifier:
     """Holds made-up rows and the model's own outputs for them. Its checks raise `Unsupported`."""
 
-    def __init__(self, probe: Probe, forward: Forward, part: nn.Module | None = None) -> None:
+    def __init__(self, probe: ModelContext, forward: Forward, part: nn.Module | None = None) -> None:
         """`part` is the module that `forward` runs, if that is not the whole model."""
         self.probe, self.forward, self.model = probe, forward, probe.model if part is None else part
         self.core = transformer(self.model)
@@ -79,8 +79,8 @@ class Verifier:
             low, high = config.vocab_size // 4, config.vocab_size // 2 + 1
             ids = torch.randint(low, high, self.mask.shape, generator=torch.Generator().manual_seed(0))
             ids[2, :_COMMON] = ids[0, :_COMMON]
-            filler = pad if 0 <= pad < config.vocab_size else 0
-            self.inputs = {"input_ids": ids.where(self.mask, filler), "attention_mask": self.mask.long()}
+            fill = pad if 0 <= pad < config.vocab_size else 0
+            self.inputs = {"input_ids": ids.where(self.mask, fill), "attention_mask": self.mask.long()}
             self.expected = probe.run(forward, self.inputs)
 
     def error(self, output: Tensor, rows: slice = slice(None)) -> float:
@@ -127,7 +127,7 @@ class Verifier:
         block, packed = tail.find(self.core), packing.pack(self.inputs)
         kept = torch.arange(0, packed.size, 2)
         read = torch.isin(packed.where, kept)[..., None]
-        with trial(), swapped(tail.swaps(block, kept, filler=math.nan)):
+        with trial(), swapped(tail.swaps(block, kept, fill=math.nan)):
             self.compare(self._packed(packing).cpu().where(read, self.expected.cpu()))
         return block
 

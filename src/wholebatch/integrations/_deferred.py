@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch.distributed.wrappers import refuse_deepspeed
 from wholebatch.objectives import Objective
-from wholebatch.parallel.wrappers import refuse_deepspeed
 from wholebatch.step import Step
 from wholebatch.terms import Result
 

@@ -14,8 +14,8 @@ from wholebatch.batching import shares
 from wholebatch.batching.plan import runs
 from wholebatch.batching.sampling import windows
 from wholebatch.batching.shares import Window
-from wholebatch.parallel.engine import assigned
-from wholebatch.parallel.peers import Peers
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.engine import assigned
 
 _WORKER_SETTINGS = (
     "collate_fn",
@@ -62,7 +62,7 @@ class Unrepeated:
         if _is(loader, "DataLoaderShard") and not isinstance(loader.dataset, IterableDataset):
             return _sharded(loader, self._skip)
         batches: Iterable[Any] = loader
-        if _is(loader, "DataLoaderDispatcher") and Peers().size > 1:
+        if _is(loader, "DataLoaderDispatcher") and Communicator().size > 1:
             batches = _epoch(loader, _dispatched(loader))
         elif _is(loader, "DataLoaderDispatcher") and self._on_host:
             batches = _epoch(loader, loader.base_dataloader)
@@ -83,7 +83,7 @@ class Unrepeated:
                 length = len(self.loader)
             except (TypeError, NotImplementedError):
                 length = None
-            self._lengths = Peers().exchange(length)
+            self._lengths = Communicator().all_gather_or_raise(length)
 
 
 class Windows:
@@ -176,22 +176,22 @@ def _sharded(loader: Any, skip: int) -> Iterator[Any]:
 
 def _dispatched(loader: Any) -> Iterator[Any]:
     """The first process reads for all. Batches travel one by one, so they need not be equally wide."""
-    peers = Peers()
-    source = iter(loader.base_dataloader if peers.rank == 0 else ())
+    comm = Communicator()
+    source = iter(loader.base_dataloader if comm.rank == 0 else ())
     while True:
         dealt: list[Any] = []
-        with peers.together():
-            dealt = list(islice(source, 1 if loader.split_batches else peers.size))
+        with comm.propagate_errors():
+            dealt = list(islice(source, 1 if loader.split_batches else comm.size))
             if loader.split_batches and dealt:
                 part = shares.Collated(dealt[0])
-                dealt = [part.take(rows) for rows in runs(part.size, peers.size) if rows]
-            count = peers.exchange(len(dealt))[0]
+                dealt = [part.take(rows) for rows in runs(part.size, comm.size) if rows]
+            count = comm.all_gather_or_raise(len(dealt))[0]
         if count:
             mine = [None]
-            dist.scatter_object_list(mine, dealt + [None] * (peers.size - len(dealt)), src=0)
-        if peers.rank < count:
+            dist.scatter_object_list(mine, dealt + [None] * (comm.size - len(dealt)), src=0)
+        if comm.rank < count:
             yield mine[0]
-        if count < peers.size:
+        if count < comm.size:
             return
 
 

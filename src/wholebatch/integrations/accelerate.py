@@ -8,11 +8,11 @@ from torch import nn
 
 from wholebatch import step
 from wholebatch._errors import notice
-from wholebatch.diagnose.check import Report
+from wholebatch.check import Report
+from wholebatch.distributed.wrappers import is_deepspeed
 from wholebatch.integrations._loaders import Windows
 from wholebatch.integrations._require import require
 from wholebatch.objectives import Objective
-from wholebatch.parallel.wrappers import is_deepspeed
 from wholebatch.terms import Result
 
 require("accelerate", "accelerate")

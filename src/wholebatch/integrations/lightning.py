@@ -7,14 +7,14 @@ from torch import Tensor
 
 from wholebatch import step
 from wholebatch._errors import notice
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 from wholebatch.batching.shares import Window
-from wholebatch.diagnose.check import Report
+from wholebatch.check import Report
+from wholebatch.distributed.wrappers import refuse_deepspeed, skip_ddp_reduction
 from wholebatch.integrations._deferred import Deferred, scalar
 from wholebatch.integrations._loaders import Windows, ends_with_repeat, warn_of_repeats
 from wholebatch.integrations._require import require
 from wholebatch.objectives import Objective
-from wholebatch.parallel.wrappers import refuse_deepspeed, skip_ddp_reduction
 from wholebatch.terms import Result
 
 require("lightning", "lightning", "pytorch_lightning")
@@ -125,11 +125,11 @@ def _unrepeated(trainer: Any, batch: Any) -> Any:
     if not ends_with_repeat(loader) or batches_seen != len(loader):
         return batch
     rows = (len(loader.batch_sampler.sampler) - 1) % loader.batch_sampler.batch_size + 1
-    columns = nest.by_row(batch)
+    columns = pytree.by_row(batch)
     if rows == 1:
         return Window()
     if columns and all(len(column) == rows for column in columns.values()):
-        return nest.select(batch, columns, range(rows - 1))
+        return pytree.select(batch, columns, range(rows - 1))
     notice(
         "The distributed sampler repeats an example in the last batch, whose rows cannot be told from the others. "
         "Return wholebatch.Batches from train_dataloader, which repeats none."

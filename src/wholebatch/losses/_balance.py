@@ -17,7 +17,7 @@ def setting(core: Any, *names: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Balance:
+class LoadBalancingLoss:
     """Equals `experts × Σ_e (share of tokens routed to e) × (mean router probability of e)`, over all layers."""
 
     top: int

@@ -86,8 +86,8 @@ def _documents(tokens: Tokens, restarts: Tensor) -> Tokens:
     lengths = starts.cumsum(0).bincount()[1:]
     attended = torch.arange(int(lengths.max()), device=mask.device) < lengths[:, None]
 
-    def spread(values: Tensor, filler: int) -> Tensor:
-        return values.new_full(attended.shape, filler).masked_scatter(attended, values[mask])
+    def spread(values: Tensor, fill: int) -> Tensor:
+        return values.new_full(attended.shape, fill).masked_scatter(attended, values[mask])
 
     if odd := [key for key, value in tokens.inputs.items() if getattr(value, "shape", None) != mask.shape]:
         raise ValueError(f"position_ids restart inside a row, but {odd[0]!r} cannot be divided among its documents.")

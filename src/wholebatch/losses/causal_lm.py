@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
-from wholebatch.batching.layout import Layout
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import noise, tail
 from wholebatch.fast.head import Head, cross_entropy, select
 from wholebatch.fast.layers import REWRITES, Layers
 from wholebatch.fast.packing import Pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten, trial
 from wholebatch.fast.verify import Packing, Verifier, transformer
-from wholebatch.losses._balance import Balance, setting
+from wholebatch.losses._balance import LoadBalancingLoss, setting
 from wholebatch.losses._tokens import IGNORE, Tokens, read
-from wholebatch.objectives import Coupled, Mean, Objective, Probe, Tuning
+from wholebatch.objectives import Coupled, Mean, ModelContext, Objective, Tuning
 
 PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", *REWRITES})
 _STREAM = "tokens"
@@ -47,11 +47,11 @@ class _CausalLM(Objective):
     def __init__(self, allowed: frozenset[str]) -> None:
         self.allowed = allowed
 
-    def _bind(self, probe: Probe) -> Mean | Coupled:
+    def _bind(self, probe: ModelContext) -> Mean | Coupled:
         runner = _Runner(probe, self.allowed)
         return _Balanced(runner) if runner.coefficient else _Dense(runner)
 
-    def _plain(self, probe: Probe) -> Mean | Coupled:
+    def _plain(self, probe: ModelContext) -> Mean | Coupled:
         return _CausalLM(frozenset())._bind(probe)
 
 
@@ -113,7 +113,7 @@ class _Balanced(Coupled):
 class _Runner:
     """Prepares and runs passes by the rewrites that one model allows."""
 
-    def __init__(self, probe: Probe, allowed: frozenset[str]) -> None:
+    def __init__(self, probe: ModelContext, allowed: frozenset[str]) -> None:
         self.trim = False
         self.packing: Packing | None = None
         self.head: Head | None = None
@@ -123,7 +123,7 @@ class _Runner:
         self.noisy: Callable[[], bool] = noise.watch(probe.model)
         self.accepted, self.options = _signature(probe.model)
         self.coefficient = 0.0
-        self.balance: Balance | None = None
+        self.balance: LoadBalancingLoss | None = None
 
         sample = probe.sample("")
         with suppress(Unsupported):
@@ -133,7 +133,7 @@ class _Runner:
 
         padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
         sharing = partial(self.prepare, share=True) if self.packing and self.packing.share else None
-        self.layout = Layout(
+        self.layout = InputSpec(
             padding,
             self.prepare,
             sharing=lambda: None if sharing is None or self.noisy() else sharing,
@@ -202,7 +202,7 @@ class _Runner:
     def _logits(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         return self._call(model, inputs)[0][:, -inputs["input_ids"].shape[1] :]
 
-    def _choose(self, probe: Probe, allowed: frozenset[str], sample: Any) -> None:
+    def _choose(self, probe: ModelContext, allowed: frozenset[str], sample: Any) -> None:
         # A balance loss that the model computes itself would count a shared token once.
         share = "share" in allowed and (self.balance is not None or not self.coefficient)
         refusals: list[str] = []
@@ -240,7 +240,7 @@ class _Runner:
         if refusals:
             notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
 
-    def _traced_head(self, probe: Probe, verifier: Verifier) -> Head:
+    def _traced_head(self, probe: ModelContext, verifier: Verifier) -> Head:
         def trace(model: nn.Module, inputs: dict[str, Tensor]) -> Head:
             module = verifier.core.get_output_embeddings()
             if module is None:
@@ -256,7 +256,7 @@ class _Runner:
 
         return probe.run(trace, verifier.inputs)
 
-    def _find_balance(self, probe: Probe, sample: Any) -> None:
+    def _find_balance(self, probe: ModelContext, sample: Any) -> None:
         core = transformer(probe.model)
         asked = sample.get("output_router_logits") if isinstance(sample, Mapping) else None
         if not (setting(core, "output_router_logits") if asked is None else asked):
@@ -271,7 +271,7 @@ class _Runner:
             self.coefficient = 0.0
             return
         with suppress(Unsupported), trial():
-            balance = Balance(setting(core, "num_experts_per_tok", "moe_topk", "top_k"))
+            balance = LoadBalancingLoss(setting(core, "num_experts_per_tok", "moe_topk", "top_k"))
             sums = balance.sums(output["router_logits"], verifier.mask.shape, verifier.mask.flatten().nonzero()[:, 0])
             if math.isclose(balance.loss(**sums), output["aux_loss"], rel_tol=1e-5):
                 self.balance = balance

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 from wholebatch.fast import encoders
 from wholebatch.losses.cosine import cosine_picks
 from wholebatch.losses.identity import row_ids
-from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
+from wholebatch.objectives import Callback, Coupled, ModelContext, Objective, Tuning
 
 _CANDIDATES = ("positive", "negative", "document")
 
@@ -55,10 +55,10 @@ class _InfoNCE(Objective):
     def __init__(self, encoders: Mapping[str, Callback], part: Callable[..., Any]) -> None:
         self._encoders, self._part = encoders, part
 
-    def _bind(self, probe: Probe) -> Coupled:
+    def _bind(self, probe: ModelContext) -> Coupled:
         return self._coupled(encoders.choose(probe, self._encoders))
 
-    def _plain(self, probe: Probe) -> Coupled:
+    def _plain(self, probe: ModelContext) -> Coupled:
         return self._coupled(dict.fromkeys(self._encoders, encoders.Encoder()))
 
     def _coupled(self, chosen: Mapping[str, encoders.Encoder]) -> Coupled:
@@ -93,7 +93,7 @@ def info_nce_part(
     dims: Sequence[int] | None,
 ) -> dict[str, Tensor]:
     """The loss of this process's queries, over the number of all queries. All work on ids is done on the host."""
-    batch = nest.fetched(batch, lambda tensor: not tensor.is_floating_point())
+    batch = pytree.fetched(batch, lambda tensor: not tensor.is_floating_point())
     queries, query_ids = _stream(batch, ["query"])
     candidates, candidate_ids = _stream(batch, _CANDIDATES)
     if isinstance(batch.get("positive"), Mapping):
@@ -152,7 +152,7 @@ def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Ten
 
 
 def _rows(vectors: Tensor, index: Tensor) -> Tensor:
-    return vectors.index_select(0, nest.moved(index, vectors.device))
+    return vectors.index_select(0, pytree.moved(index, vectors.device))
 
 
 def _picks(
@@ -171,7 +171,7 @@ def _picks(
     """
     repeated = (torch.bincount(groups)[groups] > 1).nonzero().flatten()
     indices = groups[repeated], targets[repeated], groups[mine], targets[mine]
-    their_groups, their_targets, groups, targets = (nest.moved(index, anchors.device) for index in indices)
+    their_groups, their_targets, groups, targets = (pytree.moved(index, anchors.device) for index in indices)
 
     if dim is not None:
         anchors, options = anchors[:, :dim], options[:, :dim]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch.batching import nest
-from wholebatch.batching.layout import Layout
+from wholebatch.batching import pytree
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.losses.tiles import tiled_sum
 from wholebatch.losses.towers import (
@@ -24,7 +24,7 @@ from wholebatch.losses.towers import (
     text_features,
     unit,
 )
-from wholebatch.objectives import Callback, Mean, Objective, Probe
+from wholebatch.objectives import Callback, Mean, ModelContext, Objective
 
 _IMAGES = ("image_0", "image_1")
 
@@ -69,19 +69,19 @@ class _Pairwise(Objective):
     def __init__(self, encode_caption: Callback, encode_image: Callback, scale: Callable[[Any], Any]) -> None:
         self._encode_caption, self._encode_image, self._scale = encode_caption, encode_image, scale
 
-    def _bind(self, probe: Probe) -> Mean:
+    def _bind(self, probe: ModelContext) -> Mean:
         if (sample := probe.sample("")) is None:
             return self._mean(trimmed=False)
         require(sample, ["caption"])
         captions = replace(probe, sample=sample.get)
         return self._mean(trimmed=can_trim(captions, "caption", self._encode_caption))
 
-    def _plain(self, probe: Probe) -> Mean:
+    def _plain(self, probe: ModelContext) -> Mean:
         return self._mean(trimmed=False)
 
     def _mean(self, trimmed: bool) -> Mean:
         mean = Mean(self._total, lambda micro: micro["weight"].double().sum())
-        mean._layout, mean._finite = Layout(prepare=partial(_prepare, trimmed)), True
+        mean._layout, mean._finite = InputSpec(prepare=partial(_prepare, trimmed)), True
         return mean
 
     def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:
@@ -96,7 +96,7 @@ def _prepare(trimmed: bool, micro: Any) -> dict[str, Any]:
         (caption_at, image_at), images = places(micro, 2), micro["image"]
     else:
         require(micro, ["caption", *_IMAGES])
-        images, rows = nest.concat([micro[name] for name in _IMAGES]), len(_judgements(micro)[0])
+        images, rows = pytree.concat([micro[name] for name in _IMAGES]), len(_judgements(micro)[0])
         caption_at, image_at = torch.arange(rows), torch.arange(2 * rows).view(2, rows).T
     label, weight = _judgements(micro, len(caption_at))
     inputs = {"caption": trim(micro["caption"]) if trimmed else micro["caption"], "image": images}
@@ -130,7 +130,7 @@ def in_batch_total(
     captions: Tensor, images: Tensor, label: Tensor, weight: Tensor, scale: Tensor | float, mine: slice = slice(None)
 ) -> Tensor:
     """The weighted sum of the losses of the rows `mine`, from the unit vectors of all rows."""
-    label, weight = (nest.moved(x, captions.device).to(captions.dtype) for x in (label[mine], weight[mine, None]))
+    label, weight = (pytree.moved(x, captions.device).to(captions.dtype) for x in (label[mine], weight[mine, None]))
     rows = torch.arange(len(captions), device=captions.device)[mine, None]
     own_images = torch.cat([2 * rows, 2 * rows + 1], 1)
     mass = weight * label

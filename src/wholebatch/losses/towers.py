@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch.batching import nest
-from wholebatch.batching.layout import Layout
+from wholebatch.batching import pytree
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast.trimming import can_trim, trim
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Callback, Coupled, Objective, Probe, Tuning
+from wholebatch.objectives import Callback, Coupled, ModelContext, Objective, Tuning
 
 Learned = float | Callable[[Any], Tensor]
 """A number, or a function of the model."""
@@ -80,7 +80,7 @@ def by_row(batch: Mapping[str, Any], images: Sequence[str]) -> tuple[Tensor, Ten
             if len(batch[name]) != len(ids := batch[f"{name}_id"]):
                 raise ValueError(f"The stream {name!r} has {len(batch[name])} rows but {len(ids)} ids.")
         captions, pictures = unit(batch["caption"]), unit(batch["image"])
-        return captions[nest.moved(caption_at, captions.device)], pictures[nest.moved(image_at, pictures.device)]
+        return captions[pytree.moved(caption_at, captions.device)], pictures[pytree.moved(image_at, pictures.device)]
     require(batch, ["caption", *images])
     if len(set((sizes := {name: len(batch[name]) for name in ["caption", *images]}).values())) > 1:
         raise ValueError(f"These streams must have equally many rows, but have {sizes}.")
@@ -101,13 +101,13 @@ class Matching(Objective):
         self._encoders = {"caption": encode_caption, **dict.fromkeys(["image", *images], encode_image)}
         self._part, self._count = part, count
 
-    def _bind(self, probe: Probe) -> Coupled:
+    def _bind(self, probe: ModelContext) -> Coupled:
         coupled = self._plain(probe)
         if can_trim(probe, "caption", self._encoders["caption"]):
-            coupled._tuning = replace(coupled._tuning, layouts={"caption": Layout("trimmed", trim)})
+            coupled._tuning = replace(coupled._tuning, layouts={"caption": InputSpec("trimmed", trim)})
         return coupled
 
-    def _plain(self, probe: Probe) -> Coupled:
+    def _plain(self, probe: ModelContext) -> Coupled:
         everything = dict.fromkeys(["caption", "label", "row_ids"], slice(None))
         coupled = Coupled(self._encoders, partial(self._part, own=everything))  # type: ignore[call-arg]
         optional = frozenset(self._encoders) - {"caption"}

@@ -8,11 +8,11 @@ from typing import TypeVar
 import tyro
 
 from wholebatch._errors import InputError, require_text
-from wholebatch.recipes import config_files
 from wholebatch.recipes.embed.settings import EmbedSettings
 from wholebatch.recipes.prefer.settings import PreferSettings
-from wholebatch.recipes.settings import Settings, flag
 from wholebatch.recipes.sft.settings import SftSettings
+from wholebatch.training import config_files
+from wholebatch.training.settings import Settings, flag
 
 S = TypeVar("S", bound=Settings)
 
@@ -31,13 +31,13 @@ def prefer(argv: list[str]) -> int:
 
 def _train(kind: type[Settings], argv: list[str]) -> int:
     settings = parse(kind, argv)
-    from wholebatch.recipes import processes
+    from wholebatch.training import processes
 
     return processes.run(settings, argv, partial(_work, settings))
 
 
 def _work(settings: Settings) -> int:
-    from wholebatch.recipes.loop import train
+    from wholebatch.training.loop import train
 
     return train(settings, import_module(f"wholebatch.recipes.{settings.command}.recipe").choose)
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 from wholebatch.batching.gather import gather
-from wholebatch.parallel.peers import Peers
+from wholebatch.distributed.communicator import Communicator
 
 
 def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
@@ -16,7 +16,7 @@ def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
     Each process gets back the gradients of all processes' losses. Averaging over processes, as DDP and `GradCache`
     do, then gives the gradient of the loss that they share.
     """
-    if Peers().size == 1 or tensor.ndim == 0:
+    if Communicator().size == 1 or tensor.ndim == 0:
         return tensor
     return _Gather.apply(tensor.movedim(axis, 0)).movedim(0, axis)
 
@@ -24,13 +24,13 @@ def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        peers = Peers()
-        peers.home = tensor.device
-        whole = gather({"": tensor}, peers, lambda _: tensor.device)[""]
+        comm = Communicator()
+        comm.model_device = tensor.device
+        whole = gather({"": tensor}, comm, lambda _: tensor.device)[""]
         ctx.own, ctx.shape = whole.own, tensor.shape
         return whole.value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        total = Peers().sum_(grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True))
-        return total[(ctx.own, *nest.corner(ctx.shape[1:]))].reshape(ctx.shape).to(grad.dtype)
+        total = Communicator().sum_(grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True))
+        return total[(ctx.own, *pytree.corner(ctx.shape[1:]))].reshape(ctx.shape).to(grad.dtype)

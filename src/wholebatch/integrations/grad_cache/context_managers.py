@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from wholebatch._state import RandomState
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 
 __all__ = ["RandContext"]
 
@@ -17,7 +17,7 @@ class RandContext:
     """
 
     def __init__(self, *tensors: Any) -> None:
-        self._devices = {leaf.device for leaf in nest.leaves(tensors).values() if isinstance(leaf, Tensor)}
+        self._devices = {leaf.device for leaf in pytree.leaves(tensors).values() if isinstance(leaf, Tensor)}
         self._recorded = RandomState(self._devices)
         self._outside: list[RandomState] = []
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._state import Snapshot, with_statistics
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
+from wholebatch.distributed.engine import without_autocast
 from wholebatch.integrations.grad_cache._gather import gather_rows
 from wholebatch.integrations.grad_cache.context_managers import RandContext
-from wholebatch.parallel.engine import without_autocast
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 
@@ -46,7 +46,7 @@ def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
                     torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
             statistics.restore()
 
-        leaves = nest.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf)
+        leaves = pytree.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf)
         return (*leaves, closure) if isinstance(value, tuple | list) else (leaves, closure)
 
     return first_pass
@@ -80,4 +80,4 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in nest.leaves(tree).values() if isinstance(leaf, Tensor)]
+    return [leaf for leaf in pytree.leaves(tree).values() if isinstance(leaf, Tensor)]

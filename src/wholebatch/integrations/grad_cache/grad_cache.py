@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
-from wholebatch.batching import nest, shares
+from wholebatch.batching import pytree, shares
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.wrappers import ddp_group, refuse_deepspeed, without_ddp
 from wholebatch.integrations.grad_cache._outsiders import Outsiders
 from wholebatch.objectives import Coupled, Tuning
-from wholebatch.parallel.peers import Peers
-from wholebatch.parallel.wrappers import ddp_group, refuse_deepspeed, without_ddp
 from wholebatch.step import Step
 
 __all__ = ["GradCache"]
@@ -83,7 +83,7 @@ class GradCache:
         """Consecutive chunks of an input."""
         if self.split_input_fn is not None:
             return list(self.split_input_fn(model_input, chunk_size))
-        if not shares.Piece(model_input).size and nest.by_row(model_input):
+        if not shares.Piece(model_input).size and pytree.by_row(model_input):
             return []
         try:
             part = shares.Collated(model_input)
@@ -134,15 +134,15 @@ class _Runner:
     """A cache's models and loss as a `Coupled` step in which each process adds its own loss."""
 
     def __init__(self, cache: GradCache, inputs: Sequence[Any]) -> None:
-        self._cache, self.basis, self._peers = cache, cache._basis(), Peers(ddp_group(*cache.models))
+        self._cache, self.basis, self._comm = cache, cache._basis(), Communicator(ddp_group(*cache.models))
         self._models = [without_ddp(model) for model in cache.models]
         owners = [getattr(model, "__self__", model) for model in self._models]
-        if self._peers.size > 1 and not all(isinstance(owner, nn.Module) for owner in owners):
+        if self._comm.size > 1 and not all(isinstance(owner, nn.Module) for owner in owners):
             raise TypeError("To be reduced over processes, each model must be an nn.Module or a method of one.")
         self._owners = [owner for owner in (*owners, cache.loss_fn) if isinstance(owner, nn.Module)]
         self._module = nn.ModuleDict({str(index): owner for index, owner in enumerate(self._owners)})
         if next(self._module.parameters(), None) is None:  # The step takes its device from a parameter.
-            tensors = [leaf for leaf in nest.leaves(inputs).values() if isinstance(leaf, Tensor)]
+            tensors = [leaf for leaf in pytree.leaves(inputs).values() if isinstance(leaf, Tensor)]
             anchor = torch.empty(0, device=tensors[0].device if tensors else "cpu")
             self._module.register_parameter("anchor", nn.Parameter(anchor, requires_grad=False))
         refuse_deepspeed(self._module)
@@ -153,18 +153,18 @@ class _Runner:
         scaler = cache.scaler if cache.fp16 else None
         # With given chunks and torch's own dropout, a seeded program draws what it drew with the original package.
         self._step = Step(
-            self._module, objective, scaler=scaler, group=self._peers.group, fast=None in cache.chunk_sizes
+            self._module, objective, scaler=scaler, group=self._comm.group, fast=None in cache.chunk_sizes
         )
-        self._outsiders = Outsiders(self._peers)
+        self._outsiders = Outsiders(self._comm)
 
     def run(self, inputs: Sequence[Any], loss_kwargs: Mapping[str, Any]) -> Tensor:
         self._kwargs = loss_kwargs
         self._loss: Tensor | None = None
-        self._widths: dict[tuple[int, nest.Path], list[int]] = {}
-        device = self._peers.home = next(self._module.parameters()).device
-        with self._peers.together():
+        self._widths: dict[tuple[int, pytree.Path], list[int]] = {}
+        device = self._comm.model_device = next(self._module.parameters()).device
+        with self._comm.propagate_errors():
             batch = {str(index): self._share(index, value) for index, value in enumerate(inputs)}
-            self._peers.exchange(None)
+            self._comm.all_gather_or_raise(None)
         with torch.autocast(device.type, torch.float16) if self._cache.fp16 else nullcontext(), self._outsiders.step():
             (self._step.backward if torch.is_grad_enabled() else self._step.evaluate)(batch)
         return torch.zeros((), device=device) if self._loss is None else self._loss
@@ -184,21 +184,23 @@ class _Runner:
 
     def _encode(self, index: int, _: nn.Module, chunk: Any) -> Any:
         reps = self._cache.get_reps(self._cache.model_call(self._models[index], chunk))
-        for path, leaf in nest.leaves(reps).items():
+        for path, leaf in pytree.leaves(reps).items():
             if isinstance(leaf, Tensor):
-                self._widths[index, path] = nest.widest([leaf.shape, self._widths.get((index, path), leaf.shape)], path)
+                self._widths[index, path] = pytree.widest(
+                    [leaf.shape, self._widths.get((index, path), leaf.shape)], path
+                )
         return reps
 
     def _part(self, _: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor:
-        def local(index: int, path: nest.Path, leaf: Any) -> Any:
+        def local(index: int, path: pytree.Path, leaf: Any) -> Any:
             """This process's rows, without the padding that joining them with the others' added."""
             if not isinstance(leaf, Tensor) or not leaf.ndim:
                 return leaf
-            return leaf[(own[str(index)], *nest.corner(self._widths.get((index, path), leaf.shape)[1:]))]
+            return leaf[(own[str(index)], *pytree.corner(self._widths.get((index, path), leaf.shape)[1:]))]
 
-        reps = [nest.rebuild(batch[str(index)], partial(local, index)) for index in range(len(self._models))]
+        reps = [pytree.rebuild(batch[str(index)], partial(local, index)) for index in range(len(self._models))]
         loss = self._cache.compute_loss(*reps, **self._kwargs)
         self._loss = loss.detach()
-        gathered = [leaf for leaf in nest.leaves(batch).values() if isinstance(leaf, Tensor)]
+        gathered = [leaf for leaf in pytree.leaves(batch).values() if isinstance(leaf, Tensor)]
         self._outsiders.adopt(loss, [*self._module.parameters(), *gathered])
-        return loss / self._peers.size
+        return loss / self._comm.size

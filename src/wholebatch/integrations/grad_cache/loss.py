@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.integrations.grad_cache._gather import gather_rows
-from wholebatch.parallel.peers import Peers
 
 __all__ = ["ContrastiveLossWithQueryClosure", "DistributedContrastiveLoss", "SimpleContrastiveLoss"]
 
@@ -39,8 +39,8 @@ class DistributedContrastiveLoss(SimpleContrastiveLoss):
 
     def __init__(self, n_hard_negatives: int = 0, *, scale: float | Tensor = 1.0) -> None:
         super().__init__(n_hard_negatives, scale=scale)
-        peers = Peers()
-        self.rank, self.word_size = peers.rank, peers.size  # Spelt as in the original.
+        comm = Communicator()
+        self.rank, self.word_size = comm.rank, comm.size  # Spelt as in the original.
 
     def __call__(self, x: Tensor, y: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return super().__call__(self.gather_tensor(x), self.gather_tensor(y), *args, **kwargs)

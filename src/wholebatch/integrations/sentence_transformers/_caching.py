@@ -9,14 +9,14 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 from wholebatch.batching.shares import Piece, Window
+from wholebatch.distributed.communicator import ALONE, Communicator
+from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 from wholebatch.fast import encoders
 from wholebatch.fast.patch import swapped
 from wholebatch.integrations._deferred import Deferred
-from wholebatch.objectives import Coupled, Objective, Probe, Tuning
-from wholebatch.parallel.peers import ALONE, Peers
-from wholebatch.parallel.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
+from wholebatch.objectives import Coupled, ModelContext, Objective, Tuning
 
 Features = dict[str, Any]
 
@@ -50,7 +50,7 @@ class Caching:
         if labels is not None:
             batch[_LABELS] = labels
         wrapper = uncompiled(self.model)
-        if not self.gather_across_devices and Peers().size > 1:
+        if not self.gather_across_devices and Communicator().size > 1:
             notice(
                 "Each process has only its own rows as negatives, so the loss depends on the number of processes. "
                 "Pass gather_across_devices=True to use the whole batch.",
@@ -87,7 +87,7 @@ class Caching:
         """Flattened texts and images have no row in each tensor, and only sentence-transformers can cut them."""
         features = dict(features)
         if "cu_seq_lens_q" not in features and not any("pixel" in name for name in features):
-            return features if len(set(map(len, nest.by_row(features).values()))) == 1 else Piece(features)
+            return features if len(set(map(len, pytree.by_row(features).values()))) == 1 else Piece(features)
         rows, tokens = self._limits["micro_rows"] or _UNPLANNED_ROWS, self._limits["micro_tokens"]
         return Window(Piece(_create_minibatch(features, *run)) for run in _minibatch_ranges(features, rows, tokens))
 
@@ -105,7 +105,7 @@ class _Columns(Objective):
         self._loss, self._names = loss, [str(index) for index in range(columns)]
         self._model = bare(loss.model)
 
-    def _bind(self, probe: Probe) -> Coupled:
+    def _bind(self, probe: ModelContext) -> Coupled:
         chosen = encoders.choose(probe, dict.fromkeys(self._names, self._embed))
         callbacks = {name: partial(self._encode, encoder) for name, encoder in chosen.items()}
         coupled = Coupled(callbacks, partial(self._whole, own=slice(None)))
@@ -127,7 +127,7 @@ class _Columns(Objective):
         return self._whole(model, batch, rows) * share if share else 0.0
 
     def _whole(self, _: nn.Module, batch: Mapping[str, Any], own: slice) -> Tensor:
-        batch = nest.rebuild(batch, lambda _, leaf: leaf[own] if isinstance(leaf, Tensor) and leaf.ndim else leaf)
+        batch = pytree.rebuild(batch, lambda _, leaf: leaf[own] if isinstance(leaf, Tensor) and leaf.ndim else leaf)
         assert isinstance(self._loss, nn.Module)
         # The rows are gathered already.
         gathering = [module for module in self._loss.modules() if "gather_across_devices" in vars(module)]

@@ -8,7 +8,7 @@ import torch
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
 from wholebatch.fast.patch import swapped
 from wholebatch.integrations.sentence_transformers._caching import Caching, Features, bare
 
@@ -107,7 +107,7 @@ class Cached(Caching, nn.Module):
         encoded = super()._encode(model, dict(features))
         rows = len(encoded["embedding"])
         # Some losses read the tokens too, or give them to a guide.
-        return encoded | {"features": features if set(map(len, nest.by_row(features).values())) == {rows} else {}}
+        return encoded | {"features": features if set(map(len, pytree.by_row(features).values())) == {rows} else {}}
 
     def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Tensor:
         def look_up(features: Features, **_: Any) -> Features:

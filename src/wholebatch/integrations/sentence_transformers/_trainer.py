@@ -7,9 +7,9 @@ import sentence_transformers
 from transformers import TrainerCallback
 from transformers.training_args import ParallelMode
 
+from wholebatch.distributed.engine import assigned
 from wholebatch.integrations.sentence_transformers._caching import Caching
 from wholebatch.integrations.transformers._feeding import EachRowOnce
-from wholebatch.parallel.engine import assigned
 
 
 class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTransformerTrainer):

@@ -9,10 +9,10 @@ import torch
 import transformers.trainer
 from torch import Tensor
 
-from wholebatch.batching import nest
+from wholebatch.batching import pytree
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.fast.patch import Swap, swapped
 from wholebatch.integrations._loaders import Unrepeated
-from wholebatch.parallel.peers import Peers
 
 
 class NoRows(dict[str, Any]):
@@ -40,13 +40,13 @@ class EachRowOnce:
         return Unrepeated(dataloader.loader, skip=num_batches, on_host=True)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
-        peers = Peers()
-        with peers.together():
+        comm = Communicator()
+        with comm.propagate_errors():
             batches = list(islice(epoch_iterator, num_batches))
-            lengths = peers.exchange(len(batches))
+            lengths = comm.all_gather_or_raise(len(batches))
         if min(lengths) < max(lengths):
-            with peers.together():
-                blanks: list[Any] = peers.exchange(blank(batches[-1]) if batches else {})
+            with comm.propagate_errors():
+                blanks: list[Any] = comm.all_gather_or_raise(blank(batches[-1]) if batches else {})
             batches += [NoRows(blanks[lengths.index(max(lengths))]) for _ in range(max(lengths) - len(batches))]
         return batches, None
 
@@ -57,8 +57,8 @@ class EachRowOnce:
 
 def blank(batch: Any) -> Any:
     """A batch's columns, without rows."""
-    empty: dict[nest.Path, Any] = {
+    empty: dict[pytree.Path, Any] = {
         path: torch.empty(0, *column.shape[1:], dtype=column.dtype) if isinstance(column, Tensor) else []
-        for path, column in nest.by_row(batch).items()
+        for path, column in pytree.by_row(batch).items()
     }
-    return nest.fill(batch, empty) if hasattr(batch, "keys") else {}
+    return pytree.fill(batch, empty) if hasattr(batch, "keys") else {}

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from wholebatch._state import traceless
+from wholebatch._state import eval_and_restore
 from wholebatch.batching.shares import Piece
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.wrappers import uncompiled
 from wholebatch.fast.patch import swapped
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
@@ -20,9 +22,7 @@ from wholebatch.integrations.transformers._verify import aligned, verified
 from wholebatch.losses import causal_lm
 from wholebatch.losses._balance import setting
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Coupled, Mean, Objective, Probe
-from wholebatch.parallel.peers import Peers
-from wholebatch.parallel.wrappers import uncompiled
+from wholebatch.objectives import Coupled, Mean, ModelContext, Objective
 
 _SFT = "trl.trainer.sft_trainer"
 _TEXT = {"input_ids", "attention_mask", "position_ids", "labels"}
@@ -59,9 +59,9 @@ def choose(trainer: Any, batches: list[Any], *, limited: bool) -> Choice:
     """Every process calls this with its first batches, and gets the same answer."""
     if trainer._objective is not None:
         return Choice(trainer._objective, cut=True)
-    peers = Peers()
-    with peers.together():
-        outlines = peers.exchange(_outline(batches[0]) if batches else None)
+    comm = Communicator()
+    with comm.propagate_errors():
+        outlines = comm.all_gather_or_raise(_outline(batches[0]) if batches else None)
     kinds = next(outline for outline in outlines if outline is not None)
     model = uncompiled(trainer.model)
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -94,7 +94,7 @@ class _Routed(Objective):
     def __init__(self, core: nn.Module, weight: float) -> None:
         self._settings = [(core, "output_router_logits", True), (core, "router_aux_loss_coef", weight)]
 
-    def _bind(self, probe: Probe) -> Mean | Coupled:
+    def _bind(self, probe: ModelContext) -> Mean | Coupled:
         with swapped(self._settings):
             return causal_lm()._bind(probe)
 
@@ -137,10 +137,10 @@ def _predicts_next_token(trainer: Any, core: Any, batches: list[Any]) -> bool:
         return float(not torch.isclose(loss, output.loss.to(loss), rtol=1e-4))
 
     labelled = [Piece(batch) for batch in batches if counts.next_labels(batch)]
-    if not any(Peers().exchange(bool(labelled))):  # Any labels will do to tell.
+    if not any(Communicator().all_gather_or_raise(bool(labelled))):  # Any labels will do to tell.
         labelled = [Piece({**batch, "labels": batch["input_ids"]}) for batch in batches]
     step = Step(trainer.accelerator, trainer.model_wrapped, Mean(differs, lambda micro: 1), fast=False)
-    with traceless(trainer.model, [trainer.args.device]):
+    with eval_and_restore(trainer.model, [trainer.args.device]):
         return step.evaluate(labelled[0] if labelled else []).loss == 0
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch.batching import shares
-from wholebatch.batching.layout import Layout
+from wholebatch.batching.input_spec import InputSpec
+from wholebatch.distributed.engine import without_autocast
 from wholebatch.fast.patch import swapped
 from wholebatch.objectives import Mean
-from wholebatch.parallel.engine import without_autocast
 
 IGNORE = -100
 
@@ -59,5 +59,5 @@ def own_loss(trainer: Any, count: Count, *, custom: bool) -> Mean:
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean() * weight
 
     objective = Mean(total, count)
-    objective._layout = Layout(lockstep=custom)
+    objective._layout = InputSpec(lockstep=custom)
     return objective

@@ -12,16 +12,16 @@ import transformers
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
-from wholebatch.batching import nest, shares
+from wholebatch.batching import pytree, shares
 from wholebatch.batching.shares import Window
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.engine import assigned
 from wholebatch.integrations._loaders import Unrepeated, Windows
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows, blank
 from wholebatch.integrations.transformers._heads import Choice, choose, is_stock
 from wholebatch.integrations.transformers._verify import UnknownLoss
 from wholebatch.objectives import Objective
-from wholebatch.parallel.engine import assigned
-from wholebatch.parallel.peers import Peers
 from wholebatch.terms import Result
 
 
@@ -145,10 +145,10 @@ class WholeBatchMixin(EachRowOnce):
 
     def _evaluate_batches(self, loader: Any, labelled: bool, progress: bool) -> tuple[list[Result], int]:
         """The result of each batch of all processes, and the number of rows. Nothing if there are no labels."""
-        peers, results, rows = Peers(), [], 0
+        comm, results, rows = Communicator(), [], 0
         windows = iter(Windows(Unrepeated(loader, on_host=True), 1))
         first = next(windows, Window())
-        if not any(peers.exchange(any(labelled or self._has_loss(batch) for batch in first))):
+        if not any(comm.all_gather_or_raise(any(labelled or self._has_loss(batch) for batch in first))):
             return [], 0
         for window in chain([first], windows):
             step, share = self._step([_prepared(self, batch) for batch in window])
@@ -156,7 +156,7 @@ class WholeBatchMixin(EachRowOnce):
             rows += sum(shares.Piece(batch).size for batch in window)
             if progress:
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        return results, sum(peers.exchange(rows))
+        return results, sum(comm.all_gather_or_raise(rows))
 
     def _has_loss(self, batch: Any) -> bool:
         names = self.label_names  # type: ignore[attr-defined]
@@ -188,11 +188,11 @@ def _prepared(trainer: Any, batch: Any) -> Any:
     if not (is_stock(trainer._prepare_inputs) and is_stock(trainer._prepare_input) and len(batch)):
         return trainer._prepare_inputs(batch)
 
-    def cast(_: nest.Path, leaf: Any) -> Any:
+    def cast(_: pytree.Path, leaf: Any) -> Any:
         floating = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
         return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
 
-    return nest.rebuild(batch, cast)
+    return pytree.rebuild(batch, cast)
 
 
 def _extra_terms(terms: Mapping[str, float]) -> dict[str, float]:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._state import mixes_rows
-from wholebatch.batching import nest, shares
+from wholebatch.batching import pytree, shares
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.fast.patch import swapped
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
 from wholebatch.objectives import Mean
-from wholebatch.parallel.peers import Peers
 
 _ROWS = 4
 _CLASSES = 8
@@ -87,19 +87,19 @@ def _labels_seen(batches: list[Any]) -> set[int]:
         found = [_classes(batch) for batch in batches if isinstance(batch, Mapping)]
         return {value for labels in found if labels is not None for value in labels.unique().tolist()}
 
-    return set().union(*Peers().agree(mine))
+    return set().union(*Communicator().run_on_all(mine))
 
 
 def _sample(batches: list[Any], allowed: set[int] | None) -> Any:
     """At least two rows as one batch, the same on every process. None if batches are not row-aligned mappings."""
-    peers = Peers()
+    comm = Communicator()
     rows: list[Any] = []
-    with peers.together():
+    with comm.propagate_errors():
         for batch in batches:
             if isinstance(batch, Mapping) and aligned(batch):
                 part = shares.Collated(batch)
                 rows += [part.take([row]) for row in range(min(part.size, _ROWS - len(rows)))]
-        everyone = peers.exchange([nest.fresh(row, torch.device("cpu")) for row in rows])
+        everyone = comm.all_gather_or_raise([pytree.fresh(row, torch.device("cpu")) for row in rows])
     rows = [row for theirs in everyone for row in theirs][:_ROWS]
     if not rows:
         return None
@@ -107,8 +107,8 @@ def _sample(batches: list[Any], allowed: set[int] | None) -> Any:
         rows = [row for row in rows if row["labels"].shape == first.shape]  # The others would need padding.
     rows *= 2 if len(rows) == 1 else 1
     if _classes(rows[0]) is None:
-        return nest.concat(rows)
-    joined = nest.concat([{**row, "labels": row["labels"].long() - IGNORE} for row in rows])  # It pads with zeros.
+        return pytree.concat(rows)
+    joined = pytree.concat([{**row, "labels": row["labels"].long() - IGNORE} for row in rows])  # It pads with zeros.
     return joined | {"labels": joined["labels"] + IGNORE}
 
 
@@ -117,8 +117,8 @@ def _contrived(sample: Mapping[str, Any], model: nn.Module, allowed: set[int] | 
 
     Their labels are among `allowed`, if that is given, or else 0 where the data has no target at all.
     """
-    labels, mask, columns = _classes(sample), _mask(sample), nest.by_row(sample)
-    pair = dict(nest.select(sample, columns, [0, 1]))
+    labels, mask, columns = _classes(sample), _mask(sample), pytree.by_row(sample)
+    pair = dict(pytree.select(sample, columns, [0, 1]))
     if mask is not None and mask.shape[1] >= 4:
         pair["attention_mask"] = (torch.arange(mask.shape[1]) < torch.tensor([[2], [8]])).to(mask.dtype)
     if labels is not None and labels.ndim == 2 and labels.shape[1] >= 4 and (allowed is None or IGNORE in allowed):
@@ -131,11 +131,11 @@ def _contrived(sample: Mapping[str, Any], model: nn.Module, allowed: set[int] | 
         count = max(2, int(labels.max()) + 1, getattr(getattr(model, "config", None), "num_labels", 0))
         classes = torch.arange(count) if allowed is None else torch.tensor(sorted(allowed))
         spread = classes[torch.linspace(0, len(classes) - 1, max(2, min(len(classes), _CLASSES))).long()]
-        yield {**nest.select(sample, columns, [row % len(labels) for row in range(len(spread))]), "labels": spread}
+        yield {**pytree.select(sample, columns, [row % len(labels) for row in range(len(spread))]), "labels": spread}
 
 
 def aligned(batch: Any) -> bool:
-    return len({len(column) for column in nest.by_row(batch).values()}) == 1
+    return len({len(column) for column in pytree.by_row(batch).values()}) == 1
 
 
 def _classes(batch: Mapping[str, Any]) -> Tensor | None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from datasets import Dataset, List, Value
 
 from wholebatch._errors import notice
-from wholebatch.recipes.tables import BadRow, Table, as_list, as_text, is_blank
+from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank
 
 _USUAL = {
     "query": ["query", "anchor", "question"],

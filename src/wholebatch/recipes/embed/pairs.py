@@ -12,18 +12,18 @@ from datasets import Value
 from torch import Tensor
 
 from wholebatch._errors import InputError
+from wholebatch.data.tables import Table, as_text
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.image_text import clip, clip_total, siglip, siglip_total
 from wholebatch.losses.towers import logit_bias, logit_scale
 from wholebatch.objectives import Objective
-from wholebatch.parallel.peers import Peers
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.recipes.recipe import Evaluator, Example, Share
-from wholebatch.recipes.settings import flag
-from wholebatch.recipes.tables import Table, as_text
-from wholebatch.recipes.vision.album import Album
+from wholebatch.recipes.vision.image_columns import ImageColumns
 from wholebatch.recipes.vision.recipe import Data, VisionRecipe
 from wholebatch.recipes.vision.settings import VisionSettings
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch
+from wholebatch.training.settings import flag
 
 _USUAL = {
     "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
@@ -33,31 +33,31 @@ _MODALITIES = ("text", "image")
 
 
 class PairsRecipe(VisionRecipe):
-    def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
+    def __init__(self, settings: EmbedSettings, comm: Communicator) -> None:
         shared = {item.name for item in fields(VisionSettings)}
         for item in fields(settings):
             if item.name not in shared and getattr(settings, item.name) != item.default:
                 raise InputError(f"{flag(item.name)} is for text models, and {settings.model} has an image tower.")
-        super().__init__(settings, peers)
+        super().__init__(settings, comm)
 
     def read(self, table: Table, workers: Executor) -> Data:
         roles, skip = table.roles(_USUAL, self.settings.columns, required=list(_USUAL)), self.settings.skip_bad_rows
-        caption, album = roles["caption"], Album(table, [roles["image"]], workers)
+        caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
 
         def convert(row: Mapping[str, Any]) -> dict[str, str]:
             return {"caption": as_text(row[caption], caption)}
 
         rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip, columns=[caption])
-        rows, sound = album.checked(rows, self.peers, skip)
-        return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), album)
+        rows, sound = image_columns.checked(rows, self.comm, skip)
+        return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
 
     def objective(self) -> Objective:
         loss = siglip if self.towers.kind == "siglip" else clip
         return loss(self.towers.encode_caption, self.towers.encode_image)
 
-    def share(self, examples: list[Example], epoch: int) -> Share:
+    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
         inputs = self.inputs(examples)
-        return Share(inputs.streams(), inputs.tokens)
+        return LocalBatch(inputs.streams(), inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """Each distinct caption ranks all distinct images, and back. The loss is over batches in file order."""

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import InputError
+from wholebatch.data.truncation import count_truncated
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
+from wholebatch.models.towers import KINDS, model_kind
 from wholebatch.objectives import Objective
-from wholebatch.parallel.peers import Peers
-from wholebatch.recipes.card import Usage
 from wholebatch.recipes.embed.data import costs, read_pairs, turn
 from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
-from wholebatch.recipes.survey import survey
-from wholebatch.recipes.vision.towers import KINDS, model_kind
+from wholebatch.training.card import Usage
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
 _EVAL_CHUNK = 16_384  # Texts that all processes together tokenise at a time.
 _LOADING = """from sentence_transformers import SentenceTransformer
@@ -43,17 +43,17 @@ def choose(settings: EmbedSettings) -> type[Recipe]:
 class EmbedRecipe(Recipe):
     settings: EmbedSettings
 
-    def __init__(self, settings: EmbedSettings, peers: Peers) -> None:
+    def __init__(self, settings: EmbedSettings, comm: Communicator) -> None:
         for name in ("freeze", "workers"):
             if getattr(settings, name):
                 raise InputError(f"--{name} is for CLIP and SigLIP models, and {settings.model} is neither.")
-        super().__init__(settings, peers)
+        super().__init__(settings, comm)
         read = partial(read_pairs, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows)
         self.dataset = read(self.table)
         self._eval_dataset = read(self.eval_table) if self.eval_table else None
 
     def load(self, device: torch.device) -> nn.Module:
-        from wholebatch.recipes.embed.encoder import Encoder  # It takes seconds, which a bad file need not wait for.
+        from wholebatch.models.encoder import Encoder
 
         self._encoder = Encoder(self.settings, device)
         if self.settings.learn_scale:
@@ -61,14 +61,14 @@ class EmbedRecipe(Recipe):
         limit = self._encoder.model.max_seq_length
         for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
             if table:
-                survey(dataset, table.source, "texts", limit, self._count_cut, self.gather)
+                count_truncated(dataset, table.source, "texts", limit, self._count_cut, self.gather)
         self.length = self._costs(self.dataset, self.settings.negatives)
         return self._encoder.model
 
     def objective(self) -> Objective:
         return info_nce(self._encoder.encode, **self._loss_options())
 
-    def share(self, examples: list[Example], epoch: int) -> Share:
+    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
         queries = [example["query"] for example in examples]
         candidates = [self._candidates(example, epoch) for example in examples]
         documents = {text: text_id(text) for texts in candidates for text in texts}
@@ -82,7 +82,7 @@ class EmbedRecipe(Recipe):
             "positive_id": _ids(documents[texts[0]] for texts in candidates),
         }
         sizes = dict(zip(documents, document_tokens.lengths, strict=True))
-        return Share(batch, sum(query_tokens.lengths) + sum(sizes[text] for texts in candidates for text in texts))
+        return LocalBatch(batch, sum(query_tokens.lengths) + sum(sizes[text] for texts in candidates for text in texts))
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """Each distinct query ranks all distinct positives and negatives. The loss is over batches in file order."""
@@ -101,7 +101,9 @@ class EmbedRecipe(Recipe):
                 for row in evaluator.load(dataset, range(len(dataset)), self._costs(dataset, None))
             ]
 
-        examples = sorted((row for theirs in self.peers.agree(own_rows) for row in theirs), key=lambda row: row["row"])
+        examples = sorted(
+            (row for theirs in self.comm.run_on_all(own_rows) for row in theirs), key=lambda row: row["row"]
+        )
         query_vectors, queries = self._embed(evaluator, texts["query"], "query")
         document_vectors, documents = self._embed(evaluator, texts["document"], "document")
         options = self._loss_options()
@@ -143,17 +145,17 @@ class EmbedRecipe(Recipe):
     def _embed(self, evaluator: Evaluator, texts: Mapping[int, str], task: str) -> tuple[Tensor, dict[int, int]]:
         """The vectors of all processes' `texts`, each encoded by one that has it, and each id's place among them."""
         holders = defaultdict(list)
-        for rank, theirs in enumerate(self.peers.exchange(list(texts))):
+        for rank, theirs in enumerate(self.comm.all_gather_or_raise(list(texts))):
             for number in theirs:
                 holders[number].append(rank)
         # Ids are hashes, so in their order a chunk has about as many texts of each process.
         numbers, vectors = sorted(holders), []
         places: dict[int, int] = {}
         for start in range(0, len(numbers), _EVAL_CHUNK):
-            shares: list[list[int]] = [[] for _ in range(self.peers.size)]
+            shares: list[list[int]] = [[] for _ in range(self.comm.size)]
             for number in numbers[start : start + _EVAL_CHUNK]:
                 shares[holders[number][number % len(holders[number])]].append(number)
-            rows = self._encoder.rows([texts[number] for number in shares[self.peers.rank]], task)
+            rows = self._encoder.rows([texts[number] for number in shares[self.comm.rank]], task)
             vectors.append(evaluator.encode(self._encoder.encode, rows))
             places |= {number: place for place, number in enumerate(chain(*shares), start)}
         return torch.cat(vectors), places

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from wholebatch.recipes.settings import setting
 from wholebatch.recipes.vision.settings import VisionSettings
+from wholebatch.training.settings import setting
 
 
 @dataclass(kw_only=True)

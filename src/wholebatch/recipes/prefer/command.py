@@ -39,8 +39,8 @@ def score(argv: list[str]) -> int:
         raise InputError(f"--json takes the file to write, and {flags.json} is an image. Name one such as scores.json.")
     import transformers
 
+    from wholebatch.data.images import raise_pillow_limit
     from wholebatch.recipes.prefer import scoring
-    from wholebatch.recipes.vision.images import raise_pillow_limit
 
     transformers.logging.disable_progress_bar()
     with warnings.catch_warnings(record=True) as heard:

@@ -9,12 +9,12 @@ import numpy as np
 from datasets import List, Value
 
 from wholebatch._errors import InputError, notice
+from wholebatch.data.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
-from wholebatch.parallel.peers import Peers
-from wholebatch.recipes.settings import Settings
-from wholebatch.recipes.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
-from wholebatch.recipes.vision.album import Album
+from wholebatch.recipes.vision.image_columns import ImageColumns
 from wholebatch.recipes.vision.recipe import Data
+from wholebatch.training.settings import Settings
 
 _COUNT = "num_example_per_prompt"
 _USUAL = {
@@ -35,10 +35,10 @@ _FEATURES = {
 _ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
 
 
-def read_choices(table: Table, settings: Settings, peers: Peers, workers: Executor) -> Data:
+def read_choices(table: Table, settings: Settings, comm: Communicator, workers: Executor) -> Data:
     """Rows with `caption`, `label` and `weight`."""
     roles = table.roles(_USUAL, settings.columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
-    album = Album(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
+    image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
     unlabelled = 0
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -58,11 +58,11 @@ def read_choices(table: Table, settings: Settings, peers: Peers, workers: Execut
         raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in {unlabelled:,}.")
     if unlabelled:
         notice(f"{unlabelled:,} of {len(table):,} rows in {table.source} have no label, and are left out.")
-    rows, sound = album.checked(rows, peers, settings.skip_bad_rows)
+    rows, sound = image_columns.checked(rows, comm, settings.skip_bad_rows)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))
-    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), album)
+    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
 
 
 def _count(cell: Any, column: str) -> float:

@@ -11,16 +11,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from wholebatch.data.tables import Table
 from wholebatch.losses.preference import in_batch_total, pair_scores, pairwise_total, preference
 from wholebatch.losses.towers import logit_scale
 from wholebatch.objectives import Objective
-from wholebatch.recipes.outputs import Outputs
 from wholebatch.recipes.prefer.accuracy import accuracy, best_threshold, margin, tie_aware_accuracy
 from wholebatch.recipes.prefer.data import read_choices
 from wholebatch.recipes.prefer.settings import PreferSettings
-from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
-from wholebatch.recipes.tables import Table
 from wholebatch.recipes.vision.recipe import Data, VisionRecipe
+from wholebatch.training.outputs import Outputs
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
 _SHOWN_PAIRS = 6
 _THUMBNAIL = 320
@@ -37,7 +37,7 @@ class PreferRecipe(VisionRecipe):
     """The scores and labels of the last evaluation."""
 
     def read(self, table: Table, workers: Executor) -> Data:
-        return read_choices(table, self.settings, self.peers, workers)
+        return read_choices(table, self.settings, self.comm, workers)
 
     def load(self, device: torch.device) -> nn.Module:
         model = super().load(device)
@@ -51,10 +51,10 @@ class PreferRecipe(VisionRecipe):
             towers.encode_caption, towers.encode_image, in_batch_negatives=self.settings.in_batch_negatives
         )
 
-    def share(self, examples: list[Example], epoch: int) -> Share:
+    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
         inputs, columns = self.inputs(examples), _judgements(examples)
         batch = inputs.streams() | columns if self.settings.in_batch_negatives else inputs.rows(columns)
-        return Share(batch, inputs.tokens)
+        return LocalBatch(batch, inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         assert self.eval_data is not None
@@ -71,15 +71,15 @@ class PreferRecipe(VisionRecipe):
         self.towers.save(folder)
 
     def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
-        data = self.eval_data or Data(self.dataset.take(min(_SHOWN_PAIRS, len(self.dataset))), self.data.album)
+        data = self.eval_data or Data(self.dataset.take(min(_SHOWN_PAIRS, len(self.dataset))), self.data.image_columns)
         scores, label = self._judged or self._score(evaluator, data)[1:]
-        section: dict[str, Any] = {"source": data.album.table.source, "threshold": None}
+        section: dict[str, Any] = {"source": data.image_columns.table.source, "threshold": None}
         if self.eval_data:
             threshold, best = best_threshold(scores, label)
             grid = torch.tensor(sorted({threshold, *(step / 200 for step in range(201))}), dtype=torch.float64)
             curve = zip(grid.tolist(), tie_aware_accuracy(scores, label, grid).tolist(), strict=True)
             section |= {"threshold": threshold, "accuracy": best, "curve": list(curve)}
-        section["pairs"] = self.peers.lead(lambda: _pairs(data, scores, label, section["threshold"] or 0))
+        section["pairs"] = self.comm.run_on_rank0(lambda: _pairs(data, scores, label, section["threshold"] or 0))
         yield "preferences.html", section
 
     def _score(self, evaluator: Evaluator, data: Data) -> tuple[float, Tensor, Tensor]:
@@ -114,12 +114,12 @@ def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float) -> list[
         picture.save(file := io.BytesIO(), "JPEG", quality=85)
         thumbnails[key] = base64.b64encode(file.getvalue()).decode()
 
-    data.album.each({example["row"]: {0: 2 * at, 1: 2 * at + 1} for at, example in enumerate(examples)}, keep)
+    data.image_columns.each({example["row"]: {0: 2 * at, 1: 2 * at + 1} for at, example in enumerate(examples)}, keep)
     gaps, choices = margin(scores[places]), (label[places, 0] - label[places, 1]).sign()
     return [
         {
             "caption": example["caption"],
-            "where": data.album.table.where(example["row"]),
+            "where": data.image_columns.table.where(example["row"]),
             "images": [thumbnails[2 * at], thumbnails[2 * at + 1]],
             "scores": scores[place].tolist(),
             "probabilities": scores[place].softmax(0).tolist(),

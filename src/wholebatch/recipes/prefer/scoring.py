@@ -54,7 +54,7 @@ class Scorer:
     """
 
     def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
-        from wholebatch.recipes.vision.towers import Towers
+        from wholebatch.models.towers import Towers
 
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with _value_errors():
@@ -106,7 +106,7 @@ def _check_arguments(caption: str, images: "Sequence[Source]") -> None:
 def _picture(sources: "Sequence[Source]", index: int, least: int | None = None) -> "Image":
     from PIL.Image import Image
 
-    from wholebatch.recipes.vision import images
+    from wholebatch.data import images
 
     source = sources[index]
     try:

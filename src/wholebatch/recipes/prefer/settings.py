@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from wholebatch.recipes.settings import setting
 from wholebatch.recipes.vision.settings import VisionSettings
+from wholebatch.training.settings import setting
 
 
 @dataclass(kw_only=True)

@@ -8,8 +8,8 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from wholebatch.recipes.recipe import Evaluator, Example
-from wholebatch.recipes.sft.targets import IGNORED
+from wholebatch.data.chat.targets import IGNORED
+from wholebatch.training.recipe import Evaluator, Example
 
 _CHUNK = 1024  # Rows that all processes together have in memory at a time.
 
@@ -45,8 +45,8 @@ def chunks(dataset: Dataset, evaluator: Evaluator) -> Iterator[list[Example]]:
         yield evaluator.load(source, range(len(dataset))[part], costs[part].tolist())
 
 
-def _spread(rows: Sequence[Sequence[int]], mask: np.ndarray, filler: int) -> Tensor:
-    """The rows' values where `mask` is set, and `filler` elsewhere."""
-    values = np.full(mask.shape, filler, np.int64)
+def _spread(rows: Sequence[Sequence[int]], mask: np.ndarray, fill: int) -> Tensor:
+    """The rows' values where `mask` is set, and `fill` elsewhere."""
+    values = np.full(mask.shape, fill, np.int64)
     values[mask] = np.concatenate(rows)
     return torch.from_numpy(values)

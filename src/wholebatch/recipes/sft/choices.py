@@ -15,13 +15,13 @@ from torch import Tensor
 
 from wholebatch._errors import InputError, notice
 from wholebatch.batching.shares import Rows
-from wholebatch.recipes.recipe import Evaluator, Example
+from wholebatch.data.tables import BadRow, Gather, Table, as_list, as_text, csv_files, is_blank, read_table
+from wholebatch.data.tables.decoding import Record, find_encoding
+from wholebatch.data.tables.parts import Part, TextPart, open_file
+from wholebatch.data.tables.roles import listing, plain
+from wholebatch.data.tables.values import show
 from wholebatch.recipes.sft.batches import chunks, padded
-from wholebatch.recipes.tables import BadRow, Gather, Table, as_list, as_text, csv_files, is_blank, read_table
-from wholebatch.recipes.tables.decoding import Record, find_encoding
-from wholebatch.recipes.tables.parts import Part, TextPart, open_file
-from wholebatch.recipes.tables.roles import listing, plain
-from wholebatch.recipes.tables.values import show
+from wholebatch.training.recipe import Evaluator, Example
 
 _USUAL = {
     "question": ["question", "input", "prompt"],

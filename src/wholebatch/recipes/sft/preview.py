@@ -11,15 +11,15 @@ from rich.console import Console
 from rich.text import Text
 
 from wholebatch._errors import printable
+from wholebatch.batching.budget import MemoryBudget
 from wholebatch.batching.plan import divide, plan
-from wholebatch.batching.sizing import Sizer
-from wholebatch.recipes.recipe import Example
+from wholebatch.data.chat.targets import IGNORED
+from wholebatch.data.tables import Table
+from wholebatch.models.language_model import LanguageModel
 from wholebatch.recipes.sft import batches
 from wholebatch.recipes.sft.data import Tokenised
-from wholebatch.recipes.sft.model import LanguageModel
 from wholebatch.recipes.sft.settings import SftSettings
-from wholebatch.recipes.sft.targets import IGNORED
-from wholebatch.recipes.tables import Table
+from wholebatch.training.recipe import Example
 
 _ROWS = 3
 _CHARACTERS = 600  # Of a longer stretch, only the two ends are shown.
@@ -81,9 +81,9 @@ def _plan(settings: SftSettings, outline: Any, lengths: np.ndarray, processes: i
     size = min(settings.batch_size, len(lengths))
     batch = np.sort(lengths)[(2 * np.arange(size) + 1) * len(lengths) // (2 * size)].tolist()
     share = [batch[row] for row in divide(batch, processes)[0]]
-    sizer = Sizer(outline, None, settings.micro_tokens, None)
-    sizer.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
-    limits = sizer.limits("", counted=True)
+    budget = MemoryBudget(outline, None, settings.micro_tokens, None)
+    budget.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
+    limits = budget.limits("", counted=True)
     passes = len(plan(share, limits, packed=settings.fast))
     yield f"  a step   about {sum(batch):,} tokens, on {processes} process{'es' * (processes > 1)} ({settings.engine})"
     yield (

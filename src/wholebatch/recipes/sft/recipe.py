@@ -8,20 +8,20 @@ import torch
 from torch import nn
 
 from wholebatch.batching.shares import Rows
+from wholebatch.data.chat.formats import detect
+from wholebatch.data.tables import Table
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.causal_lm import causal_lm
+from wholebatch.models.language_model import LanguageModel
 from wholebatch.objectives import Objective
-from wholebatch.parallel.peers import Peers
-from wholebatch.recipes import processes
-from wholebatch.recipes.card import Usage
-from wholebatch.recipes.recipe import Evaluator, Example, Recipe, Share
 from wholebatch.recipes.sft import batches, preview
 from wholebatch.recipes.sft.choices import Questions, read_questions
 from wholebatch.recipes.sft.data import Tokenised, tokenise
-from wholebatch.recipes.sft.formats import detect
-from wholebatch.recipes.sft.model import LanguageModel
 from wholebatch.recipes.sft.samples import Samples
 from wholebatch.recipes.sft.settings import SftSettings
-from wholebatch.recipes.tables import Table
+from wholebatch.training import processes
+from wholebatch.training.card import Usage
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
 _WHOLE = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -41,8 +41,8 @@ def choose(settings: SftSettings) -> type[Recipe]:
 class SftRecipe(Recipe):
     settings: SftSettings
 
-    def __init__(self, settings: SftSettings, peers: Peers) -> None:
-        super().__init__(settings, peers)
+    def __init__(self, settings: SftSettings, comm: Communicator) -> None:
+        super().__init__(settings, comm)
         tables = [table for table in (self.table, self.eval_table) if table]
         for table in tables:
             detect(table, settings.columns)  # A wrong file need not wait for the tokenizer to download.
@@ -58,8 +58,8 @@ class SftRecipe(Recipe):
         self._samples = Samples(settings, model, *self._sets[-1])
 
     def preview(self) -> bool:
-        if self.settings.dry_run and self.peers.rank == 0:
-            count = self.peers.size * processes.to_start(self.settings.nproc)
+        if self.settings.dry_run and self.comm.rank == 0:
+            count = self.comm.size * processes.to_start(self.settings.nproc)
             preview.show(self.settings, self._model, self._sets, count)
         return self.settings.dry_run
 
@@ -70,8 +70,8 @@ class SftRecipe(Recipe):
     def objective(self) -> Objective:
         return causal_lm(fast=self.settings.fast)
 
-    def share(self, examples: list[Example], epoch: int) -> Share:
-        return Share(Rows(examples, batches.collate), sum(len(example["input_ids"]) for example in examples))
+    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
+        return LocalBatch(Rows(examples, batches.collate), sum(len(example["input_ids"]) for example in examples))
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
@@ -93,7 +93,7 @@ class SftRecipe(Recipe):
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
         # One that an earlier part of the run wrote must not fall behind the adapter.
-        merge = self.settings.merge or self.peers.lead((self.settings.out / "merged").is_dir)
+        merge = self.settings.merge or self.comm.run_on_rank0((self.settings.out / "merged").is_dir)
         return super().exports() | ({"merged": self._model.save_merged} if merge and self.settings.lora_rank else {})
 
     def baseline(self, evaluator: Evaluator) -> None:

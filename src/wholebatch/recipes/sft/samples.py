@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import notice
-from wholebatch.fast import products
+from wholebatch.data.chat.formats import detect
+from wholebatch.data.chat.targets import IGNORED, Encoder
+from wholebatch.data.tables import Table
 from wholebatch.fast.attention import configs
+from wholebatch.fast.cpu import products
 from wholebatch.fast.patch import swapped
-from wholebatch.recipes.recipe import Evaluator
+from wholebatch.models.language_model import LanguageModel
 from wholebatch.recipes.sft.batches import padded
 from wholebatch.recipes.sft.data import Tokenised
-from wholebatch.recipes.sft.formats import detect
-from wholebatch.recipes.sft.model import LanguageModel
 from wholebatch.recipes.sft.settings import SftSettings
-from wholebatch.recipes.sft.targets import IGNORED, Encoder
-from wholebatch.recipes.tables import Table
+from wholebatch.training.recipe import Evaluator
 
 _ROWS_SEARCHED = 1000
 _TEXT_PROMPT = 32  # A text has no prompt, so its first half serves as one, up to this many tokens.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from wholebatch.recipes.settings import Settings, setting
+from wholebatch.training.settings import Settings, setting
 
 DEFAULT_MAX_LENGTH = 2048
 

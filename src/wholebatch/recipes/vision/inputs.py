@@ -10,16 +10,18 @@ from torch import Tensor
 
 from wholebatch.batching.shares import Rows
 from wholebatch.losses.identity import text_id
-from wholebatch.recipes.recipe import Example
-from wholebatch.recipes.vision.album import Album
-from wholebatch.recipes.vision.towers import Towers
+from wholebatch.models.towers import Towers
+from wholebatch.recipes.vision.image_columns import ImageColumns
+from wholebatch.training.recipe import Example
 
 
 class Inputs:
     """`apart` has the towers, `text` or `image`, whose repeats must each be encoded, as they must under dropout."""
 
-    def __init__(self, examples: Sequence[Example], album: Album, towers: Towers, apart: Collection[str] = ()) -> None:
-        self._towers, self._sides = towers, len(album.columns)
+    def __init__(
+        self, examples: Sequence[Example], image_columns: ImageColumns, towers: Towers, apart: Collection[str] = ()
+    ) -> None:
+        self._towers, self._sides = towers, len(image_columns.columns)
         self._ids = [_row_ids(example, self._sides, apart) for example in examples]
         self._caption_at: dict[int, int] = {}
         self._image_at: dict[int, int] = {}
@@ -38,7 +40,7 @@ class Inputs:
         self._width = self._tokens["input_ids"].shape[1] if captions else 0
         self._pixels = towers.blank(len(self._image_at))
         slots = self._pixels.numpy()
-        album.each(wanted, lambda at, picture: slots.__setitem__(at, towers.pixels(picture)))
+        image_columns.each(wanted, lambda at, picture: slots.__setitem__(at, towers.pixels(picture)))
 
     @property
     def tokens(self) -> int:

@@ -12,18 +12,19 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
+from wholebatch.data import images
+from wholebatch.data.tables import Table
+from wholebatch.data.truncation import count_truncated
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.towers import by_row
-from wholebatch.parallel.peers import Peers
-from wholebatch.recipes import models, processes
-from wholebatch.recipes.card import Usage
-from wholebatch.recipes.recipe import Evaluator, Example, Recipe
-from wholebatch.recipes.survey import survey
-from wholebatch.recipes.tables import Table
-from wholebatch.recipes.vision import images
-from wholebatch.recipes.vision.album import Album
+from wholebatch.models import loading
+from wholebatch.models.towers import Towers
+from wholebatch.recipes.vision.image_columns import ImageColumns
 from wholebatch.recipes.vision.inputs import Inputs
 from wholebatch.recipes.vision.settings import VisionSettings
-from wholebatch.recipes.vision.towers import Towers
+from wholebatch.training import processes
+from wholebatch.training.card import Usage
+from wholebatch.training.recipe import Evaluator, Example, Recipe
 
 _MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
 _LOADING = """from PIL import Image
@@ -38,7 +39,7 @@ scores = model(**inputs).logits_per_text"""
 @dataclass(frozen=True)
 class Data:
     rows: Dataset
-    album: Album
+    image_columns: ImageColumns
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Encoded:
 class VisionRecipe(Recipe):
     settings: VisionSettings
 
-    def __init__(self, settings: VisionSettings, peers: Peers) -> None:
-        super().__init__(settings, peers)
+    def __init__(self, settings: VisionSettings, comm: Communicator) -> None:
+        super().__init__(settings, comm)
         images.raise_pillow_limit()
         self._workers = ThreadPoolExecutor(settings.workers or _default_workers(), "wholebatch-images")
         try:
@@ -70,15 +71,15 @@ class VisionRecipe(Recipe):
 
     @abstractmethod
     def read(self, table: Table, workers: Executor) -> Data:
-        """The table's sound rows, each with its `caption` and the ids from `Album.checked`."""
+        """The table's sound rows, each with its `caption` and the ids from `ImageColumns.checked`."""
 
     def load(self, device: torch.device) -> nn.Module:
         settings = self.settings
-        self.towers = Towers(settings.model, settings.max_length, **models.load_options(settings, device))
+        self.towers = Towers(settings.model, settings.max_length, **loading.load_options(settings, device))
         self.towers.choose_trained(settings, settings.freeze)
         for data in filter(None, [self.data, self.eval_data]):
-            source = data.album.table.source
-            survey(data.rows, source, "captions", self.towers.max_length, self._count_cut, self.gather)
+            source = data.image_columns.table.source
+            count_truncated(data.rows, source, "captions", self.towers.max_length, self._count_cut, self.gather)
         return self.towers.model
 
     def usage(self, export: str) -> Usage:
@@ -89,18 +90,18 @@ class VisionRecipe(Recipe):
 
     def inputs(self, examples: Sequence[Example]) -> Inputs:
         """Of training rows."""
-        return Inputs(examples, self.data.album, self.towers, self._with_dropout)
+        return Inputs(examples, self.data.image_columns, self.towers, self._with_dropout)
 
     def encoded(self, evaluator: Evaluator, data: Data) -> Iterator[Encoded]:
         """Batches in file order."""
-        size, peers = self.settings.batch_size, evaluator.peers
+        size, comm = self.settings.batch_size, evaluator.comm
         for start in range(0, len(data.rows), size):
-            with peers.together():
+            with comm.propagate_errors():
                 mine = evaluator.load(data.rows, range(len(data.rows))[start : start + size])
-                streams = Inputs(mine, data.album, self.towers).streams()
+                streams = Inputs(mine, data.image_columns, self.towers).streams()
                 own_ids = {name: ids for name, ids in streams.items() if isinstance(ids, Tensor)}
                 numbers = [{name: value for name, value in row.items() if name != "caption"} for row in mine]
-                everyone, rows = zip(*peers.exchange((own_ids, numbers)), strict=True)
+                everyone, rows = zip(*comm.all_gather_or_raise((own_ids, numbers)), strict=True)
             batch = {
                 "caption": evaluator.encode(self.towers.encode_caption, streams["caption"]),
                 "image": evaluator.encode(self.towers.encode_image, streams["image"]),
@@ -109,7 +110,7 @@ class VisionRecipe(Recipe):
                 name: torch.cat([ids[name] for ids in everyone]).to(batch["image"].device) for name in everyone[0]
             }
             examples = [row for theirs in rows for row in theirs]
-            yield Encoded(examples, *by_row(batch, data.album.columns), batch["row_ids"])
+            yield Encoded(examples, *by_row(batch, data.image_columns.columns), batch["row_ids"])
 
     @cached_property
     def _with_dropout(self) -> set[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from wholebatch.recipes.settings import Settings, setting
+from wholebatch.training.settings import Settings, setting
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,198 @@
+"""From a process's share of a batch to its micro-batches."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from wholebatch._errors import notice
+from wholebatch.batching import pytree, shares
+from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.batching.input_spec import InputSpec
+from wholebatch.batching.plan import Limits, cost, plan, runs
+from wholebatch.batching.prefixes import Prefixes
+from wholebatch.batching.shares import Part, Piece, Rows, Window
+from wholebatch.distributed.communicator import Communicator
+
+
+@dataclass
+class _Draft:
+    """One process's passes over a share, before the processes have evened out their numbers."""
+
+    share: Any
+    layout: InputSpec
+    sharing: Callable[[Any], Any] | None
+    parts: list[Part] = field(default_factory=list)
+    lengths: list[list[int]] = field(default_factory=list)
+    micros: list[MicroBatch] = field(default_factory=list)
+    limits: dict[tuple[bool, int], Limits] = field(default_factory=dict)
+    """The sizer's answers that the passes rest on, by its arguments."""
+
+
+@dataclass
+class MicroBatcher:
+    budget: MemoryBudget
+    comm: Communicator
+    lockstep: bool
+    forced: int | None = None
+    """For `Step.check`: 1 leaves every part whole, and 2 cuts at least once."""
+    _told_uncounted: bool = False
+    _drafts: dict[tuple[str, int], _Draft] = field(default_factory=dict)
+
+    def ahead(self, stream: str, share: Any, layout: InputSpec, device: torch.device) -> None:
+        """Do the host's part of `passes` for a share that will not change. Any thread may call this, at any time."""
+        draft = self._draft(stream, share, layout)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                draft.micros = [replace(micro, batch=pytree.pinned(micro.batch)) for micro in draft.micros]
+        self._drafts[stream, id(share)] = draft
+
+    def passes(self, stream: str, share: Any, layout: InputSpec) -> list[MicroBatch]:
+        """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
+        draft = self._drafts.pop((stream, id(share)), None)
+        if draft is None or not self._holds(stream, draft, layout):
+            draft = self._draft(stream, share, layout)
+        micros = draft.micros
+        wanted = max(len(micros), self.forced or 0) if micros else 0
+        lockstep = self.lockstep or layout.lockstep
+        if lockstep:
+            wanted = max(self.comm.all_gather_or_raise(wanted))
+        cut = [(micro.part, micro.rows) for micro in micros]
+        while 0 < len(cut) < wanted:
+            at = max(range(len(cut)), key=lambda i: len(cut[i][1]) * draft.parts[cut[i][0]].cuttable)
+            index, rows = cut[at]
+            if len(rows) < 2 or not draft.parts[index].cuttable:
+                break
+            cut[at : at + 1] = [(index, rows[: len(rows) // 2]), (index, rows[len(rows) // 2 :])]
+        ready = {id(micro.rows): micro for micro in micros}
+        micros = [ready.get(id(rows)) or _micro(stream, draft, index, rows) for index, rows in cut]
+        for micro in micros:
+            sizes = [draft.lengths[micro.part][row] for row in micro.rows]
+            self.comm.timer.counts.update(padded_tokens=cost(sizes, layout.padding == "packed"), tokens=sum(sizes))
+        if lockstep and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
+            dummy = MicroBatch(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, is_dummy=True)
+            micros += [replace(dummy) for _ in range(wanted - len(micros))]
+        return micros
+
+    def sample(self, share: Any) -> Any:
+        """A few rows of the first process that has any, the same on every process."""
+        parts = shares.parts(share)
+        holders = self.comm.all_gather_or_raise(bool(parts))
+        if not any(holders):
+            return None
+        rows = None
+        if self.comm.rank == holders.index(True):
+            part = parts[0]
+            rows = pytree.fresh(
+                part.take(range(min(2, part.size) if part.cuttable else part.size)), torch.device("cpu")
+            )
+        return self.comm.all_gather_or_raise(rows)[holders.index(True)]
+
+    def streams(self, batch: Any, layouts: Mapping[str, InputSpec]) -> dict[str, Any]:
+        """A coupled batch of any form as one share per stream. `layouts` has the streams that will be encoded."""
+        if isinstance(batch, Rows):
+            batch = Window(self._collate(batch, layouts) if batch else [])
+        if isinstance(batch, Window):
+            items = [self.streams(item, layouts) for item in batch]
+            names = dict.fromkeys(name for item in items for name in item)
+            return {name: Window(item[name] for item in items if name in item) for name in names}
+        if batch is None or (isinstance(batch, list | tuple) and not batch):
+            return {}
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A coupled loss takes a mapping with the streams {list(layouts)}, not a {type(batch).__name__}."
+            )
+        return dict(batch)
+
+    def _draft(self, stream: str, share: Any, layout: InputSpec) -> _Draft:
+        draft = _Draft(share, layout, layout.sharing())
+        if layout.padding != "kept":  # Trimming or packing each pass on a GPU would wait for it each time.
+            share = pytree.fetched(share, lambda tensor: not tensor.is_floating_point())
+        draft.parts = shares.parts(share)
+        for index, part in enumerate(draft.parts):
+            lengths, limits = self._measure(stream, part, layout, asked=draft.limits)
+            draft.lengths.append(lengths)
+            cut = plan(lengths, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
+            shared = self._by_prefix(stream, draft, index) if len(cut) > 1 else []
+            draft.micros += shared or [_micro(stream, draft, index, rows) for rows in cut]
+        return draft
+
+    def _holds(self, stream: str, draft: _Draft, layout: InputSpec) -> bool:
+        """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
+        same = draft.layout == layout and draft.sharing == layout.sharing()
+        return same and all(self.budget.limits(stream, *asked) == limits for asked, limits in draft.limits.items())
+
+    def _by_prefix(self, stream: str, draft: _Draft, index: int) -> list[MicroBatch]:
+        """A part's passes, if its rows share enough to be cut by that."""
+        ids = draft.parts[index].ids() if draft.sharing else None
+        if ids is None or [len(row) for row in ids] != draft.lengths[index]:
+            return []
+        if not (prefixes := Prefixes(ids)).worthwhile:
+            return []
+        micros = []
+        for rows, tokens in prefixes.plan(self._limits(stream, True, prefixes.common, draft.limits)):
+            micros.append(replace(_micro(stream, draft, index, rows), tokens=tokens))
+            if draft.layout.width(micros[-1].batch) > tokens:
+                return []  # Equal ids were not enough: positions differ, or it keeps its padding.
+        return micros
+
+    def _limits(self, stream: str, counted: bool, prefix: int, asked: dict[tuple[bool, int], Limits]) -> Limits:
+        return asked.setdefault((counted, prefix), self.budget.limits(stream, counted, prefix))
+
+    def _collate(self, rows: Rows, layouts: Mapping[str, InputSpec]) -> list[Any]:
+        """Collate consecutive runs of examples, each short enough for all its streams to be one pass each.
+
+        The examples stay in order because nothing says which rows of a stream came from which of them.
+        """
+        if layouts and all(layout.padding != "kept" for layout in layouts.values()):
+            return [rows.collate(rows.examples)]  # Such an objective knows its streams, and can cut them later.
+        first = next(iter(layouts), "")
+        lengths, limits = self._measure(first, shares.Examples(rows), InputSpec(), tell=False)
+        pending = runs(len(rows), min(len(rows), max(len(plan(lengths, limits)), self.forced or 1)))[::-1]
+        mappings = []
+        while pending:
+            run = pending.pop()
+            needed = len(plan(lengths[run.start : run.stop], limits))
+            if needed == 1:
+                mapping = self.streams(rows.collate(rows.examples[run.start : run.stop]), layouts)
+                for name in layouts.keys() & mapping.keys():
+                    if not isinstance(mapping[name], Rows | Window) and (piece := Piece(mapping[name])).size:
+                        needed = max(needed, len(plan(*self._measure(name, piece, InputSpec()))))
+                        mapping[name] = piece
+            if needed == 1 or len(run) == 1:
+                mappings.append(mapping)
+            else:
+                pending += [run[part.start : part.stop] for part in runs(len(run), min(needed, len(run)))][::-1]
+        return mappings
+
+    def _measure(
+        self,
+        stream: str,
+        part: Part,
+        layout: InputSpec,
+        tell: bool = True,
+        asked: dict[tuple[bool, int], Limits] | None = None,
+    ) -> tuple[list[int], Limits]:
+        lengths = part.lengths(layout.padding)
+        limits = self._limits(stream, lengths is not None, 0, {} if asked is None else asked)
+        if lengths is None:
+            lengths = [part.guess()] * part.size
+            if tell and self.budget.given.tokens < math.inf:
+                limits = replace(limits, rows=min(limits.rows, self.budget.given.tokens))
+                if not self._told_uncounted:
+                    self._told_uncounted = True
+                    notice(
+                        "micro_tokens counts each row as one token where rows have no attention_mask or input_ids. "
+                        "Use micro_rows, or Rows(..., length=)."
+                    )
+        return lengths, Limits() if self.forced == 1 else limits
+
+
+def _micro(stream: str, draft: _Draft, index: int, rows: list[int]) -> MicroBatch:
+    part, sizes = draft.parts[index], [draft.lengths[index][row] for row in rows]
+    batch = (draft.sharing or draft.layout.prepare)(part.take(rows))
+    return MicroBatch(
+        stream, batch, rows, index, cost(sizes, draft.layout.padding == "packed"), max(sizes), part.cuttable
+    )

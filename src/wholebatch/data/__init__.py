@@ -1,0 +1,1 @@
+"""Reading the user's data: files, columns, chat templates and images."""

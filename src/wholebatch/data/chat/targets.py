@@ -1,0 +1,153 @@
+"""From conversations and texts to token ids, and which of them the loss is taken on."""
+
+import bisect
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from wholebatch._errors import InputError, notice
+from wholebatch.data.chat.formats import Chat
+from wholebatch.data.chat.templates import Span, Template
+from wholebatch.data.tables import as_text
+
+IGNORED = -100
+
+_PLAIN_TEMPLATE = """\
+{%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- message.role | capitalize + ':' + (' ' + message.content if message.content else '') }}
+    {%- for call in message.tool_calls or [] %}{{ ' ' + call.function | tojson }}{% endfor %}
+    {{- (eos_token if message.role == 'assistant' else '') + '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
+_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 16, 64
+
+
+class Piece(NamedTuple):
+    """Text that is tokenised in one go, and the characters in it that are targets."""
+
+    text: str
+    spans: list[Span]
+
+
+class Rendered(NamedTuple):
+    pieces: list[Piece]
+    templated: bool
+    """A template writes its own special tokens; other text still needs them."""
+
+
+class Encoded(NamedTuple):
+    input_ids: list[int]
+    labels: list[int]
+    """`input_ids` with -100 for what is not a target. Not shifted; nothing predicts the first token."""
+    cut: bool
+
+
+class Encoder:
+    """`encoder.encode([encoder.render(example), ...])` tokenises examples and marks their targets.
+
+    `render` works on one row, so that a `BadRow` can name it, and `encode` on many, which is faster.
+    """
+
+    def __init__(self, tokenizer: Any, *, max_length: int, train_on_prompt: bool = False) -> None:
+        if max_length < 2:
+            raise InputError(f"--max-length is {max_length}, but a row needs 2 tokens to have a target.")
+        self._tokenizer, self._max_length, self._train_on_prompt = tokenizer, max_length, train_on_prompt
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        mask = sample["special_tokens_mask"]
+        self._opening: list[int] = sample["input_ids"][: mask.index(0)] if 0 in mask else []
+
+    @property
+    def plain_template(self) -> str | None:
+        """The template that stands in for the tokenizer's, if it has none."""
+        if self._tokenizer.chat_template:
+            return None
+        opening = "".join(self._tokenizer.convert_ids_to_tokens(self._opening))
+        return "{{ " + json.dumps(opening, ensure_ascii=False) + " }}" + _PLAIN_TEMPLATE
+
+    def render(self, example: Chat | str) -> Rendered:
+        if isinstance(example, str):
+            return Rendered([Piece(example, [(0, len(example))])], templated=False)
+        if example.is_exchange and not self._tokenizer.chat_template:
+            *asked, completion = (turn["content"] for turn in example.messages)
+            # Apart, because at inference the prompt is tokenised without its answer.
+            pieces = [Piece("\n\n".join(asked), []), Piece(completion, [(0, len(completion))] * len(example.trained))]
+            return Rendered(pieces, templated=False)
+        text, spans = self._template(example)
+        return Rendered([Piece(as_text(text, "messages", blank_ok=True), spans)], templated=True)
+
+    def encode(self, batch: Sequence[Rendered]) -> list[Encoded]:
+        tokenised = iter(self._tokenise([piece for rendered in batch for piece in rendered.pieces]))
+        results = []
+        for rendered in batch:
+            ids: list[int] = []
+            mask: list[bool] = []
+            for _ in rendered.pieces:
+                piece_ids, piece_mask = next(tokenised)
+                ids += piece_ids
+                mask += piece_mask
+            if not rendered.templated:
+                if ids[: len(self._opening)] != self._opening:
+                    ids, mask = self._opening + ids, [False] * len(self._opening) + mask
+                if ids[-1:] != [self._end_of_text]:
+                    ids, mask = [*ids, self._end_of_text], [*mask, bool(rendered.pieces[-1].spans)]
+            kept = ids[: self._max_length]
+            labels = [i if target or self._train_on_prompt else IGNORED for i, target in zip(kept, mask, strict=False)]
+            results.append(Encoded(kept, [IGNORED, *labels[1:]][: len(kept)], cut=len(ids) > len(kept)))
+        return results
+
+    @functools.cached_property
+    def _end_of_text(self) -> int:
+        if self._tokenizer.eos_token_id is None:
+            raise InputError(f"The tokenizer of {self._tokenizer.name_or_path} has no end-of-text token (eos_token).")
+        return self._tokenizer.eos_token_id
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        if not self._tokenizer.chat_template:
+            end = self._tokenizer.convert_ids_to_tokens(self._end_of_text)
+            notice(f"The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...{end}'.")
+        return Template(self._tokenizer, self.plain_template)
+
+    def _tokenise(self, pieces: Sequence[Piece]) -> list[tuple[list[int], list[bool]]]:
+        """Each piece's ids and mask, at least as far as `max_length`."""
+        # Tokenising takes some hundred bytes for each character, so a book is cut first, well past the limit.
+        enough = self._max_length + _SPARE_TOKENS
+        limit = enough * _CHARACTERS_PER_TOKEN
+        results = []
+        for piece, (ids, offsets) in zip(pieces, self._run([piece.text[:limit] for piece in pieces]), strict=True):
+            length = limit
+            while len(piece.text) > length and len(ids) < enough:
+                length *= 4
+                [(ids, offsets)] = self._run([piece.text[:length]])
+            mask = [False] * len(ids)
+            for start, end in (span for span in piece.spans if span[0] < length):
+                if offsets is None:
+                    first, last = self._count_tokens(piece.text[:length], ids, start, end)
+                else:
+                    first, last = _overlapping(offsets, start, end)
+                mask[first:last] = [True] * (last - first)
+            results.append((ids, mask))
+        return results
+
+    def _run(self, texts: list[str]) -> list[tuple[list[int], list[Span] | None]]:
+        fast = self._tokenizer.is_fast
+        output = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_offsets_mapping=fast, verbose=False
+        )
+        return list(zip(output["input_ids"], output["offset_mapping"] if fast else [None] * len(texts), strict=True))
+
+    def _count_tokens(self, text: str, ids: list[int], start: int, end: int) -> Span:
+        """`_overlapping` for a tokenizer that gives no offsets."""
+        (before, _), (through, _) = self._run([text[:start], text[:end]])
+        first = next((i for i, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b), len(before))
+        return min(first, len(ids)), min(len(through), len(ids))
+
+
+def _overlapping(offsets: list[Span], start: int, end: int) -> Span:
+    """The range of the tokens that hold any character from `start` to `end`."""
+    first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+    # Some tokenizers trim a token of spaces down to an empty range at its end.
+    last = bisect.bisect_left(offsets, True, key=lambda offset: offset[0] >= end and offset[1] > end)
+    return first, max(first, last)

@@ -1,0 +1,74 @@
+"""Which column plays which role: by its usual names, or as `--columns` says."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from wholebatch._errors import InputError
+from wholebatch.data.tables.values import show
+
+
+def plain(name: str) -> str:
+    """A name without its case, spaces and dashes: "Label 0", "label0" and "label_0" are one name."""
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "", name).casefold()
+
+
+def listing(columns: Sequence[str]) -> str:
+    more = f" and {len(columns) - 30} more" if len(columns) > 30 else ""
+    return ", ".join(map(show, columns[:30])) + more
+
+
+def assign(
+    source: str,
+    columns: Sequence[str],
+    usual: Mapping[str, Sequence[str]],
+    chosen: str | None,
+    required: Collection[str],
+) -> dict[str, str]:
+    """See `Table.roles`."""
+    found = {}
+    for role, name in parse_choice(chosen, usual).items():
+        if (column := _find(name, columns, role, source)) is None:
+            close = difflib.get_close_matches(name, columns, n=1)
+            hint = f" Did you mean {show(close[0])}?" if close else ""
+            raise InputError(f"--columns: {source} has no column {name!r}. Its columns are {listing(columns)}.{hint}")
+        found[role] = column
+    for role, names in usual.items():
+        for name in names:
+            free = [column for column in columns if column not in found.values()]
+            if role not in found and (column := _find(name, free, role, source)) is not None:
+                found[role] = column
+    if missing := [role for role in required if role not in found]:
+        wanted = " or for ".join(f"{role} (usually {', '.join(map(repr, usual[role]))})" for role in missing)
+        fix = ",".join(f"{role}=NAME" for role in missing)
+        raise InputError(
+            f"{source} has no column for {wanted}. Its columns are {listing(columns)}. Choose with --columns {fix}."
+        )
+    return {role: found[role] for role in usual if role in found}
+
+
+def parse_choice(chosen: str | None, roles: Collection[str]) -> dict[str, str]:
+    """`{"query": "title", "positive": "body"}` for "query=title,positive=body"."""
+    choice: dict[str, str] = {}
+    known = {plain(role): role for role in roles}
+    text = (chosen or "").strip(" ,")
+    # A column's name may hold a comma.
+    for pair in re.split(r",(?=[^,=]*=)", text) if text else []:
+        role, _, name = (piece.strip() for piece in pair.partition("="))
+        if not name:
+            raise InputError(f"--columns takes ROLE=COLUMN pairs, not {pair!r}. The roles are {', '.join(roles)}.")
+        if plain(role) not in known:
+            raise InputError(f"--columns: {role!r} is not a role. Write ROLE=COLUMN with one of {', '.join(roles)}.")
+        if known[plain(role)] in choice:
+            raise InputError(f"--columns names the role {role!r} twice.")
+        choice[known[plain(role)]] = name
+    return choice
+
+
+def _find(name: str, columns: Sequence[str], role: str, source: str) -> str | None:
+    if name in columns:
+        return name
+    matches = [column for column in columns if plain(column) == plain(name)]
+    if len(matches) > 1:
+        raise InputError(f"{source} has the columns {listing(matches)}. Choose one with --columns {role}=NAME.")
+    return matches[0] if matches else None

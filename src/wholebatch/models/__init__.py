@@ -1,0 +1,1 @@
+"""Loading, running and saving language models, encoders and image-text towers."""

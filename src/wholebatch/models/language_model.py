@@ -1,0 +1,122 @@
+"""The language model: what can be known of it without its weights, and loading and saving it."""
+
+import copy
+import os
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from wholebatch._errors import InputError, notice
+from wholebatch.models import loading, lora, pretrained
+from wholebatch.recipes.sft.data import Tokenised
+from wholebatch.recipes.sft.settings import DEFAULT_MAX_LENGTH, SftSettings
+
+
+class LanguageModel:
+    """`--model`. Only `load` reads weights."""
+
+    module: Any
+    """What is trained, once `load` has run: a transformers model, or the `PeftModel` around it."""
+
+    def __init__(self, settings: SftSettings) -> None:
+        self._settings = settings
+        self._template: str | None = None
+        folder = Path(settings.model).expanduser()
+        # An adapter records this name, and must find its base from any working folder.
+        self._source = os.path.abspath(folder) if folder.is_dir() else settings.model
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(f"--model {settings.model} is an adapter. Name a whole model, as --merge writes one.")
+        with loading.loading(settings.model):
+            self._config = AutoConfig.from_pretrained(self._source, trust_remote_code=False)
+            self._check_kind()
+            self.tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
+        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
+            raise InputError(f"--model {settings.model} has no tokenizer. Save the model's own into that folder.")
+        text = self._config.get_text_config()
+        self.positions: int | None = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
+        self.max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
+
+    def admit(self, data: Tokenised, source: str) -> None:
+        """Refuse rows that the model has no embedding for, and take over the template that they were written in."""
+        text, longest = self._config.get_text_config(), data.statistics.longest
+        if self.positions and longest > self.positions:
+            excess = f"{source} has a row of {longest:,} tokens, and the model has {self.positions:,} positions."
+            if not getattr(text, "rope_parameters", None):
+                raise InputError(f"{excess} Set --max-length {self.positions} or less.")
+            notice(f"{excess} Its rotary embedding goes further, but it was not trained there.")
+        if len(self.tokenizer) > text.vocab_size:
+            highest = pc.max(pc.list_flatten(data.dataset.data.column("input_ids"))).as_py()
+            if highest >= text.vocab_size:
+                raise InputError(
+                    f"{source} needs the token {self.tokenizer.convert_ids_to_tokens(highest)!r}, number {highest}, "
+                    f"but the model has {text.vocab_size} embeddings. Resize them, or use the model's own tokenizer."
+                )
+        self._template = data.plain_template or self._template
+
+    def outline(self) -> Any:
+        """What `load` would give without `--bits`, on the meta device."""
+        with torch.device("meta"), loading.loading(self._settings.model):
+            return self._adapted(AutoModelForCausalLM.from_config(copy.deepcopy(self._config)))
+
+    def load(self, device: torch.device, stops: Collection[int]) -> Any:
+        """`stops` are tokens that end an answer in the data, at which generation must then stop too."""
+        options = loading.load_options(self._settings, device)
+        build = partial(AutoModelForCausalLM.from_pretrained, self._source, trust_remote_code=False)
+        with loading.loading(self._settings.model):
+            self._core = pretrained.load(build, **options)
+        stacked = (p.ndim == 3 and "experts" in name for name, p in self._core.named_parameters())
+        if self._settings.bits and any(stacked):
+            notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")
+        self._prepare_generation(stops)
+        self.module = self._adapted(self._core)
+        return self.module
+
+    def save(self, folder: Path) -> None:
+        """Write the adapter if there is one, and otherwise the whole model."""
+        if self._settings.lora_rank:
+            # Left to decide, PEFT asks the hub whether the embeddings were resized.
+            self.module.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self.module.save_pretrained(folder)
+        self._save_tokenizer(folder)
+
+    def save_merged(self, folder: Path) -> None:
+        with lora.merged(self._core):
+            self._core.save_pretrained(folder)
+        self._save_tokenizer(folder)
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.chat_template = tokenizer.chat_template or self._template
+        tokenizer.save_pretrained(folder)
+
+    def _adapted(self, core: Any) -> Any:
+        return lora.add_lora(core, self._settings, task_type="CAUSAL_LM") if self._settings.lora_rank else core
+
+    def _prepare_generation(self, stops: Collection[int]) -> None:
+        try:
+            self._core.generation_config.validate(strict=True)
+        except ValueError:  # transformers loads such settings, but would refuse to save them after training.
+            notice("The model's generation settings contradict each other, so it is saved with the default ones.")
+            self._core.generation_config = GenerationConfig.from_model_config(self._core.config)
+        known = self._core.generation_config.eos_token_id
+        known = [] if known is None else [known] if isinstance(known, int) else known
+        if new := sorted(set(stops) - set(known)):
+            self._core.generation_config.eos_token_id = [*known, *new]
+
+    def _check_kind(self) -> None:
+        config, name = self._config, self._settings.model
+        # transformers has causal heads for encoders too, which would read the token that they are to predict.
+        encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"--model {name} is of the type {config.model_type}, which is not a causal language model."
+            )
+        if getattr(config, "quantization_config", None) and (self._settings.bits or not self._settings.lora_rank):
+            raise InputError(f"--model {name} is stored quantised. Train it with --lora-rank, and without --bits.")

@@ -1,0 +1,102 @@
+"""Loading Hugging Face models for training: precision, quantisation, dropout and checkpointing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from wholebatch._errors import InputError
+from wholebatch.fast.attention import configs
+from wholebatch.fast.patch import Swap
+from wholebatch.fast.quantised import Quantiser
+from wholebatch.models.pretrained import Placement
+from wholebatch.training.settings import Settings
+from wholebatch.training.strategies.base import DTYPES
+from wholebatch.training.strategies.config import ParallelConfig
+
+
+def require(package: str, wanted_by: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"{wanted_by} needs {package}. Install the extra: wholebatch[all].")
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turns a failure to load `--model` into a message."""
+    try:
+        yield
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The hub, transformers and safetensors each have their own kinds.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"--model {name} cannot be loaded: {reason}") from None
+
+
+def spread(settings: Settings) -> ParallelConfig:
+    return ParallelConfig(settings.engine, settings.zero_stage or 3, settings.offload)
+
+
+def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
+    """Arguments for `pretrained.load`. Only weights that stay frozen are loaded in half precision."""
+    quantiser = parts = None
+    if settings.lora_rank:
+        require("peft", "--lora-rank")
+    if settings.bits:
+        require("bitsandbytes", "--bits")
+        quantiser = Quantiser(settings.bits, settings.quant_type, settings.double_quant)
+    if spread(settings).shards_weights:
+        _refuse_stored_quantised(settings)
+        parts = torch.device("cpu") if settings.offload else device
+    dtype = DTYPES[settings.precision or "fp32"] if settings.lora_rank else torch.float32
+    # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
+    return {"placement": Placement(device, quantiser, parts), "dtype": dtype, "use_kernels": False}
+
+
+def _refuse_stored_quantised(settings: Settings) -> None:
+    from transformers import PreTrainedConfig
+
+    with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
+        if PreTrainedConfig.get_config_dict(os.path.expanduser(settings.model))[0].get("quantization_config"):
+            raise InputError(
+                f"--model {settings.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
+                "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
+            )
+
+
+def set_dropout(model: nn.Module, rate: float | None) -> list[Swap]:
+    """Override every dropout rate. At 0 that includes dropping whole layers and paths.
+
+    Some layers read their rate from the configuration. The result puts those back while the model is saved.
+    """
+    if rate is None:
+        return []
+    stored = [(config, name, getattr(config, name)) for config in configs(model) for name in _rates(config, rate)]
+    for owner in (*model.modules(), *configs(model)):
+        vars(owner).update(dict.fromkeys(_rates(owner, rate), rate))
+    return stored
+
+
+def _rates(owner: Any, rate: float) -> list[str]:
+    words = ("dropout", "pdrop") if rate else ("drop",)
+    return [
+        name
+        for name, value in vars(owner).items()
+        if type(value) in (int, float)
+        and 0 <= value < 1
+        and (any(word in name for word in words) or (name == "p" and "Dropout" in type(owner).__name__))
+    ]
+
+
+def set_checkpointing(model: nn.Module) -> bool:
+    """Turn gradient checkpointing on, and say whether the model has it."""
+    from transformers import PreTrainedModel
+
+    if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # Renamed.
+        enable()
+        return True
+    return sum(map(set_checkpointing, model.children())) > 0

@@ -1,0 +1,167 @@
+"""A transformers CLIP or SigLIP model with its processor."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+
+from wholebatch._errors import InputError
+from wholebatch.fast.trimming import trim
+from wholebatch.losses.towers import image_features, text_features
+from wholebatch.models import loading, lora, pretrained
+from wholebatch.training.settings import Settings
+
+KINDS = ("clip", "siglip")
+_PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "visual_projection")}
+
+
+def model_kind(name: str) -> str | None:
+    """The `model_type` in a model's configuration. Its weights are not read."""
+    with loading.loading(name):
+        return transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0].get("model_type")
+
+
+class Towers:
+    """Inputs equal those of the model's own processor, with SigLIP's captions padded as it was trained."""
+
+    def __init__(self, name: str, max_length: int | None = None, **options: Any) -> None:
+        if (kind := model_kind(name)) not in KINDS:
+            found = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
+            raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
+        self.kind, place = kind, os.path.expanduser(name)
+        with loading.loading(name), _quiet():
+            config = transformers.AutoConfig.from_pretrained(place)
+            self.processor = transformers.AutoProcessor.from_pretrained(place)
+            self._tokenizer, self._resizer = self.processor.tokenizer, self.processor.image_processor
+        self._positions = config.text_config.max_position_embeddings
+        self._side = config.vision_config.image_size
+        self.image_tokens = (self._side // config.vision_config.patch_size) ** 2
+        self.max_length = max_length or self._positions
+        self._set_tokenizer()
+        self._check_resizer(name)
+        with loading.loading(name):
+            self.model = pretrained.load(
+                partial(transformers.AutoModel.from_pretrained, place, config=config), **options
+            )
+        self._normalisers: dict[torch.device, Tensor] = {}
+        self._tokenising = threading.Lock()  # A fast tokenizer keeps each call's options in itself.
+
+    def tokenise(self, captions: Sequence[str]) -> tuple[dict[str, Tensor], list[int]]:
+        """The captions' padded tokens, and how many of each are real."""
+        with self._tokenising:
+            found = self._tokenizer(list(captions), truncation=True, max_length=self.max_length)
+        lengths = [len(ids) for ids in found["input_ids"]]
+        width = self._positions if self.kind == "siglip" else max(lengths)
+        pads = {"input_ids": self._tokenizer.pad_token_id, "attention_mask": 0}
+        padded = {key: [row + [pads[key]] * (width - len(row)) for row in found[key]] for key in pads if key in found}
+        return {key: torch.tensor(rows) for key, rows in padded.items()}, lengths
+
+    def count_cut(self, captions: Sequence[str]) -> int:
+        with self._tokenising:
+            found = self._tokenizer(list(captions), truncation=True, max_length=self.max_length + 1)
+        return sum(len(ids) > self.max_length for ids in found["input_ids"])
+
+    def collate(self, tokens: Mapping[str, Tensor], rows: Sequence[int]) -> dict[str, Any]:
+        """Some captions for `encode_caption`. They are nested so that no loss tries to trim them further."""
+        some = {key: value[list(rows)] for key, value in tokens.items()}
+        if self.kind == "siglip":  # It pools its last position.
+            return {"tokens": some}
+        # No token of CLIP's sees the padding after it, and transformers would wait for the device to read a mask.
+        return {"tokens": {"input_ids": trim(some)["input_ids"]}}
+
+    def blank(self, count: int) -> Tensor:
+        """Room for that many results of `pixels`."""
+        return torch.empty(count, 3, self._side, self._side, dtype=torch.uint8)
+
+    def pixels(self, picture: Image.Image) -> np.ndarray:
+        """Resized and cropped, but still bytes: they take a quarter of the memory, and of the copy to the device."""
+        return np.asarray(self._resizer(picture, do_rescale=False, do_normalize=False)["pixel_values"][0])
+
+    @staticmethod
+    def encode_caption(model: Any, micro: Mapping[str, Any]) -> Tensor:
+        return text_features(model, micro["tokens"])
+
+    def encode_image(self, model: Any, pixels: Tensor) -> Tensor:
+        if pixels.device not in self._normalisers:
+            self._normalisers[pixels.device] = self._normaliser().to(pixels.device)
+        factor, shift = self._normalisers[pixels.device]
+        return image_features(model, torch.addcmul(shift, pixels.float(), factor))
+
+    def choose_trained(self, settings: Settings, frozen: str | None) -> None:
+        """Train the scale, the bias, and the towers that are not `frozen`: all their weights, or adapters."""
+        trained = tuple(f"{part}." for tower, parts in _PARTS.items() if tower != frozen for part in parts)
+        for name, parameter in self.model.named_parameters():
+            if not name.startswith(trained):
+                parameter.requires_grad_(False)
+        if settings.lora_rank:
+            # Torch's attention, in SigLIP's head, reads its output layer's weight and would never run an adapter.
+            layers = [
+                name
+                for name, layer in self.model.named_modules()
+                if isinstance(layer, nn.Linear) and f"{name}.".startswith(trained) and ".head.attention." not in name
+            ]
+            lora.add_lora(self.model, settings, target_modules=layers)
+        for parameter in self.model.parameters(recurse=False):
+            parameter.data = parameter.data.float()
+            parameter.requires_grad_()
+
+    def has_dropout(self, tower: str) -> bool:
+        """Whether that tower, in training, gives another result each time it runs."""
+        layers = [layer for part in _PARTS[tower] for layer in getattr(self.model, part, nn.Module()).modules()]
+        rates = (layer.p if isinstance(layer, nn.Dropout) else getattr(layer, "dropout", 0) for layer in layers)
+        return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+    def save(self, folder: Path) -> None:
+        with lora.merged(self.model), _quiet():
+            self.model.save_pretrained(folder)
+        with self._tokenising:
+            self.processor.save_pretrained(folder)
+
+    def _set_tokenizer(self) -> None:
+        tokenizer = self._tokenizer
+        if self.max_length > self._positions:
+            raise InputError(f"--max-length {self.max_length} is more than the model's {self._positions} positions.")
+        if self.max_length <= (special := tokenizer.num_special_tokens_to_add()):
+            raise InputError(f"--max-length {self.max_length} leaves no room for text beside {special} special tokens.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.model_max_length = self._positions
+        for side in ("truncation_side", "padding_side"):
+            setattr(tokenizer, side, "right")
+            tokenizer.init_kwargs[side] = "right"
+
+    def _check_resizer(self, name: str) -> None:
+        found = self.pixels(Image.new("RGB", (self._side + 3, self._side + 1)))
+        if found.shape != (3, self._side, self._side):
+            raise InputError(
+                f"--model {name} takes images of {self._side} × {self._side} pixels, but its processor makes "
+                f"{found.shape[-1]} × {found.shape[-2]}."
+            )
+
+    def _normaliser(self) -> Tensor:
+        """What to multiply a pixel's channels by, and what to add then."""
+        resizer = self._resizer
+        mean, spread = (resizer.image_mean, resizer.image_std) if resizer.do_normalize else (0, 1)
+        mean, spread = (torch.tensor(value, dtype=torch.float64).view(-1, 1, 1) for value in (mean, spread))
+        factor = resizer.rescale_factor if resizer.do_rescale else 1
+        return torch.stack(torch.broadcast_tensors(factor / spread, -mean / spread)).float()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Transformers warns of token ids that SigLIP's default configuration has and never uses."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)

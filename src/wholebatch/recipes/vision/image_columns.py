@@ -1,0 +1,102 @@
+"""The images of a table. They stay where they are, and workers read them when they are needed."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from PIL import Image
+
+from wholebatch._errors import InputError, notice
+from wholebatch.data import images
+from wholebatch.data.tables import Table
+from wholebatch.distributed.communicator import Communicator
+
+_CHECKED_TOGETHER = 1024  # Rows per process, between exchanges.
+_BAD_ROWS_SHOWN = 3
+_RELEASE_BYTES = 16 << 20
+_LEAST_MAPPED = 64 << 10  # What the system maps around even the smallest read.
+
+
+class ImageColumns:
+    """`columns` are the table's columns of images. An image is named by its row and its side, an index into those."""
+
+    def __init__(self, table: Table, columns: Sequence[str], workers: Executor) -> None:
+        self.table, self.columns, self._workers = table, list(columns), workers
+        self._mapped = 0
+
+    def checked(self, dataset: Dataset, comm: Communicator, skip_bad_rows: bool) -> tuple[Dataset, np.ndarray]:
+        """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are sound.
+
+        Every image is decoded, so that a bad one cannot end a run hours after its start. The processes share the work.
+        """
+        ids, sound = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
+        shown: list[str] = []
+        size = _CHECKED_TOGETHER * comm.size
+        for start in range(0, len(dataset), size):
+            rows = dataset[start : start + size]["row"]
+            everyone = comm.all_gather_or_raise(list(self._workers.map(self._check, rows[comm.rank :: comm.size])))
+            for offset in range(len(rows)):
+                found = everyone[offset % comm.size][offset // comm.size]
+                if not isinstance(found, str):
+                    ids[:, start + offset] = found
+                elif skip_bad_rows:
+                    sound[start + offset], shown = False, [*shown, found][:_BAD_ROWS_SHOWN]
+                else:
+                    raise InputError(f"{found} Mend the row, or pass --skip-bad-rows.")
+        if shown and not sound.any():
+            raise InputError(f"Every row of {self.table.source} is bad. {shown[0]}")
+        if shown:
+            summary = f"Skipped {(~sound).sum():,} of {len(self.table):,} rows in {self.table.source} for their images"
+            notice("\n  ".join([f"{summary}, such as:", *shown]))
+        for side, column in enumerate(ids):
+            dataset = dataset.add_column(f"image_id_{side}", column)
+        return dataset, sound
+
+    def each(self, wanted: Mapping[int, Mapping[int, int]], take: Callable[[int, Image.Image], None]) -> None:
+        """Call `take(wanted[row][side], picture)` for all that are wanted, in the workers."""
+
+        def load(row: int) -> None:
+            cells = self._cells(row)
+            for side, key in wanted[row].items():
+                with self._naming(row, cells, side):
+                    picture = images.decode(images.read(cells[side], self.table.folder(row)))
+                take(key, picture)
+
+        list(self._workers.map(load, wanted))
+
+    def _check(self, row: int) -> list[int] | str:
+        """The ids of the row's images, or what is wrong with them."""
+        cells, ids = self._cells(row), []
+        try:
+            for side, cell in enumerate(cells):
+                with self._naming(row, cells, side):
+                    content = images.read(cell, self.table.folder(row))
+                    images.decode(content, least=1)
+                ids.append(int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True))
+        except InputError as error:
+            return str(error)
+        return ids
+
+    def _cells(self, row: int) -> list[Any]:
+        record = self.table[row]
+        cells = [record[column] for column in self.columns]
+        contents = [cell.get("bytes") if isinstance(cell, Mapping) else cell for cell in cells]
+        self._mapped += _LEAST_MAPPED + sum(len(content) for content in contents if isinstance(content, bytes))
+        if self._mapped > _RELEASE_BYTES:
+            self._mapped = 0
+            self.table.release()
+        return cells
+
+    @contextmanager
+    def _naming(self, row: int, cells: Sequence[Any], side: int) -> Iterator[None]:
+        try:
+            yield
+        except images.BadImage as why:
+            what, cell = repr(self.columns[side]), cells[side]
+            if isinstance(cell, str) and cell.strip():
+                what += f" ({cell[:200] if '://' in cell else self.table.folder(row) / cell[:200]})"
+            raise InputError(f"{self.table.where(row)}: {what} {why}.") from None

@@ -1,0 +1,130 @@
+"""What a training command adds to the shared loop: its data, its model and its objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from wholebatch._errors import RunError
+from wholebatch.batching.plan import divide, runs
+from wholebatch.batching.shares import Rows
+from wholebatch.data.tables import Table, read_table
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.objectives import Callback, Objective
+from wholebatch.training.card import Usage
+from wholebatch.training.run_step import RunStep
+from wholebatch.training.settings import Settings, flag
+
+Example = dict[str, Any]
+"""A row of a recipe's data set. Its `row` is its index in the table."""
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """One process's examples, ready for a step."""
+
+    batch: Any
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Runs the model without gradients, under any engine. Every process makes the same calls."""
+
+    step: RunStep
+    comm: Communicator
+
+    def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
+        """This process's part of `items`: a consecutive run, or else an equal part of `costs`."""
+        rows = runs(len(items), self.comm.size) if costs is None else divide(costs, self.comm.size)
+        return [items[row] for row in rows[self.comm.rank]]
+
+    def load(self, dataset: Any, rows: range, costs: Sequence[float] | None = None) -> list[Example]:
+        """This process's part of those rows of a data set. It loads no others."""
+        mine = self.mine(rows, costs)
+        return dataset.__getitems__(mine) if mine else []
+
+    def encode(self, callback: Callback, share: Rows) -> Any:
+        """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
+        return self.step.encode(callback, share)
+
+    def call(self, callback: Callback, batch: Any) -> Any:
+        """`callback(model, batch)`. The batch must be the same on every process."""
+        return self.step.call(callback, batch)
+
+
+class Recipe(ABC):
+    """Its constructor reads and checks the data, so that a bad file is reported before any model is loaded."""
+
+    best: ClassVar[str | None] = None
+    """The evaluation metric, higher being better, by which the best checkpoint is kept."""
+    length: Sequence[int] | None = None
+    """Each example's cost, by which a batch is divided among processes. The default is the length of `input_ids`."""
+    dataset: Any
+    """The examples to train on, once `load` has run."""
+
+    def __init__(self, settings: Settings, comm: Communicator) -> None:
+        self.settings, self.comm = settings, comm
+        self.table: Table = read_table(settings.data)
+        self.eval_table = read_table(settings.eval_data, split="eval") if settings.eval_data else None
+        self.tables = {"data": self.table, "eval_data": self.eval_table}
+        """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
+        self.require_same(*self.tables)
+
+    def require_same(self, *names: str) -> None:
+        """Processes divide the work on these `tables`, so all must have read the same rows."""
+        if self.comm.size == 1:  # A wrong column need not wait for a large file's hash.
+            return
+        mine = [table.fingerprint if (table := self.tables[name]) else None for name in names]
+        for name, prints in zip(names, zip(*self.comm.all_gather_or_raise(mine), strict=True), strict=True):
+            if len(set(prints)) > 1:
+                raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
+
+    def gather(self, work: Callable[[int, int], Any]) -> list[Any]:
+        """Every process's `work(rank, processes)`. It is for the constructor and `load`, which all run together."""
+        return self.comm.all_gather_or_raise(work(self.comm.rank, self.comm.size))
+
+    def preview(self) -> bool:
+        """Do a dry run, if the flags ask for one, and say whether they did."""
+        return False
+
+    @abstractmethod
+    def load(self, device: torch.device) -> nn.Module:
+        """The model, with `requires_grad` set. The loop places it on the devices."""
+
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abstractmethod
+    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
+        """This runs in a thread, one step ahead. `examples` may be empty."""
+
+    @abstractmethod
+    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        """`loss` and the task's metrics on the evaluation data. The model is in evaluation mode."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
+
+    @abstractmethod
+    def usage(self, export: str) -> Usage:
+        """What the model card in that folder says about loading it."""
+
+    def exports(self) -> dict[str, Callable[[Path], None]]:
+        """The folders that a finished run has, each with its `save`."""
+        return {"model": self.save}
+
+    def baseline(self, evaluator: Evaluator) -> None:  # noqa: B027
+        """Look at the model as it was before training, for `sections`. A resumed run does so again."""
+
+    def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The report's extra sections after training: templates in `training/templates`, each with its `section`."""
+        return iter(())
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever outlives the run, such as workers."""

@@ -1,0 +1,1 @@
+"""A model on its devices with its optimizer, under each engine."""

@@ -1,0 +1,53 @@
+"""Choosing the engine of a training command."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from wholebatch._errors import InputError
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.launch import require_group
+from wholebatch.training.strategies.base import MakeOptimizer, Strategy
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How a run's model is spread over its processes."""
+
+    engine: str
+    stage: int
+    offload: bool
+
+    def __post_init__(self) -> None:
+        if self.engine == "deepspeed" and find_spec("deepspeed") is None:
+            raise InputError("--engine deepspeed needs DeepSpeed. Install the extra: wholebatch[deepspeed].")
+
+    @property
+    def shards_weights(self) -> bool:
+        """If so, each process keeps only its part of a weight as it loads the model."""
+        return self.engine == "fsdp" or (self.engine == "deepspeed" and self.stage == 3)
+
+    def prepare(self, device: torch.device) -> None:
+        """Call this before loading a model, which may import DeepSpeed."""
+        if self.engine != "ddp":
+            require_group(device)
+        # Under any engine, since transformers imports DeepSpeed as it saves, which would warn that it finds no GPU.
+        os.environ.setdefault("DS_ACCELERATOR", device.type)
+        if self.engine == "deepspeed":
+            os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+
+    def strategy(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, device: torch.device, precision: str, comm: Communicator
+    ) -> Strategy:
+        if self.engine == "fsdp":
+            from wholebatch.training.strategies.fsdp import FsdpStrategy
+
+            return FsdpStrategy(model, make_optimizer, device, precision, comm, offload=self.offload)
+        if self.engine == "deepspeed":
+            from wholebatch.training.strategies.zero import ZeroStrategy
+
+            return ZeroStrategy(model, make_optimizer, device, precision, comm, stage=self.stage, offload=self.offload)
+        return Strategy(model, make_optimizer, device, precision, comm)

@@ -1,0 +1,94 @@
+"""A training command's model under FSDP2."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from wholebatch.distributed import fsdp_versions as versions
+from wholebatch.distributed import units, weights
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.engine import assigned
+from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Strategy
+
+
+class FsdpStrategy(Strategy):
+    """Each process has a shard of every weight, gradient and optimizer state, a few small ones aside.
+
+    Trained shards are in fp32, and so is the sum of their gradients. They are gathered in the run's precision.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        make_optimizer: MakeOptimizer,
+        device: torch.device,
+        precision: str,
+        comm: Communicator,
+        *,
+        offload: bool,
+    ) -> None:
+        self._offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
+        super().__init__(model, make_optimizer, device, precision, comm)
+        for group in list(self.optimizer.param_groups):  # A fused optimizer takes only one kind of tensor at a time.
+            replicated = [parameter for parameter in group["params"] if not isinstance(parameter, DTensor)]
+            if 0 < len(replicated) < len(group["params"]):
+                group["params"] = [parameter for parameter in group["params"] if isinstance(parameter, DTensor)]
+                self.optimizer.add_param_group(group | {"params": replicated})
+
+    def _place(self, model: nn.Module) -> nn.Module:
+        weights.require_same_source(super()._place(model), self.comm)
+        self._classes = {unit: type(unit) for unit in [*units.layers(model), model]}
+        mesh, dtype = init_device_mesh(self.device.type, (self.comm.size,)), DTYPES[self.precision]
+        # Inputs are left to autocast, since some models keep their rotary angles or masks in fp32 on purpose.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A unit has one precision, and no scalars.
+        replicated = {p for p in model.parameters() if p.ndim == 0} | units.kept_in_fp32(model, dtype)
+        for unit in self._classes:
+            weights.join_parts(unit.parameters(), self.comm)
+            with versions.sharding_integers(unit):
+                fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=self._offload, ignored_params=replicated)
+        return model
+
+    def gradient_norm(self) -> float:
+        grads = [p.grad for p in self.module.parameters() if p.grad is not None]
+        mine = [_local(grad) for grad in grads if isinstance(grad, DTensor) or self.comm.rank == 0]
+        norm = math.hypot(*self.comm.all_gather_or_raise(torch.nn.utils.get_total_norm(mine).item()))
+        if self.scaler is None:
+            return norm
+        # The scaler takes no mixture of shards and whole tensors. It learns of an overflow from the norm instead.
+        scale, witness = self.scaler.get_scale(), torch.zeros((), device=self.device)
+        witness.grad = torch.full_like(witness, norm)
+        self.scaler.unscale_(torch.optim.SGD([witness]))
+        self._clip(1 / scale)
+        return norm / scale
+
+    def _clip(self, factor: float) -> None:
+        torch._foreach_mul_([_local(p.grad) for p in self.module.parameters() if p.grad is not None], factor)
+
+    @contextmanager
+    def whole(self, frozen: bool = True) -> Iterator[None]:
+        with weights.on_first_host(self.module, _gather, self.comm, frozen=frozen), ExitStack() as undo:
+            # Saved configurations name their modules' classes, to which FSDP2 gave new ones.
+            for unit, kind in self._classes.items():
+                undo.enter_context(assigned(unit, __class__=kind))
+            yield
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _gather(parameter: nn.Parameter) -> Tensor:
+    tensor = parameter.detach()
+    return (
+        cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+        if isinstance(tensor, DTensor)
+        else tensor
+    )

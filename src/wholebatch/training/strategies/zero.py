@@ -1,0 +1,179 @@
+"""A training command's model under DeepSpeed's ZeRO."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from wholebatch.distributed import units, weights
+from wholebatch.distributed import zero_internals as internals
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.engine import assigned
+from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Stored, Strategy
+
+_BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
+_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
+
+
+class ZeroStrategy(Strategy):
+    """DeepSpeed runs in fp32, under the same autocast as the other engines, so that it trains the same weights.
+
+    Its checkpoints are those of the others too: DeepSpeed's own hold code, and load on one number of processes only.
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        make_optimizer: MakeOptimizer,
+        device: torch.device,
+        precision: str,
+        comm: Communicator,
+        *,
+        stage: int,
+        offload: bool,
+    ) -> None:
+        self.module, self.device, self.precision, self.comm, self.scaler = model, device, precision, comm, None
+        self.optimizer = make_optimizer(model)  # First, because partitioning takes the parameters' shapes away.
+        self._scale, self._good_steps = _FIRST_SCALE if precision == "fp16" else 1.0, 0
+        self._caches_casts = stage < 3  # The cache would come to hold the whole model.
+        config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
+        deepspeed.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
+        internals.skip_compiling()
+        self._place(model)
+        self.model = self._partition(config) if stage == 3 else self._initialize(config)
+        self.model.optimizer.override_loss_scale(self._scale)
+
+    def _initialize(self, config: dict[str, Any]) -> Any:
+        return deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
+
+    def _partition(self, config: dict[str, Any]) -> Any:
+        model, dtype = self.module, DTYPES[self.precision]
+
+        def one_by_one() -> Iterator[nn.Parameter]:
+            for parameter in model.parameters():
+                weights.join_parts([parameter], self.comm)
+                yield parameter
+
+        weights.require_same_source(model, self.comm)
+        exact = units.kept_in_fp32(model, dtype)
+        rounded = [p for p in self._trained().values() if p.ndim >= 2 and p not in exact]
+        internals.partition(one_by_one(), config)
+        engine = self._initialize(config)
+        internals.gather_in(rounded, dtype)
+        adapted = [module for module in model.modules() if hasattr(module, "base_layer")]
+        internals.gather_together([*units.layers(model), *adapted])
+        return engine
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self._scale = scale
+        self.model.optimizer.override_loss_scale(scale)
+
+    def gradient_norm(self) -> float:
+        self._norm = internals.gradient_norm(self.model) / self._scale
+        return self._norm
+
+    def update(self, lr: float, norm: float, max_norm: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.model.optimizer.clip_grad = max_norm if norm > max_norm else 0.0
+        self.model.step()
+        self._rescale(overflow=False)
+
+    def discard(self, measured: bool) -> None:
+        with assigned(self.optimizer, step=lambda: None):  # Only its step makes DeepSpeed let go of a gradient.
+            self.model.step()
+        if measured:
+            self._rescale(overflow=not self._norm < float("inf"))
+
+    @contextmanager
+    def whole(self, frozen: bool = True) -> Iterator[None]:
+        # At stages 1 and 2 too, where the weights are views of one buffer, which safetensors may refuse.
+        with weights.on_first_host(self.module, self._gather, self.comm, frozen=frozen):
+            yield
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, (step, keys) = self._model_state(), internals.optimizer_state(self.model)
+        for name, parameter in self._trained().items():
+            tensors[f"model/{name}"] = self._shard(safe_get_full_fp32_param(parameter))
+            for key in keys:
+                tensors[f"optimizer/{key}/{name}"] = self._shard(safe_get_full_optimizer_state(parameter, key))
+            if step is not None:
+                tensors[f"optimizer/step/{name}"] = torch.tensor(step)
+        scaler = torch.amp.GradScaler("cpu", self._scale, enabled=self.precision == "fp16").state_dict()
+        return tensors, {"scaler": scaler and scaler | {"_growth_tracker": self._good_steps}, "optimizer": {}}
+
+    def load_state(self, stored: Stored) -> None:
+        trained, tensors = self._trained(), self._model_state()
+        for label, (shape, dtype) in stored.shapes.items():
+            if label.startswith("optimizer/") or label.removeprefix("model/") in trained:
+                tensors[label] = self._shard(torch.empty(shape, dtype=dtype))
+        stored.read(tensors)
+        self.model.empty_partition_cache()
+        if steps := [tensors.pop(label).item() for label in list(tensors) if label.startswith("optimizer/step/")]:
+            keys = {label.split("/")[1] for label in tensors if label.startswith("optimizer/")}
+            internals.start_optimizer(self.model, max(steps), sorted(keys))
+        for label in list(tensors):
+            _, *key, name = label.split("/")
+            if name in trained:
+                tensor = tensors.pop(label)
+                whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                internals.assign(self.model, trained[name], whole, *key)
+        if scaler := stored.values["scaler"]:
+            self.loss_scale, self._good_steps = scaler["scale"], scaler["_growth_tracker"]
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
+        """On the host, where a second copy of the state costs least."""
+        return init_device_mesh("cpu", (self.comm.size,))
+
+    def _gather(self, parameter: nn.Parameter) -> Tensor:
+        if parameter.requires_grad:  # What a pass has left gathered may be rounded.
+            return safe_get_full_fp32_param(parameter)
+        with internals.gathered(self.model, [parameter]):
+            return parameter.data.clone()
+
+    def _shard(self, whole: Tensor) -> Tensor:
+        if whole.ndim == 0:
+            return whole.cpu()
+        return distribute_tensor(whole.cpu(), self._mesh, [Shard(0)], src_data_rank=None).clone()
+
+    def _rescale(self, overflow: bool) -> None:
+        if self.precision == "fp16":
+            self._good_steps = 0 if overflow else (self._good_steps + 1) % _GROWTH_INTERVAL
+            self.loss_scale *= 0.5 if overflow else 1 if self._good_steps else 2
+
+
+def _config(stage: int, offload: bool, device: torch.device, trained: int) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": max(1, min(_BUCKET, trained // 8))}
+    if stage == 3:
+        # By default up to a billion weights stay gathered between their uses, which for most models is all.
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": zero["reduce_bucket_size"]}
+        zero |= {"leaf_module": {"classes": []}}  # Whole layers are gathered together anyway.
+    if offload:
+        host = {"device": "cpu", "pin_memory": device.type != "cpu"}
+        zero |= {"offload_optimizer": host} | ({"offload_param": host} if stage == 3 else {})
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # Required, and never used.
+        "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device before each pass.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": zero,
+    }

@@ -1,0 +1,121 @@
+import io
+import os
+import random
+import struct
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import tiny_towers
+from PIL import Image
+from tiny_towers import encoded
+
+from wholebatch.data import images
+from wholebatch.data.tables import read_table
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.recipes.vision.image_columns import ImageColumns
+
+RED, WHITE = (255, 0, 0), (255, 255, 255)
+
+
+def palette():
+    picture = Image.new("P", (4, 4), 1)
+    picture.putpalette([0, 0, 0, *RED])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("content", "colour"),
+    [
+        (encoded(Image.new("L", (4, 4), 90)), (90, 90, 90)),
+        (encoded(Image.new("I;16", (4, 4), 90 * 257)), (90, 90, 90)),
+        (encoded(Image.new("1", (4, 4), 1)), WHITE),
+        (encoded(palette(), "GIF"), RED),
+        (encoded(palette(), transparency=1), WHITE),
+        (encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), WHITE),
+        (encoded(Image.new("RGBA", (4, 4), (*RED, 128)), "WEBP", lossless=True), (255, 127, 127)),
+        (encoded(Image.new("LA", (4, 4), (0, 0))), WHITE),
+        (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", quality=100), RED),
+    ],
+    ids=["grey", "16-bit", "1-bit", "palette", "clear palette", "clear", "half clear", "clear grey", "cmyk"],
+)
+def test_every_mode_gives_the_colour_that_a_viewer_shows(content, colour):
+    assert images.decode(content).getpixel((1, 1)) == colour
+
+
+def test_a_rotated_photograph_is_turned_upright():
+    picture, exif = Image.new("RGB", (32, 16)), Image.Exif()
+    picture.paste(WHITE, (0, 0, 16, 16))
+    exif[0x0112] = 6
+    upright = np.asarray(images.decode(encoded(picture, "JPEG", exif=exif)))
+    assert upright.shape == (32, 16, 3)
+    assert upright[:16].min() > 250
+    assert upright[16:].max() < 5
+
+
+def claiming(width, height):
+    """A PNG whose header states that size."""
+    content = encoded(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+def noise(format, side=64):
+    return encoded(Image.frombytes("RGB", (side, side), random.Random(0).randbytes(3 * side * side)), format)
+
+
+@pytest.mark.parametrize("least", [None, 1])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"<html>Not found</html>", "not an image"),
+        (encoded(Image.new("L", (4, 4)), "EPS"), "not an image"),
+        (noise("JPEG")[:-500], "is corrupt"),
+        (noise("PNG")[:-500], "is corrupt"),
+        (claiming(20_000, 20_000), "over the limit of 250,000,000 pixels"),
+        (claiming(60_000, 60_000), "over the limit of 250,000,000 pixels"),
+        (claiming(16_320, 12_240), "is corrupt"),  # A 200-megapixel camera's size gets past the limit.
+        (encoded(Image.new("L", (1, 5000))), "sides differ"),
+    ],
+    ids=["page", "postscript", "cut jpeg", "cut png", "large", "huge", "camera", "thin"],
+)
+def test_a_bad_image_is_explained(content, message, least, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+    images.raise_pillow_limit()
+    with pytest.raises(images.BadImage, match=message):
+        images.decode(content, least)
+
+
+def test_a_cell_may_be_content_a_path_or_a_record_of_either(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"content")
+    for cell in (b"content", "a.png", tmp_path / "a.png", {"bytes": b"content", "path": "b"}, {"path": "a.png"}):
+        assert images.read(cell, tmp_path) == b"content"
+    faults = {None: "is empty", "b.png": "does not exist", ".": "is not a file", 7: "of type int", "a\0": "not exist"}
+    for cell, message in faults.items():
+        with pytest.raises(images.BadImage, match=message):
+            images.read(cell, tmp_path)
+
+
+def mapped_bytes():
+    words = Path("/proc/self/status").read_text().split()
+    return 1024 * sum(int(words[words.index(key) + 1]) for key in ("RssFile:", "RssShmem:"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_images_that_have_been_read_do_not_stay_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    small = encoded(Image.new("L", (2, 2)))
+    rows = [{"caption": "a", "image": small + os.urandom(400_000)} for _ in range(300)]
+    table = read_table(tiny_towers.parquet(tmp_path / "data.parquet", rows))
+    before = mapped_bytes()
+    dataset = table.convert(lambda row: {}, {}, columns=["caption"])
+    with ThreadPoolExecutor(2) as workers:
+        dataset, sound = ImageColumns(table, ["image"], workers).checked(dataset, Communicator(), skip_bad_rows=False)
+    assert mapped_bytes() - before < 60e6
+    assert sound.all()
+    assert len(set(dataset["image_id_0"])) == 300
+    assert Image.open(io.BytesIO(table[0]["image"])).size == (2, 2)
