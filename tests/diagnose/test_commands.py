@@ -1,5 +1,6 @@
 """Flags, failures, and what the probe does to the processes around it."""
 
+import shlex
 import subprocess
 import sys
 import time
@@ -57,6 +58,16 @@ def test_compare_does_not_run_b_after_a_has_failed(tmp_path, capsys):
     assert commands.compare(["false", f"touch {tmp_path}/ran"]) == 2
     assert "Command A exited with code 1" in capsys.readouterr().out
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["doctor", "compare"])
+def test_reports_have_no_secret_and_no_folder(tmp_path, name):
+    line = "HF_TOKEN=hush MINE='hush hush' /bin/sh -c 'false --api-key hush \"/home/hush hush/train.py\"'"
+    reports = tmp_path / "r.json", tmp_path / "r.html"
+    words = ["--", *shlex.split(line)] if name == "doctor" else [line, line]
+    getattr(commands, name)([f"--json={reports[0]}", f"--html={reports[1]}", *words])
+    for report in reports:
+        assert "train.py" in report.read_text() and "hush" not in report.read_text()
 
 
 def test_an_existing_sitecustomize_still_runs_and_torch_stays_unloaded(doctor, script, tmp_path, capsys):

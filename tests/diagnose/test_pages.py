@@ -1,7 +1,10 @@
+import base64
 import os
+import random
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +49,17 @@ def test_text_stays_text_in_the_terminal(capsys, show, report):
     output = capsys.readouterr().out
     assert r"<img src=x> [bold]x[/red] :smile: \x1b[2J" in output
     assert "\x1b[2J" not in output
+
+
+@pytest.mark.parametrize("template", ["{{ text }}", "{{ text | code }}", "{{ [text] }}", "{{ path }} KEY=***"])
+def test_no_value_brings_a_secret_or_a_folder_into_a_page(template):
+    shown = environment().from_string(template).render(text="/home/me/a.py KEY=abc", path=Path("me too/a.py"))
+    assert "a.py KEY=***" in shown and "me" not in shown
+
+
+def test_an_image_stays_whole():
+    image = base64.b64encode(b"\xff\xd8\xff" + random.Random(0).randbytes(5000)).decode()
+    assert environment().from_string("{{ image }}").render(image=image) == image
 
 
 def test_the_timeline_places_each_phase():

@@ -247,7 +247,7 @@ def test_steps_that_are_not_finite_are_skipped_and_name_their_rows(job, tmp_path
         [True] * 3 if code else [True, False, False, True]
     )
     assert job.metrics()[0]["loss"] is None
-    assert code or "because of " + job.data + ", line 3." in (job.out / "report.html").read_text()
+    assert code or f"because of {Path(job.data).name}, line 3." in (job.out / "report.html").read_text()
 
 
 @pytest.mark.parametrize(("memory", "on"), [("1MB", True), ("20GB", False)])

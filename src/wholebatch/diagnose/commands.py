@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from wholebatch._errors import InputError
+from wholebatch._redact import redact, redact_command
 
 
 def doctor(argv: list[str]) -> int:
@@ -65,7 +66,7 @@ def compare(argv: list[str]) -> int:
 
     run = functools.partial(snapshot, no_dropout=flags.no_dropout, timeout=flags.timeout)
     first = run(commands[0])
-    result = comparison.compare(first, Snapshot(flags.b, []) if first.failure else run(commands[1]))
+    result = comparison.compare(first, Snapshot(redact_command(flags.b), []) if first.failure else run(commands[1]))
     print_comparison(result)
     _save(flags, "compare.html", result)
     return result.exit_code
@@ -112,6 +113,14 @@ def _save(flags: argparse.Namespace, template: str, report: Any) -> None:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
     if flags.json:
-        write(flags.json, json.dumps(report.as_json(), indent=2) + "\n")
+        write(flags.json, json.dumps(_redacted(report.as_json()), indent=2) + "\n")
     if flags.html:
         write(flags.html, environment().get_template(template).render(report=report))
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from wholebatch._redact import redact_command
 from wholebatch.diagnose import faults, trace
 from wholebatch.diagnose.launch import launch
 from wholebatch.diagnose.probe.process import WARM_UP
@@ -66,6 +67,7 @@ class Diagnosis:
 
 def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800) -> Diagnosis:
     """Run `command` for the warm-up and `steps` more optimizer steps, stop it, and judge what was seen."""
+    line = redact_command(shlex.join(command))
     with tempfile.TemporaryDirectory(prefix="wholebatch-probe-") as folder:
         outcome = launch(command, Path(folder), timeout=timeout, mode="doctor", steps=steps)
         everyone = trace.read(Path(folder))
@@ -75,7 +77,7 @@ def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800) -
     failure = outcome.failure if traces else outcome.no_step()
     error = f"The command {failure}." if failure else None
     if not traces:
-        return Diagnosis(shlex.join(command), summarise([], known=filter(None, [crash])), {}, tuple(notes), error)
+        return Diagnosis(line, summarise([], known=filter(None, [crash])), {}, tuple(notes), error)
 
     taken = min(len(trace.steps) for trace in traces)
     # A script that ends early keeps at least its last step, and three if that costs only the last step of warm-up.
@@ -116,7 +118,7 @@ def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800) -
     if ranks[0].device not in ("cpu", "cuda"):
         notes.append(f"Times on {ranks[0].device} are the host's, and may give queued work to a later phase.")
     kept = {trace.rank: trace.steps[watched] for trace in traces}
-    return Diagnosis(shlex.join(command), summary, kept, tuple(notes), error)
+    return Diagnosis(line, summary, kept, tuple(notes), error)
 
 
 def _lost(steps: Sequence[Step]) -> float:

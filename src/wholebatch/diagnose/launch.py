@@ -75,7 +75,7 @@ def launch(command: Sequence[str], folder: Path, *, timeout: float, **settings: 
             failure = _supervise(process, family, folder, source, timeout)
         finally:
             _stop(process, family)
-    errors = {path.read_text().strip().splitlines()[-1] for path in folder.glob("*.error") if path.stat().st_size}
+    errors = {path.read_text().splitlines()[0] for path in folder.glob("*.error") if path.stat().st_size}
     return Outcome(failure, any(folder.glob("*.attached")), tuple(sorted(errors)))
 
 

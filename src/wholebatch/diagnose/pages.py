@@ -1,13 +1,18 @@
-"""Self-contained HTML pages. Everything is escaped, and the base page forbids scripts and network requests."""
+"""Self-contained HTML pages. Every value is redacted and escaped, and no page may run scripts or make requests."""
 
+import os
 import re
 
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from wholebatch._redact import last_part, redact
 from wholebatch.diagnose import units
 from wholebatch.diagnose.measures import PHASES
 from wholebatch.diagnose.summary import Summary
+
+_IMAGE = re.compile(r"(data:image/\w+;base64,|/9j/|iVBORw0KGgo)[A-Za-z0-9+/]+=*")
+"""A data URI, or a JPEG or PNG file in base64."""
 
 
 def environment(*loaders: BaseLoader) -> Environment:
@@ -15,6 +20,7 @@ def environment(*loaders: BaseLoader) -> Environment:
     env = Environment(
         loader=ChoiceLoader([*loaders, PackageLoader("wholebatch.diagnose")]),
         autoescape=True,
+        finalize=_redacted,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -29,6 +35,13 @@ def fragment(summary: Summary) -> Markup:
     return Markup(environment().get_template("summary.html").render(summary=summary))
 
 
+def _redacted(value: object) -> object:
+    """`Markup` comes from a template or from `_code`, so its values have been here already."""
+    if isinstance(value, Markup) or _IMAGE.fullmatch(str(value)):
+        return value
+    return redact(last_part(value) if isinstance(value, os.PathLike) else str(value))
+
+
 def _code(text: str) -> Markup:
     """Escaped text, with `backticks` set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(redact(text)))))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._redact import redact_command
 from wholebatch.diagnose.launch import launch
 from wholebatch.diagnose.units import counted
 
@@ -36,12 +37,13 @@ class Check:
 
 def snapshot(command: Sequence[str], *, no_dropout: bool = False, timeout: float = 1800) -> Snapshot:
     """Run `command` up to its first optimizer step, and stop it there."""
+    line = redact_command(shlex.join(command))
     with tempfile.TemporaryDirectory(prefix="wholebatch-probe-") as folder:
         outcome = launch(command, Path(folder), timeout=timeout, mode="compare", no_dropout=no_dropout)
         saved = [torch.load(done.with_suffix(".pt"), weights_only=True) for done in Path(folder).glob("*.done")]
     if outcome.failure or not saved:
-        return Snapshot(shlex.join(command), [], " ".join([f"{outcome.no_step()}.", *outcome.probe_errors]))
-    return Snapshot(shlex.join(command), sorted(saved, key=lambda rank: rank["rank"]))
+        return Snapshot(line, [], " ".join([f"{outcome.no_step()}.", *outcome.probe_errors]))
+    return Snapshot(line, sorted(saved, key=lambda rank: rank["rank"]))
 
 
 def merged(ranks: Ranks) -> dict[str, dict[str, Any]]:

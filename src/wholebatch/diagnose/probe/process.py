@@ -51,10 +51,16 @@ class Run:
             file.write(text)
 
     def record_failure(self) -> None:
-        """Report the exception being handled as the probe's own, so that the script never sees it."""
+        """Report the exception being handled as the probe's own, so that the script never sees it.
+
+        Its message may quote the data, so that goes to the terminal, and only its type and place into the report.
+        """
         import traceback
 
-        self.touch("error", traceback.format_exc())
+        traceback.print_exc()
+        kind, _, stack = sys.exc_info()
+        frame = [frame for frame in traceback.extract_tb(stack) if os.path.dirname(__file__) in frame.filename][-1]
+        self.touch("error", f"{kind and kind.__name__} at {os.path.basename(frame.filename)}:{frame.lineno}.\n")
 
     def place(self) -> dict[str, int]:
         """This process's rank, and how many processes the job has."""
