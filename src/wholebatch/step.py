@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from wholebatch._patch import swapped
 from wholebatch._state import Snapshot, warn_of_batch_norm, with_statistics
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
@@ -20,7 +21,6 @@ from wholebatch.distributed.communicator import Retry
 from wholebatch.fast import flash
 from wholebatch.fast.cpu import lookup, products
 from wholebatch.fast.cpu.dropout import CheapDropout
-from wholebatch.fast.patch import swapped
 from wholebatch.objectives import Callback, Coupled, Mean, ModelContext, Objective
 from wholebatch.terms import Result, Terms, global_counts, read_counts
 

@@ -13,7 +13,7 @@ import transformers
 from integrations import heads, kit
 
 import wholebatch as wb
-from wholebatch.fast.patch import swapped
+from wholebatch._patch import swapped
 from wholebatch.integrations.transformers import Trainer, WholeBatchMixin, _verify
 
 

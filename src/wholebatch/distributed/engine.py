@@ -163,16 +163,3 @@ def _uses_tf32(module: nn.Module) -> bool:
 
 def without_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
-
-
-@contextmanager
-def assigned(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for the length of a block."""
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)

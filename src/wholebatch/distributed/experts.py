@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch.distributed.engine import assigned
+from wholebatch._patch import swapped
 
 _ALIGNMENT = 16  # Bytes, of each row that a grouped product reads.
 
@@ -20,7 +20,7 @@ def autocast_experts() -> AbstractContextManager[None]:
     moe: Any = sys.modules.get("transformers.integrations.moe")
     if moe is None:
         return nullcontext()
-    return assigned(moe, _grouped_linear=partial(_linear, moe._grouped_linear, moe._can_use_grouped_mm))
+    return swapped([(moe, "_grouped_linear", partial(_linear, moe._grouped_linear, moe._can_use_grouped_mm))])
 
 
 def _linear(

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
 
+from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine
 
@@ -71,7 +71,7 @@ class FullySharded(ShardedEngine):
             with ExitStack() as settings:
                 settings.callback(self._reset)
                 for group in self._groups:
-                    settings.enter_context(assigned(group, **_SUM_EVERY_PASS))
+                    settings.enter_context(swapped((group, *setting) for setting in _SUM_EVERY_PASS.items()))
                 for root in self._outermost:
                     settings.enter_context(versions.finishing_itself(self._states[root]))
                 with super().step(shrink, train):

@@ -11,7 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
 from wholebatch._errors import notice
-from wholebatch.distributed.engine import assigned
+from wholebatch._patch import swapped
 
 _FIRST_UNTESTED = "2.17.0.dev0"
 
@@ -32,7 +32,7 @@ def sharding_integers(unit: Any) -> Iterator[None]:
         yield
         return
     # It makes each shard a parameter with the default `requires_grad`, and sets the right one afterwards.
-    with assigned(torch.nn.Parameter.__new__, __defaults__=(None, False)):
+    with swapped([(torch.nn.Parameter.__new__, "__defaults__", (None, False))]):
         yield
 
     def without_cast(parameter: Any, policy: MixedPrecisionPolicy) -> None:
@@ -59,7 +59,7 @@ def policies_of(group: Any) -> list[Any]:
 def finishing_itself(state: Any) -> AbstractContextManager[None]:
     """Inside, every backward pass ends its own reductions, even if the user has asked to do that by hand."""
     manual = hasattr(state._state_ctx, "manual_backward_finalization")
-    return assigned(state._state_ctx, manual_backward_finalization=False) if manual else nullcontext()
+    return swapped([(state._state_ctx, "manual_backward_finalization", False)]) if manual else nullcontext()
 
 
 def unsharded(group: Any) -> list[torch.nn.Parameter]:
@@ -71,7 +71,7 @@ def unsharded(group: Any) -> list[torch.nn.Parameter]:
 def reducing_unused(group: Any, wanted: bool) -> Iterator[None]:
     """If `wanted`, the group reduces zeros for its trained parameters that a backward pass inside does not reach."""
     if hasattr(group, "reduce_scatter_unused_params"):
-        with assigned(group, reduce_scatter_unused_params=wanted):
+        with swapped([(group, "reduce_scatter_unused_params", wanted)]):
             yield
         return
     reduce = group.post_backward

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
+from wholebatch._patch import swapped
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import Engine, assigned
+from wholebatch.distributed.engine import Engine
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine, zero_of
 
@@ -124,7 +125,7 @@ class _Whole(_Zero):
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Tensor]]:
-        with assigned(self, _trying=True), super().trial() as found:
+        with swapped([(self, "_trying", True)]), super().trial() as found:
             yield found
 
     def _backward(self, loss: Tensor) -> None:
@@ -174,7 +175,7 @@ class _Partitioned(_Zero, ShardedEngine):
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Tensor]]:
-        with assigned(self, _trying=True, _found={}), super().trial() as found:
+        with swapped([(self, "_trying", True), (self, "_found", {})]), super().trial() as found:
             yield found
             found |= {name: self._found[p] for name, p in self.module.named_parameters() if p in self._found}
 

@@ -10,7 +10,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import Tensor, nn
 
-from wholebatch.distributed.engine import assigned
+from wholebatch._patch import swapped
 
 _USER = -1  # Stands for us among the ids of the modules that are using a parameter.
 
@@ -68,7 +68,7 @@ def without_reduction(engine: Any) -> Iterator[None]:
     """Backward passes inside leave whole gradients in `.grad`, at stages 2 and 3."""
     optimizer = engine.optimizer
     optimizer.clear_backward_seen_flag()
-    with assigned(optimizer, _coalesce_grad_reduction=True):
+    with swapped([(optimizer, "_coalesce_grad_reduction", True)]):
         yield
     if _stage_3(engine):
         optimizer.parameter_offload.release_backward_leftovers()

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch._patch import Swap
 from wholebatch.fast import flash
 from wholebatch.fast.cpu import blocks
 from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
-from wholebatch.fast.patch import Swap, Unsupported
+from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.precision import compute_dtype
 
 _NAME = "wholebatch"

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from wholebatch import _tree
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import trimming
 from wholebatch.fast.layers import REWRITES, Layers
 from wholebatch.fast.packing import Pack, packable
-from wholebatch.fast.patch import Unsupported, rewritten, swapped, trial
+from wholebatch.fast.patch import Unsupported, rewritten, trial
 from wholebatch.fast.verify import Packing, Verifier
 from wholebatch.objectives import Callback, ModelContext
 

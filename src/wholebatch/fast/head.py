@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from wholebatch._patch import swapped
 from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.fusion import Fused
-from wholebatch.fast.patch import Unsupported, swapped
+from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.precision import compute_dtype
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.

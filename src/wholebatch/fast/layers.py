@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from wholebatch._patch import Swap, swapped
 from wholebatch.fast import gate, lora, norm, rotary
-from wholebatch.fast.patch import Rewrite, Swap, Unsupported, swapped, trial
+from wholebatch.fast.patch import Rewrite, Unsupported, trial
 from wholebatch.fast.verify import Verifier
 
 REWRITES = {"lora": lora.rewrite, "norm": norm.rewrite, "rotary": rotary.rewrite, "gate": gate.rewrite}

@@ -9,11 +9,8 @@ import torch
 from torch import nn
 
 from wholebatch import _tree
+from wholebatch._patch import Swap, swapped
 
-Swap = tuple[Any, str, Any]
-"""`(owner, attribute, value)`."""
-
-_ABSENT = object()
 # Where transformers' layers and torch's CheckpointWrapper keep their `checkpoint(function, *args)`.
 _CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
@@ -66,22 +63,6 @@ def is_hooked(module: nn.Module) -> bool:
     tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
     return "forward" in vars(module) or not all(home.startswith(followers) for home in homes)
-
-
-@contextmanager
-def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
-    """Set instance attributes for the length of a block."""
-    before = [(owner.__dict__, name, owner.__dict__.get(name, _ABSENT)) for owner, name, _ in swaps]
-    try:
-        for owner, name, value in swaps:
-            owner.__dict__[name] = value
-        yield
-    finally:
-        for attributes, name, value in before:
-            if value is _ABSENT:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = value
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from wholebatch.fast.patch import Swap, Unsupported
+from wholebatch._patch import Swap
+from wholebatch.fast.patch import Unsupported
 
 
 def find(model: nn.Module) -> nn.Module:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch._patch import Swap, swapped
 from wholebatch.fast import attention, tail
 from wholebatch.fast.packing import Pack, pack
-from wholebatch.fast.patch import Swap, Unsupported, swapped, trial
+from wholebatch.fast.patch import Unsupported, trial
 from wholebatch.fast.precision import tolerance
 from wholebatch.objectives import ModelContext
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.batching import shares
 from wholebatch.batching.plan import runs
 from wholebatch.batching.sampling import windows
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 
 _WORKER_SETTINGS = (
     "collate_fn",
@@ -54,7 +54,7 @@ class Unrepeated:
 
     def __iter__(self) -> Iterator[Any]:
         unmoved = self._on_host and _is(self.loader, "DataLoaderShard")
-        with assigned(self.loader, device=None) if unmoved else nullcontext():
+        with swapped([(self.loader, "device", None)]) if unmoved else nullcontext():
             yield from self._each()
 
     def _each(self) -> Iterator[Any]:
@@ -170,7 +170,7 @@ def _sharded(loader: Any, skip: int) -> Iterator[Any]:
         return
     # Knowing a batch size, the shard drops every round whose last batch is shorter.
     size = shard.batch_size if shard.split_batches else None
-    with assigned(shard, even_batches=False, batch_size=size):
+    with swapped([(shard, "even_batches", False), (shard, "batch_size", size)]):
         yield from batches
 
 

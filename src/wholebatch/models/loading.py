@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from wholebatch._errors import InputError
+from wholebatch._patch import Swap
 from wholebatch.fast.attention import configs
-from wholebatch.fast.patch import Swap
 from wholebatch.fast.quantised import Quantiser
 from wholebatch.models.pretrained import Placement
 from wholebatch.training.settings import Settings

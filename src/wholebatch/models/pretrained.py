@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from wholebatch._patch import swapped
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser
 
@@ -63,8 +63,8 @@ class _Reader:
 
         safe_open, convert = modeling_utils.safe_open, modeling_utils.convert_and_load_state_dict_in_model
         with (
-            assigned(modeling_utils, safe_open=unmapped),
-            assigned(modeling_utils, convert_and_load_state_dict_in_model=partial(self._read_all, convert)),
+            swapped([(modeling_utils, "safe_open", unmapped)]),
+            swapped([(modeling_utils, "convert_and_load_state_dict_in_model", partial(self._read_all, convert))]),
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would read ahead without a limit.
         ):
             yield

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from wholebatch._errors import InputError, RunError, notice
+from wholebatch._patch import swapped
 from wholebatch.batching.sampling import Batches
 from wholebatch.distributed.communicator import Communicator, out_of_memory
 from wholebatch.distributed.launch import init
-from wholebatch.fast.patch import swapped
 from wholebatch.models import loading
 from wholebatch.terms import Result
 from wholebatch.training import capacity, card, files, report

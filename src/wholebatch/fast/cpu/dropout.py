@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from wholebatch.fast.patch import swapped
+from wholebatch._patch import swapped
 
 _SMALLEST = 1 << 15  # Elements. Below this, torch's one call is faster than several.
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wholebatch.fast.patch import Swap
+from wholebatch._patch import Swap
 
 _SPARSE = 4  # A table must have this many times as many rows as a pass looks up.
 

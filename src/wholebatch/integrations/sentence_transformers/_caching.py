@@ -9,12 +9,12 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import ALONE, Communicator
 from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 from wholebatch.fast import encoders
-from wholebatch.fast.patch import swapped
 from wholebatch.integrations._deferred import Deferred
 from wholebatch.objectives import Coupled, ModelContext, Objective, Tuning
 

@@ -8,8 +8,8 @@ import torch
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
+from wholebatch._patch import swapped
 from wholebatch.batching import pytree
-from wholebatch.fast.patch import swapped
 from wholebatch.integrations.sentence_transformers._caching import Caching, Features, bare
 
 _GIVEN = "given_embedding"

@@ -7,7 +7,7 @@ import sentence_transformers
 from transformers import TrainerCallback
 from transformers.training_args import ParallelMode
 
-from wholebatch.distributed.engine import assigned
+from wholebatch._patch import swapped
 from wholebatch.integrations.sentence_transformers._caching import Caching
 from wholebatch.integrations.transformers._feeding import EachRowOnce
 
@@ -32,7 +32,7 @@ class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTran
                 "On several processes this trainer needs one cached loss from wholebatch, with "
                 "gather_across_devices=True. The losses also work in the stock trainer."
             )
-        return assigned(self.args, dataloader_drop_last=self.args.dataloader_drop_last and not forced)
+        return swapped([(self.args, "dataloader_drop_last", self.args.dataloader_drop_last and not forced)])
 
 
 class _ClearGradients(TrainerCallback):

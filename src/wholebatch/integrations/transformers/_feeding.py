@@ -9,9 +9,9 @@ import torch
 import transformers.trainer
 from torch import Tensor
 
+from wholebatch._patch import Swap, swapped
 from wholebatch.batching import pytree
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.fast.patch import Swap, swapped
 from wholebatch.integrations._loaders import Unrepeated
 
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from wholebatch._patch import swapped
 from wholebatch._state import eval_and_restore
 from wholebatch.batching.shares import Piece
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import uncompiled
-from wholebatch.fast.patch import swapped
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, own_loss

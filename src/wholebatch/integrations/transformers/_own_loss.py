@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch._patch import swapped
 from wholebatch.batching import shares
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.distributed.engine import without_autocast
-from wholebatch.fast.patch import swapped
 from wholebatch.objectives import Mean
 
 IGNORE = -100

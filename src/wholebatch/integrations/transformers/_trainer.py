@@ -12,10 +12,10 @@ import transformers
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.batching import pytree, shares
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 from wholebatch.integrations._loaders import Unrepeated, Windows
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows, blank
@@ -176,7 +176,7 @@ class WholeBatchMixin(EachRowOnce):
     def _loading(self) -> AbstractContextManager[Any]:
         """An objective may read columns that the model's `forward` does not name. Padding collators reject some."""
         pads = is_stock(self.data_collator) and self.data_collator is not transformers.default_data_collator
-        return nullcontext() if self._objective is None or pads else assigned(self.args, remove_unused_columns=False)
+        return swapped([] if self._objective is None or pads else [(self.args, "remove_unused_columns", False)])
 
 
 class Trainer(WholeBatchMixin, transformers.Trainer):

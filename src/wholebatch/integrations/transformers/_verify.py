@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch._patch import swapped
 from wholebatch._state import mixes_rows
 from wholebatch.batching import pytree, shares
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.fast.patch import swapped
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss

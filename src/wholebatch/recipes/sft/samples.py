@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.data.chat.formats import detect
 from wholebatch.data.chat.targets import IGNORED, Encoder
 from wholebatch.data.tables import Table
 from wholebatch.fast.attention import configs
 from wholebatch.fast.cpu import products
-from wholebatch.fast.patch import swapped
 from wholebatch.models.language_model import LanguageModel
 from wholebatch.recipes.sft.batches import padded
 from wholebatch.recipes.sft.data import Tokenised

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed import units, weights
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Strategy
 
 
@@ -77,7 +77,7 @@ class FsdpStrategy(Strategy):
         with weights.on_first_host(self.module, _gather, self.comm, frozen=frozen), ExitStack() as undo:
             # Saved configurations name their modules' classes, to which FSDP2 gave new ones.
             for unit, kind in self._classes.items():
-                undo.enter_context(assigned(unit, __class__=kind))
+                undo.enter_context(swapped([(unit, "__class__", kind)]))
             yield
 
 

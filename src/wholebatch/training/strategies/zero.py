@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from wholebatch._patch import swapped
 from wholebatch.distributed import units, weights
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.distributed.engine import assigned
 from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Stored, Strategy
 
 _BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
@@ -97,7 +97,7 @@ class ZeroStrategy(Strategy):
         self._rescale(overflow=False)
 
     def discard(self, measured: bool) -> None:
-        with assigned(self.optimizer, step=lambda: None):  # Only its step makes DeepSpeed let go of a gradient.
+        with swapped([(self.optimizer, "step", lambda: None)]):  # Only its step makes DeepSpeed let go of a gradient.
             self.model.step()
         if measured:
             self._rescale(overflow=not self._norm < float("inf"))
