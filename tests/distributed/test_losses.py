@@ -1,6 +1,7 @@
 """The built-in objectives on small Hugging Face models, fast paths included."""
 
 import tempfile
+from unittest import mock
 
 import language_models as lm
 import pytest
@@ -12,6 +13,7 @@ from distributed import engines
 from safetensors.torch import save_file
 
 import wholebatch as wb
+from wholebatch.fast.head import Head
 
 TOLERANCE = 1e-4  # fp32
 
@@ -42,6 +44,13 @@ def tied_llama(engine):
 
 def a_head_sharded_on_its_own(engine):
     assert causal(engine, lm.build("gemma2", tie_word_embeddings=False), lambda m: [*layers(m), m.lm_head]) == lm.FAST
+
+
+def a_head_that_backward_computes_again(engine):
+    """As in fp16, and under any loss but the plain sum."""
+    with mock.patch.object(Head, "logprobs", lambda *args, own=Head.logprobs, **_: own(*args)):
+        tied_llama(engine)
+        a_head_sharded_on_its_own(engine)
 
 
 def lora_with_checkpointing(engine):
@@ -92,6 +101,7 @@ def info_nce(engine):
 
 
 CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
+CASES += [a_head_that_backward_computes_again]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,6 @@
-"""Cross-entropy from the output head at the target positions only, a chunk at a time, so full logits never exist."""
+"""Log-probabilities of the targets from the output head, a chunk at a time, so that full logits never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +24,9 @@ _TILE = 128  # A GPU's matrix products pay for a whole tile of this many rows.
 _CASTS = {"to", "float", "contiguous", "type_as", "detach"}
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The summed cross-entropy, in at least fp32."""
-    return F.cross_entropy(_widen(logits), targets.to(logits.device), reduction="sum")
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each row's target, in at least fp32."""
+    return -F.cross_entropy(_widen(logits), targets.to(logits.device), reduction="none")
 
 
 def select(states: Tensor, width: int, reads: Tensor) -> Tensor:
@@ -79,104 +79,132 @@ class Head:
             logits = step(logits)
         return logits
 
-    def total(
-        self, run: Callable[[], tuple[Tensor, Any]], width: int, reads: Tensor, targets: Tensor
+    def logprobs(
+        self, run: Callable[[], tuple[Tensor, Any]], width: int, reads: Tensor, targets: Tensor, *, summed: bool = False
     ) -> tuple[Tensor, Any]:
-        """For `logits, rest = run()`, equals `cross_entropy(select(logits, width, reads), targets), rest`."""
-        forward, totals = self.module.forward, []
+        """For `logits, rest = run()`, equals `log_probabilities(select(logits, width, reads), targets), rest`.
+
+        `summed` promises that only their sum is differentiated, which spares a linear layer one product in four.
+        """
+        forward, found = self.module.forward, []
         # A sharded weight is whole only inside its module's call, so the whole loop runs there.
         bare = type(self.module) is nn.Linear and "forward" not in vars(self.module)
 
         def loop(hidden: Tensor) -> Tensor:
-            totals.append(self._loop(forward, bare, select(hidden, width, reads), targets))
-            return totals[0] * hidden.new_zeros(len(hidden), 0, self.vocabulary, device=totals[0].device)
+            found.append(self._loop(forward, bare, select(hidden, width, reads), targets, summed))
+            return found[0].sum() * hidden.new_zeros(len(hidden), 0, self.vocabulary, device=found[0].device)
 
         with swapped([(self.module, "forward", loop)]):
             nothing, rest = run()
         # Sharding engines start their backward from hooks on module outputs, so the empty logits stay in the graph.
-        return totals[0] + nothing.sum().to(totals[0].device), rest
+        return found[0] + nothing.sum().to(found[0].device), rest
 
-    def _loop(self, forward: Callable[[Tensor], Tensor], bare: bool, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _loop(
+        self, forward: Callable[..., Tensor], bare: bool, hidden: Tensor, targets: Tensor, summed: bool
+    ) -> Tensor:
         size = max(1, CHUNK.get(hidden.device.type, CHUNK["other"]) // self.vocabulary)
         size -= size % _TILE if size > _TILE and not hidden.is_cpu else 0
-        training = torch.is_grad_enabled()
-        # Gradients taken early do not know the loss scale, and would underflow in fp16.
-        if training and bare and compute_dtype(hidden) != torch.float16:
-            weight, bias = self.module.weight, self.module.bias
-            return _LinearLoss.apply(hidden, weight, bias, targets.to(hidden.device), self, size)
+        if bare:
+            dtype = compute_dtype(hidden)
+            # Gradients taken early do not know the loss scale, and would underflow in fp16.
+            early = summed and torch.is_grad_enabled() and dtype != torch.float16
+            chunks = _Chunks(self, targets.to(hidden.device), size, dtype)
+            return _LinearLogprobs.apply(hidden, self.module.weight, self.module.bias, chunks, early)
 
-        def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            return cross_entropy(self.finish(forward(hidden[None]))[0], targets)
+        def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+            return log_probabilities(self.finish(forward(hidden[None]))[0], targets)
 
-        if len(hidden) <= size or (self.lockstep and (training or not bare)):
-            return loss(hidden, targets)
-        chunks = zip(hidden.split(size), targets.split(size), strict=True)
-        return torch.stack([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+        if len(hidden) <= size or self.lockstep:
+            return chunk(hidden, targets)
+        pairs = zip(hidden.split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
 
 
-def _losses_and_slopes(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy, and its gradient by that row's logits."""
+def _softmax(logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability, and the gradient of `-factors * those` by the logits."""
     logs = logits.float().log_softmax(-1)
-    hit = torch.arange(logits.shape[1], device=logits.device) == wanted
-    picked = logs.gather(1, wanted)
-    return -picked, torch.where(hit, logs.expm1(), logs.exp()).to(logits.dtype)
+    hit = torch.arange(logits.shape[1], device=logits.device) == targets
+    grad = torch.where(hit, logs.expm1(), logs.exp())
+    return logs.gather(1, targets), (grad if factors is None else grad * factors).to(logits.dtype)
 
 
-def _losses_and_slopes_in_place(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_in_place(logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
     wide = _widen(logits)
-    picked = torch.log_softmax(wide, -1, out=wide).gather(1, wanted)
-    return -picked, wide.exp_().scatter_(1, wanted, picked.expm1()).to(logits.dtype)
+    picked = torch.log_softmax(wide, -1, out=wide).gather(1, targets)
+    grad = wide.exp_().scatter_(1, targets, picked.expm1())
+    return picked, (grad if factors is None else grad.mul_(factors)).to(logits.dtype)
 
 
-_softmax = Fused("the output layer's softmax", _losses_and_slopes, _losses_and_slopes_in_place)
+_fused_softmax = Fused("the output layer's softmax", _softmax, _softmax_in_place)
 
 
-class _LinearLoss(torch.autograd.Function):
-    """`cross_entropy(head.finish(F.linear(hidden, weight, bias)), targets)`.
+@dataclass(frozen=True)
+class _Chunks:
+    """The loop over a linear head's targets, `size` at a time."""
 
-    Each chunk's gradients are taken while its logits exist, so backward neither recomputes them nor needs the weight.
+    head: Head
+    targets: Tensor
+    size: int
+    dtype: torch.dtype
+
+    def run(
+        self, inputs: Sequence[Any], needed: Sequence[bool], factors: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The log-probabilities, and the `needed` gradients of `-(factors * those).sum()` by the `inputs`."""
+        wide = torch.promote_types(self.dtype, torch.float32)
+        grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]
+        d_hidden, d_weight, d_bias = grads
+        hidden, weight, bias = (x if x is None else x.to(self.dtype) for x in inputs)
+        logprobs = hidden.new_empty(len(hidden), dtype=wide)
+        for start in range(0, len(hidden), self.size):
+            rows = slice(start, start + self.size)
+            raw = linear(hidden[rows], weight, bias)
+            if not any(needed):
+                logprobs[rows] = log_probabilities(self.head.finish(raw[None])[0], self.targets[rows])
+                continue
+            options = self.targets[rows, None], None if factors is None else factors[rows, None]
+            if self.head.steps:
+                with torch.enable_grad():
+                    logits = self.head.finish(raw.requires_grad_()[None].clone())[0]
+                picked, grad = _fused_softmax(logits.clone(), *options)
+                (grad,) = torch.autograd.grad(logits, raw, grad)
+            else:
+                picked, grad = _fused_softmax(raw, *options)
+            logprobs[rows] = picked[:, 0]
+            if d_bias is not None:
+                d_bias += grad.sum(0, dtype=wide)
+            if d_hidden is not None:
+                d_hidden[rows] = linear(grad, weight.T)
+            if d_weight is not None and self.dtype == wide:
+                d_weight.addmm_(grad.T, hidden[rows])
+            elif d_weight is not None:
+                d_weight += grad.T @ hidden[rows]
+            del raw, grad
+        return logprobs, grads
+
+
+class _LinearLogprobs(torch.autograd.Function):
+    """`log_probabilities(head.finish(F.linear(hidden, weight, bias)), targets)`. Backward computes each chunk again.
+
+    With `early`, the gradients of the sum are taken while the logits exist, and backward only scales them.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, size: int
-    ) -> Tensor:
-        dtype = compute_dtype(hidden)
-        wide = torch.promote_types(dtype, torch.float32)
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=wide) if needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        total = hidden.new_zeros((), dtype=wide)
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            chunk, wanted = hidden[rows], targets[rows, None]
-            raw = linear(chunk, weight, None if bias is None else bias.to(dtype))
-            if head.steps:
-                with torch.enable_grad():
-                    logits = head.finish(raw.requires_grad_()[None].clone())[0]
-                losses, grad_output = _softmax(logits.clone(), wanted)
-                (grad_output,) = torch.autograd.grad(logits, raw, grad_output)
-            else:
-                losses, grad_output = _softmax(raw, wanted)
-            total += losses.sum()
-            if d_bias is not None:
-                d_bias += grad_output.sum(0, dtype=wide)
-            if d_hidden is not None:
-                d_hidden[rows] = linear(grad_output, weight.T)
-            if d_weight is not None and dtype == wide:
-                d_weight.addmm_(grad_output.T, chunk)
-            elif d_weight is not None:
-                d_weight += grad_output.T @ chunk
-            del raw, grad_output
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
-        return total
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks, early: bool) -> Tensor:
+        inputs = hidden, weight, bias
+        logprobs, grads = chunks.run(inputs, [early and needed for needed in ctx.needs_input_grad[:3]])
+        ctx.save_for_backward(*(grads if early else inputs))
+        ctx.chunks, ctx.early = chunks, early
+        return logprobs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.early:
+            scale = -grad_output[:1].sum()
+            return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
+        with torch.autocast(grad_output.device.type, enabled=False):
+            return *ctx.chunks.run(ctx.saved_tensors, ctx.needs_input_grad[:3], -grad_output)[1], None, None
 
 
 class _Recorder(TorchFunctionMode):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from wholebatch._errors import notice
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import noise, tail
-from wholebatch.fast.head import Head, cross_entropy, select
+from wholebatch.fast.head import Head, log_probabilities, select
 from wholebatch.fast.layers import REWRITES, Layers
 from wholebatch.fast.packing import Pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten, trial
@@ -182,9 +182,11 @@ class _Runner:
         width, routed = micro.inputs["input_ids"].shape[1], bool(self.coefficient)
         with rewritten(model, swaps, keep_graph=routed) if swaps or routed else nullcontext():
             if self.head:
-                return self.head.total(lambda: self._call(model, micro.inputs), width, micro.reads, micro.targets)
+                call = partial(self._call, model, micro.inputs)
+                logprobs, output = self.head.logprobs(call, width, micro.reads, micro.targets, summed=True)
+                return -logprobs.sum(), output
             logits, output = self._call(model, micro.inputs)
-        return cross_entropy(select(logits, width, micro.reads), micro.targets), output
+        return -log_probabilities(select(logits, width, micro.reads), micro.targets).sum(), output
 
     def _too_long(self, tokens: Tokens) -> str | None:
         positions = tokens.inputs.get("position_ids")
@@ -248,9 +250,9 @@ class _Runner:
             head = Head.trace(module, lambda: self._call(model, inputs)[0], lockstep=probe.lockstep)
             width, reads = inputs["input_ids"].shape[1], inputs["attention_mask"].flatten().nonzero()[:, 0]
             targets = inputs["input_ids"].flatten()[reads].roll(1)
-            got, _ = head.total(lambda: self._call(model, inputs), width, reads, targets)
-            expected = cross_entropy(select(verifier.expected, width, reads), targets)
-            if not math.isclose(got, expected, rel_tol=verifier.tolerance):
+            got, _ = head.logprobs(lambda: self._call(model, inputs), width, reads, targets)
+            expected = log_probabilities(select(verifier.expected, width, reads), targets)
+            if not math.isclose(got.sum(), expected.sum(), rel_tol=verifier.tolerance):
                 raise Unsupported("its output layer does not treat each position alone")
             return head
 
