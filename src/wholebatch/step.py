@@ -19,8 +19,7 @@ from wholebatch.check import Report, check
 from wholebatch.distributed import engine_for
 from wholebatch.distributed.communicator import Retry
 from wholebatch.fast import flash
-from wholebatch.fast.cpu import lookup, products
-from wholebatch.fast.cpu.dropout import CheapDropout
+from wholebatch.fast.cpu import dropout, products
 from wholebatch.objectives import Callback, Coupled, Mean, ModelContext, Objective
 from wholebatch.terms import Result, Terms, global_counts, read_counts
 
@@ -61,8 +60,6 @@ class Step:
         self._budget = MemoryBudget(self._engine.module, micro_rows, micro_tokens, memory)
         self._batcher = MicroBatcher(self._budget, self._comm, self._engine.lockstep)
         self._objective, self._fast = objective, fast
-        self._dropout = CheapDropout(self._engine.module) if fast else nullcontext
-        self._tables = lookup.tables(self._engine.module, self._engine.replicated) if fast else []
         self._bound: Mean | Coupled | None = None
         self._told_batch_norm = False
 
@@ -133,13 +130,13 @@ class Step:
         module, self._devices = self._engine.module, self._engine.devices
         self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
         start = Snapshot(self._devices, with_statistics(module))
-        swaps = [*lookup.swaps(self._tables), *products.swaps(self._devices[0])] if self._fast else []
+        swaps = [*dropout.swaps(module), *products.swaps(self._devices[0])] if self._fast else []
         attention = flash.without_cudnn if self._fast else nullcontext
         while True:
             self._budget.begin(self._devices)
             torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
             try:
-                with self._engine.step(self._budget.shrink, train), self._dropout(), swapped(swaps), attention():
+                with self._engine.step(self._budget.shrink, train), swapped(swaps), attention():
                     if isinstance(objective, Mean):
                         return self._mean(objective, batch)
                     return self._coupled(objective, batch)

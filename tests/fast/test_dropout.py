@@ -8,6 +8,7 @@ from transformers import BertConfig, BertModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import wholebatch as wb
+from wholebatch._patch import swapped
 from wholebatch.fast.cpu import dropout
 from wholebatch.models.loading import set_checkpointing
 
@@ -55,7 +56,7 @@ def test_attention_equals_the_plain_one_with_the_same_draws(kind):
 
 def test_a_layer_scales_what_it_keeps_and_so_does_its_gradient():
     layer, x = nn.Dropout(0.1), torch.rand(1 << 18, dtype=torch.float64).add(1).requires_grad_()
-    with dropout.CheapDropout(layer)():
+    with swapped(dropout.swaps(layer)):
         y = layer(x)
     y.sum().backward()
     assert type(y.grad_fn).__name__ == "_MaskedBackward"

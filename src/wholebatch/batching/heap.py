@@ -1,4 +1,4 @@
-"""The host's heap under glibc: keeping freed memory for the next pass, without letting the process outgrow its room.
+"""The host's heap under glibc: how much of it is in use, and keeping the process from outgrowing its room.
 
 glibc cannot put an aligned block into the hole that a temporary of the same size left between two live ones. Such holes
 stay resident, and can take several times the bytes of the tensors. Without glibc, nothing here has an effect.
@@ -23,7 +23,6 @@ class Watch:
     """Follows the resident size through one step, in which `room` more bytes may come into use."""
 
     def __init__(self, room: float) -> None:
-        _keep_freed_memory()
         self._start, self._used, self._room = _resident(), used(), room
 
     def full(self, graph: float) -> bool:
@@ -113,11 +112,10 @@ def _glibc() -> Any:
     return library
 
 
-@cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Make glibc keep the memory of a freed graph for the next one, as a GPU's allocator does.
 
-    Otherwise it goes back to the system after each pass, and faulting it in again takes up to a fifth of a step.
+    That saves page faults. It cannot be undone, so it is for the command line, which owns its process.
     """
     if _glibc() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         _glibc().mallopt(_M_TRIM_THRESHOLD, -1)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from wholebatch.batching import heap, host
 
@@ -49,24 +51,34 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
 
 @contextmanager
 def graph_bytes(model: nn.Module) -> Iterator[dict[int, int]]:
-    """Fills the dict with the size of each storage that autograd saves inside the block, the weights aside."""
+    """Fills the dict with the size of each storage that autograd saves inside the block, the weights aside.
+
+    The caller's own saved-tensor hooks still run, and what they move to another device does not count.
+    """
     weights = {_storage(parameter)[0] for parameter in model.parameters()}
     storages: dict[int, int] = {}
+    inner_pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True) or (_pack, _unpack)
 
-    def pack(tensor: Tensor) -> tuple[Tensor, int]:
-        address, size = _storage(tensor)
-        if address not in weights and not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-            storages[address] = size
-        # A parameter stays itself, since an engine may free its data now and put it back for the backward pass.
-        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), tensor._version
-
-    def unpack(packed: tuple[Tensor, int]) -> Tensor:
-        tensor, version = packed
-        if tensor._version != version:  # Autograd leaves this check to whoever installs hooks.
-            raise RuntimeError(
-                f"A tensor of shape {list(tensor.shape)} that the gradient needs was modified by an inplace operation."
-            )
-        return tensor
+    def pack(tensor: Tensor) -> Any:
+        packed = inner_pack(tensor)
+        if _storage(tensor)[0] not in weights and not isinstance(tensor._base, nn.Parameter):
+            kept = [leaf for leaf in tree_leaves(packed) if isinstance(leaf, Tensor)] or [tensor]
+            storages.update(_storage(x) for x in kept if x.device == tensor.device and not isinstance(x, nn.Parameter))
+        return packed
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield storages
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    # A parameter stays itself, since an engine may free its data now and put it back for the backward pass.
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), tensor._version
+
+
+def _unpack(packed: Any) -> Tensor:
+    tensor, version = packed
+    if tensor._version != version:  # Autograd leaves this check to whoever installs hooks.
+        raise RuntimeError(
+            f"A tensor of shape {list(tensor.shape)} that the gradient needs was modified by an inplace operation."
+        )
+    return tensor

@@ -3,7 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from wholebatch import _tree
+from wholebatch._patch import Swap, swapped
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.replicas import GradReducer, broadcast
 
@@ -30,8 +31,10 @@ class Engine:
     def __init__(self, module: nn.Module, comm: Communicator, scaler: torch.amp.GradScaler | None) -> None:
         self.module, self.comm, self._scaler = module, comm, scaler
         comm.model_device = self.devices[0]
-        self._wrappers = [
-            (parent, name, child)
+        self.swaps: list[Swap] = []
+        """What is changed for the length of each callback."""
+        self._unwrapped = [
+            (parent._modules, name, child.module)
             for parent in module.modules()
             for name, child in parent.named_children()
             if isinstance(child, DistributedDataParallel)
@@ -76,10 +79,7 @@ class Engine:
 
     def call(self, callback: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`callback(module, batch)`."""
-        with ExitStack() as undo:
-            for parent, name, wrapper in self._wrappers:
-                setattr(parent, name, wrapper.module)
-                undo.callback(setattr, parent, name, wrapper)
+        with swapped([*self._unwrapped, *self.swaps]):
             return callback(self.module, batch)
 
     @contextmanager

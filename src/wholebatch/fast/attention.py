@@ -44,9 +44,10 @@ def swaps(configs: list[Any], pack: Pack, kernels: Kernels | None = None) -> lis
     """What makes a model with these `configs` keep the rows of `pack` apart."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _mask)
-    changes: list[Swap] = []
+    changes: list[Swap] = [
+        (AttentionInterface._global_mapping, _NAME, _attend),
+        (AttentionMaskInterface._global_mapping, _NAME, _mask),
+    ]
     for config in configs:
         changes.append((config, "_wholebatch_masks", partial(_Masks, pack, config._attn_implementation, kernels)))
         changes.append((config, "_attn_implementation_internal", _NAME))
@@ -65,8 +66,9 @@ class _Masks:
             raise Unsupported("it adds tokens of its own to a row")
         self.pack, self.implementation, self._request = pack, implementation, request
         self.band = _band(self.causal, request, pack.bounds.longest)
-        # A model's eager function is its own, and may do what no option and no short trial shows.
-        self.kernels = kernels if implementation != "eager" else None
+        # A model's eager function, or one that the caller registered, may do what no option and no short trial shows.
+        stock = getattr(_registered(implementation), "__module__", "").startswith("transformers.")
+        self.kernels = kernels if stock else None
         self._tiles: dict[int, list[tuple[slice, slice, Any]]] = {}
 
     @cached_property
@@ -163,17 +165,17 @@ def _attend(
             factor = query.shape[-1] ** -0.5 if scale is None else scale
             output = blocks.attention(query, key, value, factor, group.lengths, group.start)
         else:
-            attend = partial(_own_function(module, masks.implementation), module, **options)
+            own = _registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
+            attend = partial(own, module, **options)
             output = _in_tiles(attend, query, key, value, masks.tiles(group))
         outputs.append(output.flatten(0, 1))
     return torch.cat(outputs).index_select(0, homes.to(query.device))[None], None
 
 
-def _own_function(module: nn.Module, implementation: str) -> Callable[..., Any]:
+def _registered(implementation: str) -> Any:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    return ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None)
 
 
 def _in_tiles(

@@ -37,8 +37,10 @@ def _train(kind: type[Settings], argv: list[str]) -> int:
 
 
 def _work(settings: Settings) -> int:
+    from wholebatch.batching.heap import keep_freed_memory
     from wholebatch.training.loop import train
 
+    keep_freed_memory()
     return train(settings, import_module(f"wholebatch.recipes.{settings.command}.recipe").choose)
 
 

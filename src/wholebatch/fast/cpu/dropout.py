@@ -6,9 +6,8 @@ other kernels, and is left alone.
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -16,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from wholebatch._patch import swapped
+from wholebatch import _tree
+from wholebatch._patch import Swap
 
 _SMALLEST = 1 << 15  # Elements. Below this, torch's one call is faster than several.
 
@@ -123,23 +123,14 @@ def _transformers_attention(own: Callable[..., Any], *args: Any, **kwargs: Any) 
         return own(*args, **kwargs)
 
 
-class CheapDropout:
+def swaps(model: nn.Module) -> list[Swap]:
     """Covers `nn.Dropout` layers and the attention of transformers models.
 
-    It must surround a forward pass and its backward pass together, since a checkpointed layer draws again there.
+    They must surround a forward pass and its backward pass together, since a checkpointed layer draws again there.
     """
-
-    def __init__(self, model: nn.Module) -> None:
-        layers = [layer for layer in model.modules() if type(layer) is nn.Dropout and "forward" not in vars(layer)]
-        self._swaps = [(layer, "forward", partial(_dropout, layer)) for layer in layers]
-        self._registry = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {"sdpa": 0})
-        self._attention = partial(_transformers_attention, self._registry["sdpa"])
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        before, self._registry["sdpa"] = self._registry["sdpa"], self._attention
-        try:
-            with swapped(self._swaps):
-                yield
-        finally:
-            self._registry["sdpa"] = before
+    layers = [layer for layer in _tree.modules(model) if type(layer) is nn.Dropout and "forward" not in vars(layer)]
+    changes: list[Swap] = [(layer, "forward", partial(_dropout, layer)) for layer in layers]
+    if registry := getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", None):
+        own = registry["sdpa"]
+        changes.append((registry._local_mapping, "sdpa", wraps(own)(partial(_transformers_attention, own))))
+    return changes
