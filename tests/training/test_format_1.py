@@ -1,4 +1,4 @@
-"""Runs that were stopped in their second epoch, under torch 2.11, still resume. Never write `format_1/` again."""
+"""Runs that earlier versions stopped in their second epoch still resume. Never write `format_1/` again."""
 
 import shutil
 from pathlib import Path
@@ -7,21 +7,23 @@ import pytest
 import tiny
 
 SHARED = "--batch-size 4 --steps 8 --warmup 2 --lr 0.01 --weight-decay 0.1 --dropout 0 --precision fp32"
-RUNS = {
-    "embed": ("--model bert --data pairs.jsonl --eval-data pairs.jsonl", [1.290399, 1.020547, 1.258619, 1.223071]),
-    "sft": ("--model llama --data chats.jsonl --lora-rank 2 --samples 0", [4.211077, 4.212552, 4.271344, 3.994403]),
+SFT, EMBED = "sft --model llama --samples 0", "embed --model bert"
+RUNS = {  # each folder's command, and the last four losses of that command without a break
+    "embed": (f"{EMBED} --data pairs.jsonl --eval-data pairs.jsonl", [1.290399, 1.020547, 1.258619, 1.223071]),
+    "embed-csv": (f"{EMBED} --data pairs.csv --lora-rank 1 --seed 2", [2.185197, 1.465888, 2.150627, 1.611205]),
+    "sft": (f"{SFT} --data chats.jsonl --lora-rank 2", [4.211077, 4.212552, 4.271344, 3.994403]),
+    "sft-json": (f"{SFT} --data chats.json --lora-rank 1 --seed 1", [4.039983, 4.443282, 4.133553, 4.190275]),
+    "sft-parquet": (f"{SFT} --data chats.parquet --lora-rank 1 --seed 3", [4.354545, 4.162214, 4.259876, 4.190394]),
 }
 
 
 @pytest.mark.parametrize(
-    ("command", "world", "engine"), [("embed", 1, "ddp"), ("sft", 1, "ddp"), ("embed", 2, "ddp"), ("sft", 2, "fsdp")]
+    ("run", "world", "engine"), [*((run, 1, "ddp") for run in RUNS), ("embed", 2, "ddp"), ("sft", 2, "fsdp")]
 )
-def test_the_later_losses_are_those_of_the_unbroken_run(command, world, engine, tmp_path, monkeypatch):
+def test_the_later_losses_are_those_of_the_unbroken_run(run, world, engine, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
-    (flags, losses), log = RUNS[command], Path(command, "metrics.jsonl")
+    (command, losses), log = RUNS[run], Path(run, "metrics.jsonl")
     before = tiny.lines(log)
-    assert (
-        tiny.command(command, *flags.split(), *SHARED.split(), "--out", command, "--engine", engine, world=world) == 0
-    )
+    assert tiny.command(*command.split(), *SHARED.split(), "--out", run, "--engine", engine, world=world) == 0
     assert tiny.lines(log)[:4] == before
     assert [line["loss"] for line in tiny.lines(log)[4:]] == pytest.approx(losses, rel=1e-5)
