@@ -54,8 +54,8 @@ def write(path, count):
 
 def read(path, count, in_a_list):
     """The seconds from the file to rows that are checked, fingerprinted and ready to train on."""
+    from wholebatch.data.pairs import read_pairs
     from wholebatch.data.tables import read_table
-    from wholebatch.recipes.embed.data import read_pairs
 
     began = time.perf_counter()
     if in_a_list:

@@ -15,9 +15,8 @@ from PIL import Image
 from tiny_towers import encoded
 
 from wholebatch.data import images
-from wholebatch.data.tables import read_table
-from wholebatch.distributed.communicator import Communicator
-from wholebatch.recipes.vision.image_columns import ImageColumns
+from wholebatch.data.image_columns import ImageColumns
+from wholebatch.data.tables import alone, read_table
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 
@@ -114,7 +113,7 @@ def test_images_that_have_been_read_do_not_stay_in_memory(tmp_path, monkeypatch)
     before = mapped_bytes()
     dataset = table.convert(lambda row: {}, {}, columns=["caption"])
     with ThreadPoolExecutor(2) as workers:
-        dataset, sound = ImageColumns(table, ["image"], workers).checked(dataset, Communicator(), skip_bad_rows=False)
+        dataset, sound = ImageColumns(table, ["image"], workers).checked(dataset, alone, skip_bad_rows=False)
     assert mapped_bytes() - before < 60e6
     assert sound.all()
     assert len(set(dataset["image_id_0"])) == 300

@@ -246,7 +246,7 @@ def test_processes_share_a_file_and_clean_up(tmp_path):
     script = """
 import os, sys
 from datasets import Value
-from wholebatch.recipes.tables import read_table
+from wholebatch.data.tables import read_table
 dataset = read_table("a.parquet").convert(dict, {"text": Value("string")})
 if os.fork() == 0:
     sys.exit()

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
 
+from wholebatch.data.pairs import read_pairs, turn
 from wholebatch.data.tables import read_table
-from wholebatch.recipes.embed.data import read_pairs, turn
 from wholebatch.recipes.embed.ranking import ranking_metrics
 
 EXACT = ["--dropout", 0, "--no-shuffle", "--optimizer", "sgd", "--lr", 0.05, "--max-grad-norm", 0]

@@ -9,9 +9,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from transformers import ByT5Tokenizer
 
+from wholebatch.data.pairs import costs, read_pairs
 from wholebatch.data.tables import read_table, scratch
 from wholebatch.models.encoder_tokenizer import TextTokenizer
-from wholebatch.recipes.embed.data import costs, read_pairs
 
 GENERATOR = random.Random(0)
 TEXTS = [tiny.text(GENERATOR) for _ in range(300)] + [" W1\tw2 ", "w3 </s> <pad> w4", "é", "https://w5.png"]

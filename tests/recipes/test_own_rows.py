@@ -14,12 +14,12 @@ import tiny_towers
 from transformers import AutoModelForCausalLM
 
 from wholebatch._errors import InputError
+from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.chat.targets import Encoder
 from wholebatch.data.tables import read_table, scratch
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.models.encoder_tokenizer import TextTokenizer
 from wholebatch.recipes.embed import recipe as embed_recipe
-from wholebatch.recipes.sft.data import tokenise
 
 WITHOUT_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
 

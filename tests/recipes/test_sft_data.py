@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from wholebatch._errors import InputError, Notice
+from wholebatch.data.chat.dataset import Statistics, tokenise
 from wholebatch.data.chat.formats import Chat, Format, detect
 from wholebatch.data.chat.targets import Encoder
 from wholebatch.data.tables import BadRow, read_table
-from wholebatch.recipes.sft.data import Statistics, tokenise
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
 

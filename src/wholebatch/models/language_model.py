@@ -13,8 +13,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from wholebatch._errors import InputError, notice
+from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.models import loading, lora, pretrained
-from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.settings import DEFAULT_MAX_LENGTH, SftSettings
 
 

@@ -39,6 +39,7 @@ class Part:
         self.columns: list[str] = dataset.column_names
         self._data = dataset.with_format("arrow")  # this format decodes no images
         self._file = file
+        self.files = [Path(stored["filename"]) for stored in dataset.cache_files]
         self._json_columns = [field.name for field in dataset.data.schema if "arrow.json" in str(field.type)]
 
     def __len__(self) -> int:
@@ -102,7 +103,7 @@ class TextPart(Part):
             yield pa.Table.from_pylist(chunk, schema)
 
         super().__init__(str(path), path.absolute().parent, scratch.write(chunks(), schema))
-        self.columns, self._digest = list(columns), digest.digest()
+        self.columns, self._digest, self.files = list(columns), digest.digest(), [path]
         if len(self) and not columns:
             raise InputError(f"{path} has no readable row. At {self.place(0)}, {self.row(0)}.")
 
@@ -183,4 +184,6 @@ def _parquet(path: Path) -> Part:
         dataset = Dataset.from_parquet(glob.escape(str(plain.absolute())), cache_dir=cache, batch_size=_PARQUET_ROWS)
     except DatasetGenerationError as error:
         raise InputError(f"Cannot read {path}: {error.__cause__}") from None
-    return Part(str(path), path.absolute().parent, dataset, plain)
+    part = Part(str(path), path.absolute().parent, dataset, plain)
+    part.files = [path]
+    return part

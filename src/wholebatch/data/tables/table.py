@@ -46,6 +46,8 @@ class Table:
 
     def __init__(self, source: str, parts: Sequence[Part]) -> None:
         self.source = source
+        self.files = [file for part in parts for file in part.files]
+        """The local files that were read."""
         self._parts = parts
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         self._spelling = _spellings(parts)

@@ -1,34 +1,27 @@
 """`wholebatch embed` for pairs of a caption and an image: a CLIP or SigLIP model with its own loss."""
 
 import json
-from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import torch
-from datasets import Value
 from torch import Tensor
 
 from wholebatch._errors import InputError
-from wholebatch.data.tables import Table, as_text
+from wholebatch.data.captions import Data, read_captions
+from wholebatch.data.tables import Table
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.image_text import clip, clip_total, siglip, siglip_total
 from wholebatch.losses.towers import logit_bias, logit_scale
 from wholebatch.objectives import Objective
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.recipes.vision.image_columns import ImageColumns
-from wholebatch.recipes.vision.recipe import Data, VisionRecipe
+from wholebatch.recipes.vision.recipe import VisionRecipe
 from wholebatch.recipes.vision.settings import VisionSettings
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 from wholebatch.training.settings import flag
 
-_USUAL = {
-    "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
-    "image": ["image", "jpg", "png", "img", "image_path", "file_name", "filepath", "path"],
-}
 _MODALITIES = ("text", "image")
 
 
@@ -41,15 +34,7 @@ class PairsRecipe(VisionRecipe):
         super().__init__(settings, comm)
 
     def read(self, table: Table, workers: Executor) -> Data:
-        roles, skip = table.roles(_USUAL, self.settings.columns, required=list(_USUAL)), self.settings.skip_bad_rows
-        caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
-
-        def convert(row: Mapping[str, Any]) -> dict[str, str]:
-            return {"caption": as_text(row[caption], caption)}
-
-        rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip, columns=[caption])
-        rows, sound = image_columns.checked(rows, self.comm, skip)
-        return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+        return read_captions(table, self.settings.columns, self.settings.skip_bad_rows, workers, self.gather)
 
     def objective(self) -> Objective:
         loss = siglip if self.towers.kind == "siglip" else clip

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import InputError
+from wholebatch.data.pairs import costs, read_pairs, turn
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.models.towers import KINDS, model_kind
 from wholebatch.objectives import Objective
-from wholebatch.recipes.embed.data import costs, read_pairs, turn
 from wholebatch.recipes.embed.pairs import PairsRecipe
 from wholebatch.recipes.embed.ranking import ranking_metrics
 from wholebatch.recipes.embed.settings import EmbedSettings

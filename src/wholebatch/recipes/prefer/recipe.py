@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from wholebatch.data.captions import Data, read_preferences
 from wholebatch.data.tables import Table
 from wholebatch.losses.preference import in_batch_total, pair_scores, pairwise_total, preference
 from wholebatch.losses.towers import logit_scale
 from wholebatch.objectives import Objective
 from wholebatch.recipes.prefer.accuracy import accuracy, best_threshold, margin, tie_aware_accuracy
-from wholebatch.recipes.prefer.data import read_choices
 from wholebatch.recipes.prefer.settings import PreferSettings
-from wholebatch.recipes.vision.recipe import Data, VisionRecipe
+from wholebatch.recipes.vision.recipe import VisionRecipe
 from wholebatch.training.outputs import Outputs
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
@@ -37,7 +37,7 @@ class PreferRecipe(VisionRecipe):
     """The scores and labels of the last evaluation."""
 
     def read(self, table: Table, workers: Executor) -> Data:
-        return read_choices(table, self.settings, self.comm, workers)
+        return read_preferences(table, self.settings.columns, self.settings.skip_bad_rows, workers, self.gather)
 
     def load(self, device: torch.device) -> nn.Module:
         model = super().load(device)

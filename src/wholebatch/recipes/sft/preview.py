@@ -13,11 +13,11 @@ from rich.text import Text
 from wholebatch._errors import printable
 from wholebatch.batching.budget import MemoryBudget
 from wholebatch.batching.plan import divide, plan
+from wholebatch.data.chat import batches
+from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.data.chat.targets import IGNORED
 from wholebatch.data.tables import Table
 from wholebatch.models.language_model import LanguageModel
-from wholebatch.recipes.sft import batches
-from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.training.recipe import Example
 

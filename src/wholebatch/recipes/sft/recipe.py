@@ -8,15 +8,17 @@ import torch
 from torch import nn
 
 from wholebatch.batching.shares import Rows
+from wholebatch.data.chat import batches
+from wholebatch.data.chat.dataset import Tokenised, tokenise
 from wholebatch.data.chat.formats import detect
+from wholebatch.data.questions import read_questions, tokenise_questions
 from wholebatch.data.tables import Table
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.models.language_model import LanguageModel
 from wholebatch.objectives import Objective
-from wholebatch.recipes.sft import batches, preview
-from wholebatch.recipes.sft.choices import Questions, read_questions
-from wholebatch.recipes.sft.data import Tokenised, tokenise
+from wholebatch.recipes.sft import preview
+from wholebatch.recipes.sft.evaluation import accuracy, chunks
 from wholebatch.recipes.sft.samples import Samples
 from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.training import processes
@@ -54,7 +56,7 @@ class SftRecipe(Recipe):
         self._questions = None
         if choices:
             limit = min(model.max_length, model.positions or model.max_length)
-            self._questions = Questions(choices, model.tokenizer, limit, settings.skip_bad_rows, self.gather)
+            self._questions = tokenise_questions(choices, model.tokenizer, limit, settings.skip_bad_rows)
         self._samples = Samples(settings, model, *self._sets[-1])
 
     def preview(self) -> bool:
@@ -77,11 +79,11 @@ class SftRecipe(Recipe):
         """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
         metrics = {}
         for _, data in self._sets[1:]:
-            shares = (Rows(mine, batches.collate) for mine in batches.chunks(data.dataset, evaluator))
+            shares = (Rows(mine, batches.collate) for mine in chunks(data.dataset, evaluator))
             results = [result for result in map(evaluator.step.evaluate, shares) if result.counts.get("loss")]
             loss = sum(result.terms["loss"] * result.counts["loss"] for result in results) / data.statistics.targets
             metrics = {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}
-        return metrics | ({"accuracy": self._questions.accuracy(evaluator)} if self._questions else {})
+        return metrics | ({"accuracy": accuracy(self._questions, evaluator)} if self._questions else {})
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from wholebatch._errors import notice
 from wholebatch._patch import swapped
+from wholebatch.data.chat.batches import padded
+from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.data.chat.formats import detect
 from wholebatch.data.chat.targets import IGNORED, Encoder
 from wholebatch.data.tables import Table
 from wholebatch.fast.attention import configs
 from wholebatch.fast.cpu import products
 from wholebatch.models.language_model import LanguageModel
-from wholebatch.recipes.sft.batches import padded
-from wholebatch.recipes.sft.data import Tokenised
 from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.training.recipe import Evaluator
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from wholebatch.batching.shares import Rows
+from wholebatch.data.image_columns import ImageColumns
 from wholebatch.losses.identity import text_id
 from wholebatch.models.towers import Towers
-from wholebatch.recipes.vision.image_columns import ImageColumns
 from wholebatch.training.recipe import Example
 
 

@@ -9,17 +9,16 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor, nn
 
 from wholebatch.data import images
+from wholebatch.data.captions import Data
 from wholebatch.data.tables import Table
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.towers import by_row
 from wholebatch.models import loading
 from wholebatch.models.towers import Towers
-from wholebatch.recipes.vision.image_columns import ImageColumns
 from wholebatch.recipes.vision.inputs import Inputs
 from wholebatch.recipes.vision.settings import VisionSettings
 from wholebatch.training import processes
@@ -34,12 +33,6 @@ model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrai
 images = [Image.open("a.png"), Image.open("b.png")]
 inputs = processor(text=["a caption"], images=images, padding="max_length", truncation=True, return_tensors="pt")
 scores = model(**inputs).logits_per_text"""
-
-
-@dataclass(frozen=True)
-class Data:
-    rows: Dataset
-    image_columns: ImageColumns
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Tokenised rows as tensors, and their division among processes for evaluation."""
+"""Tokenised rows as tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -9,9 +10,6 @@ from datasets import Dataset
 from torch import Tensor
 
 from wholebatch.data.chat.targets import IGNORED
-from wholebatch.training.recipe import Evaluator, Example
-
-_CHUNK = 1024  # Rows that all processes together have in memory at a time.
 
 
 def lengths(dataset: Dataset) -> np.ndarray:
@@ -31,18 +29,10 @@ def padded(rows: Sequence[Sequence[int]], side: str = "right") -> dict[str, Tens
     return {"input_ids": _spread(rows, mask, 0), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
 
 
-def collate(examples: list[Example]) -> dict[str, Tensor]:
+def collate(examples: list[dict[str, Any]]) -> dict[str, Tensor]:
     inputs = padded([example["input_ids"] for example in examples])
     mask = inputs["attention_mask"].numpy() != 0
     return inputs | {"labels": _spread([example["labels"] for example in examples], mask, IGNORED)}
-
-
-def chunks(dataset: Dataset, evaluator: Evaluator) -> Iterator[list[Example]]:
-    """This process's share of successive parts of a data set. Every process gets equally many, empty or not."""
-    costs, source = lengths(dataset), arrays(dataset)
-    for start in range(0, len(dataset), _CHUNK):
-        part = slice(start, start + _CHUNK)
-        yield evaluator.load(source, range(len(dataset))[part], costs[part].tolist())
 
 
 def _spread(rows: Sequence[Sequence[int]], mask: np.ndarray, fill: int) -> Tensor:

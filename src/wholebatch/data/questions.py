@@ -1,4 +1,4 @@
-"""Multiple-choice accuracy, on questions in MMLU's layout."""
+"""Multiple-choice questions in MMLU's layout."""
 
 import json
 import re
@@ -8,20 +8,14 @@ from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-import numpy as np
-import torch
-from datasets import List, Value
-from torch import Tensor
+from datasets import Dataset, List, Value
 
 from wholebatch._errors import InputError, notice
-from wholebatch.batching.shares import Rows
-from wholebatch.data.tables import BadRow, Gather, Table, as_list, as_text, csv_files, is_blank, read_table
+from wholebatch.data.tables import BadRow, Table, as_list, as_text, csv_files, is_blank, read_table
 from wholebatch.data.tables.decoding import Record, find_encoding
 from wholebatch.data.tables.parts import Part, TextPart, open_file
 from wholebatch.data.tables.roles import listing, plain
 from wholebatch.data.tables.values import show
-from wholebatch.recipes.sft.batches import chunks, padded
-from wholebatch.training.recipe import Evaluator, Example
 
 _USUAL = {
     "question": ["question", "input", "prompt"],
@@ -49,40 +43,32 @@ def read_questions(source: str) -> Table:
     return table
 
 
-class Questions:
-    """A question counts as right if its answer's letter is the likeliest of its letters to follow "Answer:"."""
+def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool) -> Dataset:
+    """Each question's `input_ids` up to "Answer:", the token of each of its `letters`, and which is the `answer`."""
+    roles = table.roles(_USUAL, None, required=())
 
-    def __init__(self, table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool, gather: Gather) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._roles = table.roles(_USUAL, None, required=())
-        self._dataset = table.convert(self._convert, _FEATURES, skip_bad_rows=skip_bad_rows, gather=gather)
-        if cut := self._dataset.data.column("cut").to_numpy().sum():
-            notice(
-                f"{cut:,} of {len(self._dataset):,} questions in {table.source} are longer than {max_length} "
-                "tokens. They are cut on the left, so that the choices stay."
-            )
-
-    def accuracy(self, evaluator: Evaluator) -> float:
-        right = sum(
-            int(evaluator.encode(_is_right, Rows(mine, _collate)).sum()) for mine in chunks(self._dataset, evaluator)
-        )
-        return right / len(self._dataset)
-
-    def _convert(self, row: Mapping[str, Any]) -> Example:
-        cells = {role: row[column] for role, column in self._roles.items()}
+    def convert(row: Mapping[str, Any]) -> dict[str, Any]:
+        cells = {role: row[column] for role, column in roles.items()}
         choices = _choices(cells)
         lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
         prompt = "\n".join([as_text(cells["question"], "question").strip(), *lines, "Answer:"])
         answer = _answer(cells["answer"], choices)
         # A letter's token is the first in which the answered prompts differ: some tokenizers split off the space.
-        answered = self._tokenizer([f"{prompt} {letter}" for letter in LETTERS[: len(choices)]], verbose=False)
+        answered = tokenizer([f"{prompt} {letter}" for letter in LETTERS[: len(choices)]], verbose=False)
         columns = zip(*answered["input_ids"], strict=False)
         ids = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
         letters = [token for whole in answered["input_ids"] for token in whole[len(ids) : len(ids) + 1]]
         if len(set(letters)) < len(choices):
             raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
-        cut = len(ids) > self._max_length
-        return {"input_ids": ids[-self._max_length :], "letters": letters, "answer": answer, "cut": cut}
+        return {"input_ids": ids[-max_length:], "letters": letters, "answer": answer, "cut": len(ids) > max_length}
+
+    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows)
+    if cut := dataset.data.column("cut").to_numpy().sum():
+        notice(
+            f"{cut:,} of {len(dataset):,} questions in {table.source} are longer than {max_length} tokens. They are "
+            "cut on the left, so that the choices stay."
+        )
+    return dataset
 
 
 def _choices(cells: Mapping[str, Any]) -> list[str]:
@@ -127,24 +113,3 @@ def _headerless(path: Path, encoding: str, width: int) -> Iterator[Record]:
         else:
             row = {"question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
             yield Record(place, json.dumps(row, ensure_ascii=False))
-
-
-def _collate(examples: list[Example]) -> dict[str, Tensor]:
-    width = max(len(example["letters"]) for example in examples)
-    # A repeated letter cannot win, since `argmax` takes the first of equals.
-    letters = [np.resize(example["letters"], width) for example in examples]
-    answers = [example["answer"] for example in examples]
-    inputs = padded([example["input_ids"] for example in examples])
-    return inputs | {"letters": torch.from_numpy(np.array(letters, np.int64)), "answer": torch.tensor(answers)}
-
-
-def _is_right(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    ids, mask = batch["input_ids"], batch["attention_mask"]
-
-    def last(states: Tensor) -> Tensor:
-        return states if states.shape[1] == 1 else states[torch.arange(len(ids)), mask.sum(1) - 1, None]
-
-    # The logits of all positions could take more memory than the model.
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: (last(args[0]), *args[1:])):
-        logits = last(model(input_ids=ids, attention_mask=mask, use_cache=False).logits)[:, 0]
-    return (logits.gather(1, batch["letters"]).argmax(1) == batch["answer"]).long()

@@ -1,21 +1,23 @@
-"""Rows in Pick-a-Pic's columns: a caption, two images, and how much each was preferred."""
+"""Rows of a caption and an image, or of a caption, two images and how much each was preferred."""
 
 import re
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from datasets import List, Value
+from datasets import Dataset, List, Value
 
 from wholebatch._errors import InputError, notice
-from wholebatch.data.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
-from wholebatch.distributed.communicator import Communicator
+from wholebatch.data.image_columns import ImageColumns
+from wholebatch.data.tables import BadRow, Gather, Table, as_flag, as_number, as_text, is_blank
 from wholebatch.losses.identity import text_id
-from wholebatch.recipes.vision.image_columns import ImageColumns
-from wholebatch.recipes.vision.recipe import Data
-from wholebatch.training.settings import Settings
 
+_CAPTIONS = {
+    "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
+    "image": ["image", "jpg", "png", "img", "image_path", "file_name", "filepath", "path"],
+}
 _COUNT = "num_example_per_prompt"
 _USUAL = {
     "caption": ["caption", "prompt", "text"],
@@ -35,9 +37,29 @@ _FEATURES = {
 _ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
 
 
-def read_choices(table: Table, settings: Settings, comm: Communicator, workers: Executor) -> Data:
-    """Rows with `caption`, `label` and `weight`."""
-    roles = table.roles(_USUAL, settings.columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
+@dataclass(frozen=True)
+class Data:
+    """A table's sound rows, each with its `caption` and the ids from `ImageColumns.checked`."""
+
+    rows: Dataset
+    image_columns: ImageColumns
+
+
+def read_captions(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
+    roles = table.roles(_CAPTIONS, columns, required=list(_CAPTIONS))
+    caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
+
+    def convert(row: Mapping[str, Any]) -> dict[str, str]:
+        return {"caption": as_text(row[caption], caption)}
+
+    rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip_bad_rows, columns=[caption])
+    rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
+    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+
+
+def read_preferences(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
+    """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
+    roles = table.roles(_USUAL, columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
     image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
     unlabelled = 0
 
@@ -53,12 +75,12 @@ def read_choices(table: Table, settings: Settings, comm: Communicator, workers: 
         label = _label(given["label_0"], given["label_1"])
         return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
-    rows = table.convert(convert, _FEATURES, skip_bad_rows=settings.skip_bad_rows, columns=roles.values())
+    rows = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, columns=roles.values())
     if not len(rows):
         raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in {unlabelled:,}.")
     if unlabelled:
         notice(f"{unlabelled:,} of {len(table):,} rows in {table.source} have no label, and are left out.")
-    rows, sound = image_columns.checked(rows, comm, settings.skip_bad_rows)
+    rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,9 @@ from PIL import Image
 
 from wholebatch._errors import InputError, notice
 from wholebatch.data import images
-from wholebatch.data.tables import Table
-from wholebatch.distributed.communicator import Communicator
+from wholebatch.data.tables import Gather, Table
 
-_CHECKED_TOGETHER = 1024  # Rows per process, between exchanges.
+_CHECKED_TOGETHER = 4096
 _BAD_ROWS_SHOWN = 3
 _RELEASE_BYTES = 16 << 20
 _LEAST_MAPPED = 64 << 10  # What the system maps around even the smallest read.
@@ -28,19 +28,22 @@ class ImageColumns:
         self.table, self.columns, self._workers = table, list(columns), workers
         self._mapped = 0
 
-    def checked(self, dataset: Dataset, comm: Communicator, skip_bad_rows: bool) -> tuple[Dataset, np.ndarray]:
+    def checked(self, dataset: Dataset, gather: Gather, skip_bad_rows: bool) -> tuple[Dataset, np.ndarray]:
         """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are sound.
 
-        Every image is decoded, so that a bad one cannot end a run hours after its start. The processes share the work.
+        Every image is decoded, so that a bad one cannot end a run hours after its start.
         """
         ids, sound = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
         shown: list[str] = []
-        size = _CHECKED_TOGETHER * comm.size
-        for start in range(0, len(dataset), size):
-            rows = dataset[start : start + size]["row"]
-            everyone = comm.all_gather_or_raise(list(self._workers.map(self._check, rows[comm.rank :: comm.size])))
+
+        def check(rows: list[int], worker: int, workers: int) -> list[list[int] | str]:
+            return list(self._workers.map(self._check, rows[worker::workers]))
+
+        for start in range(0, len(dataset), _CHECKED_TOGETHER):
+            rows = dataset[start : start + _CHECKED_TOGETHER]["row"]
+            everyone = gather(partial(check, rows))
             for offset in range(len(rows)):
-                found = everyone[offset % comm.size][offset // comm.size]
+                found = everyone[offset % len(everyone)][offset // len(everyone)]
                 if not isinstance(found, str):
                     ids[:, start + offset] = found
                 elif skip_bad_rows:
