@@ -134,6 +134,7 @@ def measure(folder, processes, flags, read):
 
     from wholebatch import cli
     from wholebatch.models import pretrained
+    from wholebatch.schedule import Tape
     from wholebatch.training import loop
 
     counts.dry, found = True, {}
@@ -156,7 +157,7 @@ def measure(folder, processes, flags, read):
         assert not line.get("skipped"), "A skipped step would leave the optimizer's state out."
         return line
 
-    def forward(*args, plain=loop.RunStep._forward, **options):
+    def forward(*args, plain=Tape._call, **options):
         passes.append(None)
         return plain(*args, **options)
 
@@ -167,7 +168,7 @@ def measure(folder, processes, flags, read):
         os._exit(0)  # The export would write the model.
 
     passes = []
-    loop.Run._step, loop.RunStep._forward, loop.Run.finish = step, forward, finish
+    loop.Run._step, Tape._call, loop.Run.finish = step, forward, finish
     if read:
         pretrained.load = load
     else:

@@ -56,15 +56,17 @@ def run(commands, processes):
 
 def job(folder):
     from wholebatch import cli
+    from wholebatch.schedule import Tape
     from wholebatch.training import loop
 
     def step(run, prefetcher, plain=loop.Run._step):
-        forward = mock.patch.object(run.step, "_forward", wraps=run.step._forward)
+        forward = mock.patch.object(Tape, "_call", autospec=True, side_effect=Tape._call)
         with waits() as places, forward as passes:
             line = plain(run, prefetcher)
         found["losses"].append(line["loss"])
         found["norms"].append(line["grad_norm"])
-        found.update(waits=places, passes=passes.call_count, paths=sorted(getattr(run.step._bound, "paths", [])))
+        paths = sorted(name for name, state in run.step.optimizations.items() if state == "on")
+        found.update(waits=places, passes=passes.call_count, paths=paths)
         return line
 
     loop.Run._step = step

@@ -10,7 +10,7 @@ import transformers
 
 import wholebatch as wb
 from wholebatch import _errors
-from wholebatch.objectives import ModelContext
+from wholebatch.objectives import model_context
 
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
@@ -113,15 +113,19 @@ def outcome(model, loss):
     return loss.item(), take_gradients(model)
 
 
+def paths(step):
+    return {name for name, state in step.optimizations.items() if state == "on"}
+
+
 def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
-    return step.backward(batch).loss, take_gradients(model), step._bound.paths - KERNELS - {"gate"}
+    return step.backward(batch).loss, take_gradients(model), paths(step) - KERNELS - {"gate"}
 
 
 def probe_of(model, batch):
     step = wb.Step(model, wb.losses.causal_lm())
-    return ModelContext.of(step._engine, step._batcher, batch)
+    return model_context(step._engine, step._batcher, batch)
 
 
 def error(got, expected):

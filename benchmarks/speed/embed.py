@@ -71,11 +71,10 @@ def wholebatch(work, **options):
     from wholebatch.distributed.communicator import Communicator
     from wholebatch.models.encoder import Encoder
     from wholebatch.recipes.embed.settings import EmbedSettings
-    from wholebatch.training.run_step import RunStep
 
     settings = EmbedSettings(model=work.model, data="", out=work.data.parent, max_length=work.max_length)
     encoder, comm = Encoder(settings, device := wb.init()), Communicator()
-    step = RunStep(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
+    step = wb.Step(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
 
     def tokenise(rows):
         costs = [sum(min(len(text) // 4, work.max_length) for text in row) for row in rows]
@@ -85,20 +84,14 @@ def wholebatch(work, **options):
     def backward(batch):
         with work.autocast(device):
             loss = step.backward(batch).loss
-        return {"loss": loss, "paths": _paths(step._bound), "passes": step.timer.counts.pop("passes")}
+        paths = sorted(name for name, state in step.optimizations.items() if state == "on")
+        return {"loss": loss, "paths": paths, "passes": step.timer.counts.pop("passes")}
 
     def prefetcher(batches):
         """A step tells the batches that were prepared for it apart by their identity."""
         return prepared(step, ({name: copy.copy(rows) for name, rows in batch.items()} for batch in batches))
 
     return train(work, encoder.model, tokenise, backward, prefetcher if work.ahead else iter)
-
-
-def _paths(objective):
-    """The fast paths of the documents' encoder."""
-    _, encoder = objective.encoders["positive"].args
-    packed = ["pack", "attention", *encoder.backbone.layers.rewrites] if encoder.backbone else []
-    return sorted(["trim"] * encoder.trimmed + packed)
 
 
 def command(work, size, memory):

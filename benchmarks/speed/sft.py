@@ -58,10 +58,9 @@ def _pretrained(work):
 
 def wholebatch(work, fast=True, compiled=False, **options):
     import wholebatch as wb
-    from wholebatch.training.run_step import RunStep
 
     model, collate, rows, facts = load(work)
-    step = RunStep(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
+    step = wb.Step(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
     update = updater(model, RATE)
     batches = chain.from_iterable(repeat(wb.Batches(rows, len(rows), collate, shuffle=False)))
     if compiled:
@@ -71,7 +70,8 @@ def wholebatch(work, fast=True, compiled=False, **options):
     for batch in prepared(step, batches) if work.ahead else batches:
         with work.autocast(device):
             loss = step.backward(batch).loss
-        choices = {"paths": sorted(step._bound.paths), "passes": step.timer.counts.pop("passes")}
+        paths = sorted(name for name, state in step.optimizations.items() if state == "on")
+        choices = {"paths": paths, "passes": step.timer.counts.pop("passes")}
         yield facts | choices | {"loss": loss, "norm": update()}
 
 

@@ -6,24 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wholebatch import losses
     from wholebatch._errors import Notice
+    from wholebatch.batching.input_spec import InputSpec
     from wholebatch.batching.sampling import Batches, windows
     from wholebatch.batching.shares import Rows
     from wholebatch.distributed.launch import init
-    from wholebatch.objectives import Coupled, Mean
+    from wholebatch.objectives import Coupled, Mean, ModelContext, Objective, Summed
     from wholebatch.recipes.prefer.scoring import Scorer, score
     from wholebatch.step import Step
 
-__all__ = ["Batches", "Coupled", "Mean", "Notice", "Rows", "Scorer", "Step", "init", "losses", "score", "windows"]
+__all__ = ["Batches", "Coupled", "InputSpec", "Mean", "ModelContext", "Notice", "Objective", "Rows", "Scorer", "Step"]
+__all__ += ["Summed", "init", "losses", "score", "windows"]
 
 # Names load on first use, so that the command line can answer without importing torch.
 _HOMES = {
     "Batches": "batching.sampling",
     "Coupled": "objectives",
+    "InputSpec": "batching.input_spec",
     "Mean": "objectives",
+    "ModelContext": "objectives",
     "Notice": "_errors",
+    "Objective": "objectives",
     "Rows": "batching.shares",
     "Scorer": "recipes.prefer.scoring",
     "Step": "step",
+    "Summed": "objectives",
     "init": "distributed.launch",
     "score": "recipes.prefer.scoring",
     "windows": "batching.sampling",

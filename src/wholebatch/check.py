@@ -13,7 +13,7 @@ from wholebatch.batching import shares
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.shares import Rows, Window
 from wholebatch.distributed.engine import Engine
-from wholebatch.objectives import Coupled, Mean
+from wholebatch.objectives import Bound, Coupled, Mean
 
 # float64 models often compute their norms or their loss in fp32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -44,9 +44,9 @@ class Report:
 
 
 def check(
-    run: Callable[[Mean | Coupled, Any, bool], Any],
-    objective: Mean | Coupled,
-    plain: Mean | Coupled,
+    run: Callable[[Bound, Any, bool], Any],
+    objective: Bound,
+    plain: Bound,
     batch: Any,
     engine: Engine,
     batcher: MicroBatcher,
@@ -90,7 +90,7 @@ def _tolerance(engine: Engine) -> float:
     return max((_TOLERANCES[dtype] for dtype in engine.dtypes if dtype in _TOLERANCES), default=1e-3)
 
 
-def _hint(objective: Mean | Coupled, engine: Engine, ratio: float) -> str:
+def _hint(objective: Bound, engine: Engine, ratio: float) -> str:
     if not math.isfinite(ratio):
         return "The gradient is not finite."
     if any(map(mixes_rows, engine.module.modules())):
@@ -100,15 +100,17 @@ def _hint(objective: Mean | Coupled, engine: Engine, ratio: float) -> str:
     return "A row's result must not depend on the other rows of its pass, or on how far it is padded."
 
 
-def _fitting(batch: Any, objective: Mean | Coupled, batcher: MicroBatcher) -> tuple[Any, int]:
+def _fitting(batch: Any, objective: Bound, batcher: MicroBatcher) -> tuple[Any, int]:
     """The longest run of first rows that fits in one pass, and its length."""
-    if isinstance(objective, Mean) or objective._tuning.lone or isinstance(batch, Rows):
-        name = "" if isinstance(objective, Mean) else next(iter(objective.encoders))
+    if not isinstance(objective, Coupled) or isinstance(batch, Rows):
+        name = next(iter(objective.specs))
         streams, encoded, lone = {name: batch}, [name], True
     else:
         streams, lone = batcher.streams(batch, {}), False
         encoded = [name for name in objective.encoders if name in streams]
-    streams = {name: shares.collated(s) if isinstance(s, Window) else s for name, s in streams.items()}
+    streams = {
+        name: getattr(shares.collated(s), "tree", None) if isinstance(s, Window) else s for name, s in streams.items()
+    }
     parts = {name: found[0] for name, share in streams.items() if (found := shares.parts(share))}
     load = sum(
         part.size * max(part.lengths("kept") or [part.guess()]) / batcher.budget.fitting(name)

@@ -1,7 +1,7 @@
-"""The two kinds of loss whose whole-batch gradient can be put together from micro-batches."""
+"""The kinds of loss whose whole-batch gradient can be put together from passes, and how one is tuned to a model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import nn
 
 from wholebatch._state import eval_and_restore
 from wholebatch.batching import pytree
-from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed.engine import Engine
@@ -20,124 +19,183 @@ Callback = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What a tuned objective may look at, before the first pass, to choose its fast paths.
+    """What `Objective.bind` may look at to choose its fast paths.
 
-    Every process binds at the same time and gets the same samples, so all of them choose alike.
+    All processes bind at the same time and get the same samples, so they choose alike.
     """
 
     model: nn.Module
     device: torch.device
+    fast: bool
+    """False asks for the loss in its plainest form, without any fast path."""
     lockstep: bool
     """Parameters are sharded: every process must call the same modules equally often in each pass, and a
     parameter of a separately sharded module is whole only inside that module's call."""
     run: Callable[[Callback, Any], Any]
     """`run(callback, micro)` on the device, without gradients or dropout, and leaving no trace."""
     sample: Callable[[str], Any]
-    """`sample(stream)`: a few collated rows of that stream of the first batch, or None if it has none. The stream
+    """`sample(stream)`: a few collated rows of that stream of the batch at hand, or None if it has none. The stream
     `""` is the batch itself."""
 
-    @classmethod
-    def of(cls, engine: Engine, batcher: MicroBatcher, batch: Any) -> "ModelContext":
-        def run(callback: Callback, micro: Any) -> Any:
-            with eval_and_restore(engine.module, engine.devices), torch.inference_mode(False), torch.no_grad():
-                return engine.call(callback, pytree.fresh(micro, engine.devices[0]))
 
-        def sample(stream: str) -> Any:
-            with engine.comm.propagate_errors():
-                return batcher.sample(batcher.streams(batch, {}).get(stream) if stream else batch)
+def model_context(engine: Engine, batcher: MicroBatcher, batch: Any, fast: bool = True) -> ModelContext:
+    devices = engine.devices
 
-        batcher.budget.begin(engine.devices)
-        return cls(engine.module, engine.devices[0], engine.lockstep, run, sample)
+    def run(callback: Callback, micro: Any) -> Any:
+        with eval_and_restore(engine.module, devices), torch.inference_mode(False), torch.no_grad():
+            return engine.call(callback, pytree.fresh(micro, devices[0]))
 
+    def sample(stream: str) -> Any:
+        with engine.comm.propagate_errors():
+            return batcher.sample(batcher.streams(batch, {}).get(stream) if stream else batch)
 
-@dataclass(frozen=True)
-class Tuning:
-    """What the built-in coupled objectives tell a step beyond their encoders and their loss."""
-
-    layouts: Mapping[str, InputSpec] = field(default_factory=dict)
-    optional: frozenset[str] = frozenset()
-    """Encoded streams that a batch may leave out."""
-    on_host: frozenset[str] = frozenset()
-    """Streams without an encoder, such as ids, that the loss reads on the host so as not to wait for the device."""
-    lone: bool = False
-    """The batch is not a mapping of streams: it is itself the stream of the only encoder."""
-    part: Callable[..., Any] | None = None
-    """`part(model, batch, own)`: this process's part of `loss`, given its rows of each stream. The parts of all
-    processes add up to `loss`. Without it every process computes the whole loss."""
-    count: Callable[[Any], Any] | None = None
-    """`count(batch)`: the denominators to report, from the encoded global batch. If all are 0 the step has no
-    gradient. Without it, each term counts the rows of the first encoded stream."""
+    return ModelContext(engine.module, devices[0], fast, engine.lockstep, run, sample)
 
 
 class Objective:
-    """Anything that a step can optimise."""
+    """Anything that a step can optimise. Subclass it for a loss that adapts itself to the model."""
 
-    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
-        """The form of this objective that suits the model. A step asks once."""
+    def bind(self, context: ModelContext) -> "Bound":
+        """The `Mean`, `Summed` or `Coupled` that computes this loss on the model as it is now.
+
+        A step asks at its first batch. It asks again after a change to the model's modules, hooks, settings or
+        parameter shapes, and for a batch with other keys or under another autocast type.
+        """
         raise NotImplementedError
 
-    def _plain(self, probe: ModelContext) -> "Mean | Coupled":
-        """The same loss without fast paths, which `Step.check` takes as the truth."""
-        return self._bind(probe)
+    def bind_map(self, fn: Callback, context: ModelContext) -> tuple[Callback, InputSpec]:
+        """What `Step.map` runs for `fn`. An objective that has fast paths for that callback offers them here."""
+        return fn, InputSpec()
 
 
-class Mean(Objective):
-    """A loss that equals `total(model, batch) / count(batch)` on the whole batch.
-
-    `total` returns the sum of the loss over a micro-batch, or a dict of such sums. `count` returns the
-    micro-batch's share of the denominator, from the data alone: one number, or a dict with `total`'s keys.
-    The loss is the sum of `weights[name] * term`. Weights default to 1, and a term of weight 0 is only reported.
-    """
-
-    _layout = InputSpec()
-    _finite = False
-    """`total` is finite on a pass that counts nothing, so the host need not wait for the device to see that."""
+class Bound(Objective):
+    """An objective that a step runs as it is."""
 
     def __init__(
-        self, total: Callback, count: Callable[[Any], Any], *, weights: Mapping[str, float] | None = None
+        self,
+        specs: Mapping[str, InputSpec],
+        weights: Mapping[str, float] | None = None,
+        optimizations: Mapping[str, str] | None = None,
+    ) -> None:
+        self.specs, self.weights = dict(specs), dict(weights or {})
+        self.optimizations = {} if optimizations is None else optimizations
+
+    def bind(self, context: ModelContext) -> "Bound":
+        return self
+
+
+class Mean(Bound):
+    """A loss that equals `total(model, batch) / count(batch)` on the whole batch.
+
+    >>> model = torch.nn.Linear(1, 1)
+    >>> mean = wb.Mean(lambda model, x: (model(x) - model(x) + x).sum(), count=len)
+    >>> wb.Step(model, mean, micro_rows=2).backward(torch.tensor([[1.0], [1.0], [7.0]])).loss
+    3.0
+
+    The mean of the two passes' means would have been 4.
+
+    Args:
+        total: The sum of the loss over a micro-batch, or a dict of such sums.
+        count: What a micro-batch adds to the denominator, from its data alone: a number, or a dict with `total`'s keys.
+        weights: The loss is the sum of `weights[name] * term`. They default to 1; a term of weight 0 is only reported.
+        spec: How micro-batches are prepared, and what their rows cost.
+        finite: `total` is finite on a pass that counts nothing, so the host need not wait for the device to see that.
+        optimizations: For `Step.optimizations`: each fast path with `"on"`, or with why it is off.
+    """
+
+    def __init__(
+        self,
+        total: Callback,
+        count: Callable[[Any], Any],
+        *,
+        weights: Mapping[str, float] | None = None,
+        spec: InputSpec | None = None,
+        finite: bool = False,
+        optimizations: Mapping[str, str] | None = None,
     ) -> None:
         if not callable(total) or not callable(count):
             raise TypeError("Mean takes two functions: total(model, micro) and count(micro).")
-        self.total, self.count, self.weights = total, count, dict(weights or {})
-
-    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
-        return self
-
-    def _ahead(self, batch: Any, batcher: MicroBatcher, device: torch.device) -> None:
-        batcher.ahead("", batch, self._layout, device)
+        super().__init__({"": spec or InputSpec()}, weights, optimizations)
+        self.total, self.count, self.finite = total, count, finite
 
 
-class Coupled(Objective):
-    """A loss that equals `loss(model, {name: encode(model, batch[name])})` on the whole batch.
+class Summed(Bound):
+    """A loss that equals `loss(model, total(model, batch))` on the whole batch, where `total` adds up over rows.
 
-    `encoders` maps stream names to `encode(model, micro)`, which returns tensors with one row per input row.
-    `loss` sees every stream of the global batch, encoded where it has an encoder, and returns a scalar or a dict
-    of terms. The loss is the sum of `weights[name] * term`, as for `Mean`.
+    A product of two means is one, such as the balance loss of a mixture of experts. So is a variance:
+
+    >>> def total(model, x):
+    ...     return {"rows": len(x), "sum": x.sum(), "squares": x.square().sum()}
+    >>> def variance(model, sums):
+    ...     return sums["squares"] / sums["rows"] - (sums["sum"] / sums["rows"]) ** 2
+    >>> summed = wb.Summed(total, variance, count=lambda sums: sums["rows"])
+    >>> wb.Step(torch.nn.Linear(1, 1), summed, micro_rows=1).evaluate(torch.tensor([1.0, 5.0])).loss
+    4.0
+
+    Args:
+        total: A dict of a micro-batch's sums: numbers, or small tensors of any fixed shape.
+        loss: A scalar or a dict of terms, from the sums of the global batch.
+        count: The denominators to report, from those sums. If all are 0 the step has no gradient.
+        weights, spec, optimizations: As for `Mean`.
     """
 
-    _tuning = Tuning()
+    def __init__(
+        self,
+        total: Callback,
+        loss: Callback,
+        count: Callable[[Any], Any],
+        *,
+        weights: Mapping[str, float] | None = None,
+        spec: InputSpec | None = None,
+        optimizations: Mapping[str, str] | None = None,
+    ) -> None:
+        if not all(map(callable, (total, loss, count))):
+            raise TypeError("Summed takes three functions: total(model, micro), loss(model, sums) and count(sums).")
+        super().__init__({"": spec or InputSpec()}, weights, optimizations)
+        self.total, self.loss, self.count = total, loss, count
+
+
+class Coupled(Bound):
+    """A loss that equals `loss(model, {name: encode(model, batch[name])})` on the whole batch.
+
+    >>> def loss(model, batch):
+    ...     return F.cross_entropy(batch["query"] @ batch["doc"].T, torch.arange(8))
+    >>> model, batch = torch.nn.Linear(4, 4), {"query": torch.randn(8, 4), "doc": torch.randn(8, 4)}
+    >>> coupled = wb.Coupled(dict.fromkeys(batch, lambda model, x: model(x)), loss)
+    >>> result = wb.Step(model, coupled, micro_rows=2).backward(batch)
+    >>> abs(result.loss - loss(model, {name: model(x) for name, x in batch.items()}).item()) < 1e-5
+    True
+
+    Args:
+        encoders: For each stream, `encode(model, micro)`, which returns tensors with one row per input row.
+        loss: A scalar or a dict of terms, from every stream of the global batch, encoded where it has an encoder.
+        weights, optimizations: As for `Mean`.
+        specs: The `InputSpec` of some encoded streams.
+        optional: Encoded streams that a batch may leave out.
+        on_host: Streams without an encoder, such as ids, that stay on the host, where reading them stalls no device.
+        split: Each process computes only a part of the loss, as `loss(model, batch, own)`, where `own` has the slice
+            of its rows for each stream. The parts add up to the loss.
+        count: The denominators to report, from the encoded global batch. If all are 0 the step has no gradient.
+            Default: the rows of the first encoded stream.
+    """
 
     def __init__(
-        self, encoders: Mapping[str, Callback], loss: Callback, *, weights: Mapping[str, float] | None = None
+        self,
+        encoders: Mapping[str, Callback],
+        loss: Callable[..., Any],
+        *,
+        weights: Mapping[str, float] | None = None,
+        specs: Mapping[str, InputSpec] | None = None,
+        optional: Collection[str] = (),
+        on_host: Collection[str] = (),
+        split: bool = False,
+        count: Callable[[Any], Any] | None = None,
+        optimizations: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(encoders, Mapping) or not encoders or not all(map(callable, [*encoders.values(), loss])):
             raise TypeError("Coupled takes {stream name: encode(model, micro)} and loss(model, batch).")
-        self.encoders, self.loss, self.weights = dict(encoders), loss, dict(weights or {})
-
-    def _bind(self, probe: ModelContext) -> "Mean | Coupled":
-        return self
-
-    def _ahead(self, batch: Any, batcher: MicroBatcher, device: torch.device) -> None:
-        streams = dict.fromkeys(self.encoders, batch) if self._tuning.lone else batch
-        for name in self.encoders.keys() & streams.keys() if isinstance(streams, Mapping) else ():
-            batcher.ahead(name, streams[name], self._tuning.layouts.get(name, InputSpec()), device)
-
-    def _cut(self, batch: Any, batcher: MicroBatcher) -> tuple[dict[str, list[MicroBatch]], dict[str, Any]]:
-        """The passes of each stream that has an encoder, and the other streams as they are."""
-        layouts = {name: self._tuning.layouts.get(name, InputSpec()) for name in self.encoders}
-        streams = dict.fromkeys(layouts, batch) if self._tuning.lone else batcher.streams(batch, layouts)
-        present = set().union(*batcher.comm.all_gather_or_raise(set(streams)))
-        if present and (missing := sorted(layouts.keys() - self._tuning.optional - present)):
-            raise ValueError(f"The batch has no stream {missing[0]!r} to encode. Its streams are {sorted(present)}.")
-        passes = {name: batcher.passes(name, streams.get(name), layouts[name]) for name in layouts if name in present}
-        return passes, {name: share for name, share in streams.items() if name not in layouts}
+        if "" in encoders:
+            raise ValueError("A stream needs a name that is not empty.")
+        super().__init__({name: (specs or {}).get(name, InputSpec()) for name in encoders}, weights, optimizations)
+        self.encoders, self.loss, self.count, self.split = dict(encoders), loss, count, split
+        self.optional, self.on_host = frozenset(optional), frozenset(on_host)

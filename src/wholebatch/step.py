@@ -1,8 +1,7 @@
-"""The algorithm: count, plan, run, reduce."""
+"""The algorithm: plan the passes, run them on a tape in the order that the loss needs, and reduce once."""
 
-from contextlib import nullcontext
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,18 +9,24 @@ import torch.distributed as dist
 from torch import nn
 
 from wholebatch._patch import swapped
-from wholebatch._state import Snapshot, warn_of_batch_norm, with_statistics
+from wholebatch._state import Snapshot, warn_of_batch_norm, with_buffers
+from wholebatch._timer import PhaseTimer
 from wholebatch.batching import pytree
-from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.batching.budget import MemoryBudget
+from wholebatch.batching.gather import GlobalBatch, given_streams
 from wholebatch.batching.microbatches import MicroBatcher
-from wholebatch.cache import Cache
+from wholebatch.batching.outputs import PassOutputs
+from wholebatch.binding import Binder, Mapped, Plan
 from wholebatch.check import Report, check
 from wholebatch.distributed import engine_for
 from wholebatch.distributed.communicator import Retry
 from wholebatch.fast import flash
 from wholebatch.fast.cpu import dropout, products
-from wholebatch.objectives import Callback, Coupled, Mean, ModelContext, Objective
-from wholebatch.terms import Result, Terms, global_counts, read_counts
+from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
+from wholebatch.schedule import Grads, Node, Tape, surrogate
+from wholebatch.terms import Result, Terms, add_up, read_counts
+
+_COPIES = 3.5  # Of the representations: themselves, their gradient, the outputs of kept graphs, and one stream of two.
 
 
 class Step:
@@ -29,9 +34,16 @@ class Step:
 
     Every process of the group builds the step, and makes each call with its own share of the batch.
 
+    >>> model, x = torch.nn.Linear(3, 1), torch.randn(10, 3)
+    >>> step = wb.Step(model, wb.Mean(lambda model, x: model(x).sum(), count=len), micro_rows=4)
+    >>> step.backward(x).counts
+    {'loss': 10}
+    >>> torch.allclose(model.weight.grad, x.mean(0), atol=1e-6)
+    True
+
     Args:
         model: Any module tree. Whatever no engine owns is broadcast now, and reduced once per step.
-        objective: A `Mean`, a `Coupled`, or one from `wholebatch.losses`.
+        objective: A `Mean`, a `Coupled`, one from `wholebatch.losses`, or any other `Objective`.
         micro_rows: At most this many rows in a pass.
         micro_tokens: At most this many tokens in a pass, padding included. With neither limit, passes get a size
             that fits and is fast.
@@ -60,93 +72,196 @@ class Step:
         self._budget = MemoryBudget(self._engine.module, micro_rows, micro_tokens, memory)
         self._batcher = MicroBatcher(self._budget, self._comm, self._engine.lockstep)
         self._objective, self._fast = objective, fast
-        self._bound: Mean | Coupled | None = None
+        self._binder = Binder(objective, self._engine, self._batcher, fast)
+        self._map_binders: list[tuple[Callback, Binder]] = []
         self._told_batch_norm = False
 
     def backward(self, batch: Any) -> Result:
-        """Add the gradient of the whole global batch to every parameter. After an error nothing was added."""
-        return self._run(self._bind(batch), batch, train=True)
+        """Equals `loss(model, global_batch).backward()`. After an error nothing was added to any `.grad`."""
+        return self._run(self._binder, batch, train=True)
 
     def evaluate(self, batch: Any) -> Result:
-        """The loss of the whole global batch, without gradients. The model stays in the mode that it is in."""
-        return self._run(self._bind(batch), batch, train=False)
+        """Equals `loss(model, global_batch)` without gradients. The model stays in the mode that it is in."""
+        return self._run(self._binder, batch, train=False)
+
+    def map(self, fn: Callback, batch: Any) -> Any:
+        """Equals `fn(model, batch)` without gradients, for this process's share, in planned passes.
+
+        The result is on the host, with rows in their own order and other dimensions padded by zeros on the right.
+
+        >>> step = wb.Step(torch.nn.Linear(1, 1), wb.Mean(lambda model, x: model(x).sum(), len), micro_rows=1)
+        >>> step.map(lambda model, x: 2 * x, wb.Rows([[1], [2, 3]], torch.tensor, length=len))
+        tensor([[2, 0],
+                [4, 6]])
+        """
+        known = next((binder for theirs, binder in self._map_binders if theirs == fn), None)
+        binder = known or Binder(self._objective, self._engine, self._batcher, self._fast, fn)
+        result = self._run(binder, batch, train=False)
+        if not known and isinstance(binder.current, Mapped) and binder.current.fn is not fn:
+            self._map_binders.append((fn, binder))
+        return result
+
+    def call(self, fn: Callback, batch: Any = None) -> Any:
+        """Equals `fn(model, batch)` without gradients, in one piece. It is how to generate with a sharded model."""
+        with torch.no_grad():
+            return self._engine.call(fn, batch)
 
     def check(self, batch: Any) -> Report:
         """Compare the planned cut with one plain pass, on as many rows as fit. It leaves no trace."""
-        plain = self._objective._plain(ModelContext.of(self._engine, self._batcher, batch))
-        return check(self._run, self._bind(batch), plain, batch, self._engine, self._batcher)
 
-    def _mean(self, objective: Mean, batch: Any) -> Result:
-        """Count first. Then each pass's total over the global count is a part of the loss, and parts add up."""
-        passes = self._batcher.passes("", batch, objective._layout)
-        found = pytree.fetched(
-            {at: objective.count(micro.batch) for at, micro in enumerate(passes) if not micro.is_dummy}
-        )
-        counts = [read_counts(found[at]) if at in found else {} for at in range(len(passes))]
-        terms = Terms(objective.weights, global_counts(counts, self._comm), divide=True)
-        with self._engine.reducing():
-            for micro, count in zip(passes, counts, strict=True):
-                own = None if objective._finite else count
-                loss = terms.add(self._forward(objective.total, micro), own, share=0 if micro.is_dummy else 1)
-                self._engine.backward(loss, last=micro is passes[-1])
-                del loss
-        return terms.result(self._comm)
+        def run(bound: Bound, batch: Any, train: bool) -> Any:
+            return self._run(Binder(bound, self._engine, self._batcher, self._fast), batch, train)
 
-    def _coupled(self, objective: Coupled, batch: Any) -> Result:
-        """Encode, differentiate the loss by the representations, then send that gradient through each pass."""
-        passes, others = objective._cut(batch, self._batcher)
-        part, count = objective._tuning.part, objective._tuning.count
+        self._budget.begin(devices := self._engine.devices)
+        plain = self._objective.bind(model_context(self._engine, self._batcher, batch, fast=False))
+        return check(run, self._binder.plan(batch, devices).objective, plain, batch, self._engine, self._batcher)
 
-        def forward(micro: MicroBatch, phase: str) -> Any:
-            return self._forward(objective.encoders[micro.stream], micro, phase)
+    def prepare(self, batch: Any) -> None:
+        """Plan, collate and pack the batch of a later call. Another thread may do this while a step runs."""
+        if bound := self._binder.current:
+            self._batcher.ahead(batch, bound.specs, self._comm.model_device)
 
-        cache = Cache(forward, self._engine, self._budget)
-        cache.encode(list(chain(*passes.values())))
-        whole = cache.gather(others, list(passes), objective._tuning.on_host)
+    def is_memory_bound(self, tokens: int) -> bool:
+        """Whether this process has no room for a pass of that many tokens, or for the longest row so far."""
+        self._budget.begin(self._engine.devices)
+        return self._budget.is_memory_bound(tokens)
 
-        counts = read_counts(count(whole) if count and cache.rows else cache.rows)
-        terms = Terms(objective.weights, counts, divide=False)
-        if not terms.empty:
-            with self._comm.timer("forward"):
-                value = self._engine.call(partial(part, own=cache.own) if part else objective.loss, whole)
-            self._engine.backward(terms.add(value, share=1 if part else 1 / self._comm.size))
-            del value, whole
-        result = terms.result(self._comm)
+    @property
+    def optimizations(self) -> dict[str, str]:
+        """Each fast path of the objective with `"on"`, or with why it is off. They are chosen at the first batch."""
+        return dict(self._binder.current.optimizations) if self._binder.current else {}
 
-        cache.collect(parts=part is not None)
-        with self._engine.reducing():
-            for surrogate, last in cache.surrogates():
-                self._engine.backward(surrogate, last)
-                del surrogate
-        return result
+    @property
+    def timer(self) -> PhaseTimer:
+        """After `timer.start(device)`, `timer.take()` gives the seconds of each phase, and counts such as `passes`."""
+        return self._comm.timer
 
-    def _forward(self, callback: Callback, micro: MicroBatch, phase: str = "forward") -> Any:
-        self._comm.timer.counts.update(passes=phase == "forward")
-        with self._comm.timer(phase), self._budget.watch(micro):
-            return self._engine.call(callback, pytree.fresh(micro.batch, self._devices[0]))
+    @property
+    def lockstep(self) -> bool:
+        """Whether the processes run each pass together, as those of a sharded model do."""
+        return self._engine.lockstep
 
-    def _run(self, objective: Mean | Coupled, batch: Any, train: bool) -> Result:
+    def _run(self, binder: Binder, batch: Any, train: bool) -> Any:
         """One step, begun again with smaller passes whenever a process runs out of memory."""
-        module, self._devices = self._engine.module, self._engine.devices
+        module, devices = self._engine.module, self._engine.devices
         self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
-        start = Snapshot(self._devices, with_statistics(module))
-        swaps = [*dropout.swaps(module), *products.swaps(self._devices[0])] if self._fast else []
-        attention = flash.without_cudnn if self._fast else nullcontext
+        start = Snapshot(devices, with_buffers(module))
         while True:
-            self._budget.begin(self._devices)
-            torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
+            self._budget.begin(devices)
+            plan = binder.plan(batch, devices)
             try:
-                with self._engine.step(self._budget.shrink, train), swapped(swaps), attention():
-                    if isinstance(objective, Mean):
-                        return self._mean(objective, batch)
-                    return self._coupled(objective, batch)
+                with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]):
+                    match plan.objective:
+                        case Mean() as mean:
+                            return self._mean(mean, plan)
+                        case Summed() as summed:
+                            return self._summed(summed, plan)
+                        case Coupled() as coupled:
+                            return self._coupled(coupled, plan)
+                        case Mapped(fn=fn):
+                            return self._map(fn, plan)
             except Retry:
                 start.restore()
             finally:
-                torch.clear_autocast_cache()
+                binder.settle()
 
-    def _bind(self, batch: Any) -> Mean | Coupled:
-        if self._bound is None:
-            probe = ModelContext.of(self._engine, self._batcher, batch)
-            self._bound = self._objective._bind(probe) if self._fast else self._objective._plain(probe)
-        return self._bound
+    def _mean(self, objective: Mean, plan: Plan) -> Result:
+        """Each pass's total over the global count is a part of the loss, so its backward can follow at once."""
+        tape = Tape(self._engine, self._budget, plan.device)
+        terms = Terms(objective.weights, plan.global_counts, divide=True)
+        with self._engine.reducing():
+            for micro in plan.passes:
+                node = tape.forward(objective.total, micro, keep=True)
+                counts = None if objective.finite else plan.counts.get(micro, {})
+                grads = terms.add(node.take(), counts, part=0 if micro.is_dummy else 1)
+                tape.backward(node, grads, last=micro is plan.passes[-1])
+        return terms.result(self._comm)
+
+    def _summed(self, objective: Summed, plan: Plan) -> Result:
+        """Add up all passes, differentiate the loss by those sums, then send that gradient through each pass."""
+        tape = Tape(self._engine, self._budget, plan.device)
+        nodes = [tape.forward(objective.total, micro) for micro in plan.passes]
+        local = pytree.fetched(add_up(node.value for node in nodes if not node.micro.is_dummy))
+        sums = add_up(self._comm.all_gather_or_raise(local))
+        terms = Terms(objective.weights, read_counts(objective.count(sums)) if sums else {}, divide=False)
+
+        sums = pytree.fresh(sums, plan.device)
+        leaves = {path: x.requires_grad_() for path, x in pytree.tensors(sums).items() if x.is_floating_point()}
+        result = self._loss(objective.loss, sums, terms, part=1 / self._comm.size)
+
+        grads = {path: tape.unscaled(x.grad) * self._comm.size for path, x in leaves.items() if x.grad is not None}
+        self._backwards(tape, nodes if grads else [], lambda x: dict.fromkeys(grads, 0) if x.micro.is_dummy else grads)
+        return result
+
+    def _coupled(self, objective: Coupled, plan: Plan) -> Result:
+        """Encode all rows, differentiate the loss by the representations, then send that gradient through each pass."""
+        rows = self._comm.size * sum(len(micro.rows) for micro in plan.passes)
+        tape = Tape(self._engine, self._budget, plan.device, held_rows=_COPIES * rows)
+        outputs = {name: PassOutputs(f"the encoder of {name!r}") for name in plan.encoded}
+        nodes = []
+        for micro in plan.passes:
+            nodes.append(tape.forward(objective.encoders[micro.stream], micro))
+            outputs[micro.stream].add(micro, nodes[-1].take())
+
+        def place(name: str) -> torch.device:
+            return torch.device("cpu") if name in objective.on_host else plan.device
+
+        given = given_streams(plan.others, place, self._comm, self.lockstep)
+        self._budget.tidy(self._budget.reserved / _COPIES)
+        local = given | {name: outputs[name].join(plan.device) for name in outputs}
+        whole = GlobalBatch(local, outputs, self._comm, place)
+        del local
+        self._budget.tidy(self._budget.reserved / _COPIES)
+
+        counts = read_counts(objective.count(whole.value) if objective.count and whole.rows else whole.rows)
+        loss = (lambda model, batch: objective.loss(model, batch, whole.own)) if objective.split else objective.loss
+        part = 1 if objective.split else 1 / self._comm.size
+        result = self._loss(loss, whole.value, Terms(objective.weights, counts, divide=False), part)
+
+        grads = pytree.rebuild(whole.gradients(objective.split, self._budget.tidy), lambda _, x: tape.unscaled(x))
+        nodes = [node for node in nodes if node.micro.stream in grads]
+        nodes += [tape.given(name, stream.tree) for name, stream in given.items() if stream and name in grads]
+
+        def grads_of(node: Node) -> Grads:
+            name = node.micro.stream
+            return outputs[name].split(node.micro, grads[name]) if name in outputs else grads[name]
+
+        self._backwards(tape, nodes, grads_of)
+        return result
+
+    def _map(self, fn: Callback, plan: Plan) -> Any:
+        """Only the first half: each pass's result leaves the device while the next pass runs."""
+        tape, outputs = Tape(self._engine, self._budget, plan.device), PassOutputs("fn")
+        for micro in plan.passes:
+            outputs.add(micro, tape.forward(fn, micro).take(), to_host=True)
+        joined = outputs.join(torch.device("cpu"))
+        blanks = self._comm.all_gather_or_raise(joined and joined.take([]))
+        found = joined or next(filter(None, blanks), None)
+        return found.tree if found else torch.empty(0)
+
+    def _loss(self, loss: Callback, batch: Any, terms: Terms, part: float) -> Result:
+        """Differentiate `part` of a loss on the outputs of passes, by them and by any parameter that it uses."""
+        if not terms.empty:
+            with self._comm.timer("forward"):
+                value = self._engine.call(loss, batch)
+            self._engine.backward(surrogate(pytree.tensors(value), terms.add(value, part=part)))
+        return terms.result(self._comm)
+
+    def _backwards(self, tape: Tape, nodes: Iterable[Node], grads_of: Callable[[Node], Grads]) -> None:
+        """The last passes of a step. Kept graphs come first, so that replays have their memory."""
+        nodes = sorted((node for node in nodes if node.differentiable), key=lambda node: node.graph is None)
+        with self._engine.reducing():
+            for node in nodes:
+                tape.backward(node, grads_of(node), last=node is nodes[-1])
+            tape.verify()
+
+    @contextmanager
+    def _rewrites(self, device: torch.device) -> Iterator[None]:
+        """The fast paths that serve any objective."""
+        swaps = [*dropout.swaps(self._engine.module), *products.swaps(device)] if self._fast else []
+        torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
+        try:
+            with swapped(swaps), flash.without_cudnn() if self._fast else nullcontext():
+                yield
+        finally:
+            torch.clear_autocast_cache()

@@ -1,7 +1,7 @@
 """Named terms of a loss: dividing them by their global counts, weighting them and reporting them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import notice
+from wholebatch.batching.pytree import Path
 from wholebatch.distributed.communicator import Communicator
 
 _LONE = "loss"
@@ -26,8 +27,8 @@ class Result:
     """Each term before its weight."""
     counts: dict[str, float]
     """What each term was divided by."""
-    _weights: dict[str, float] = field(default_factory=dict, repr=False)
-    """The weights that are not 1 by default."""
+    weights: dict[str, float] = field(default_factory=dict, repr=False)
+    """What each term was multiplied by, where the objective says."""
 
 
 def read_counts(counts: Any) -> dict[str, float]:
@@ -42,15 +43,15 @@ def read_counts(counts: Any) -> dict[str, float]:
     return numbers  # type: ignore[return-value]
 
 
-def global_counts(local: Iterable[Mapping[str, float]], comm: Communicator) -> dict[str, float]:
-    return _add(comm.all_gather_or_raise(_add(local)))
-
-
-def _add(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    total: Counter[str] = Counter()
+def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """The sum for each name. Tensors are summed in at least fp32 if they are of floating point."""
+    total: dict[str, Any] = {}
     for part in parts:
-        total.update(part)
-    return dict(total)
+        for name, value in part.items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                value = value.detach().to(torch.promote_types(value.dtype, torch.float32))
+            total[name] = total.get(name, 0) + value
+    return total
 
 
 def _describe(value: Any) -> str:
@@ -69,13 +70,14 @@ class Terms:
         """Whether nothing in the global batch counts."""
         return not any(self._counts.values())
 
-    def add(self, values: Any, counts: Mapping[str, float] | None = None, *, share: float = 1) -> Tensor | None:
-        """Record `share` of a callback's result, and return what it adds to the loss.
+    def add(self, values: Any, counts: Mapping[str, float] | None = None, *, part: float = 1) -> dict[Path, float]:
+        """Record `part` of a callback's result, and return the loss's gradient by each term of it.
 
         Given its own `counts`, a term that counts nothing is left out if it is not finite, which waits for the device.
         """
-        loss = None
-        for name, value in (values if isinstance(values, Mapping) else {_LONE: values}).items():
+        grads: dict[Path, float] = {}
+        named = isinstance(values, Mapping)
+        for name, value in (values if named else {_LONE: values}).items():
             value = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise TypeError(
@@ -86,17 +88,15 @@ class Terms:
             # The mean over no targets is NaN, and stays so when it is multiplied by its count.
             if not count or (counts is not None and not self._count(name, counts) and not value.isfinite()):
                 continue
-            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
-            parts.append(value.detach() * share)
-            if (weight := self._weights.get(name, 1)) and value.requires_grad:
-                value = value * (weight * share / (count if self._divide else 1))
-                loss = value if loss is None else loss + value.to(loss.device)
-        return loss
+            parts.append(value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32)) * part)
+            if weight := self._weights.get(name, 1):
+                grads[(name,) if named else ()] = weight * part / (count if self._divide else 1)
+        return grads
 
     def result(self, comm: Communicator) -> Result:
         """Ends with an exchange."""
         local = {name: _sum(parts) for name, parts in self._parts.items()}
-        totals = _add(comm.all_gather_or_raise(local))
+        totals = add_up(comm.all_gather_or_raise(local))
         names = list(totals) or [name or _LONE for name in self._counts] or [_LONE]
         if totals and (unknown := self._weights.keys() - totals.keys()):
             raise ValueError(f"weights has {sorted(unknown)}, but the terms are {names}.")

@@ -4,7 +4,6 @@ import language_models as lm
 import pytest
 
 import wholebatch as wb
-from wholebatch.training.run_step import RunStep
 
 ROWS = lm.examples()
 
@@ -21,7 +20,7 @@ def halve_the_passes(model, step):
 @pytest.mark.parametrize("change", [None, add_dropout, halve_the_passes])
 def test_they_are_used_unless_planning_again_would_give_others(change):
     model, calls = lm.build("llama").train(), []
-    step = RunStep(model, wb.losses.causal_lm(), micro_tokens=60)
+    step = wb.Step(model, wb.losses.causal_lm(), micro_tokens=60)
     step.backward(wb.Rows(ROWS, lm.collate))
     lm.take_gradients(model)
     step.prepare(batch := wb.Rows(ROWS, lambda rows: calls.append(rows) or lm.collate(rows)))

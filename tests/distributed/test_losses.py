@@ -32,7 +32,7 @@ def causal(engine, model, units=layers, plain=lm.per_row_loss):
     cases = [(mine(rows, first), lambda model: plain(model, rows)) for first in (6, 0)]
     step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=80)
     assert step.check(mine(rows[:3], 2)).ok
-    return step._bound.paths - lm.KERNELS
+    return lm.paths(step) - lm.KERNELS
 
 
 ROOMY = {"reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 100}

@@ -7,7 +7,19 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from language_models import KERNELS, adapt, build, collate, error, examples, outcome, per_row_loss, take_gradients
+from language_models import (
+    KERNELS,
+    adapt,
+    build,
+    collate,
+    error,
+    examples,
+    outcome,
+    paths,
+    per_row_loss,
+    probe_of,
+    take_gradients,
+)
 from torch import nn
 from transformers.models.llama import modeling_llama
 
@@ -20,7 +32,7 @@ ROUNDING = 3e-5
 
 def run(model, rows, fast=True):
     step = wb.Step(model, wb.losses.causal_lm(fast=fast))
-    return step.backward(collate(rows)).loss, take_gradients(model), step._bound.paths
+    return step.backward(collate(rows)).loss, take_gradients(model), paths(step)
 
 
 def unsettled(model):
@@ -65,9 +77,8 @@ def graph_of(loss):
 def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
     model, rotation = build("llama"), modeling_llama.apply_rotary_pos_emb
     for allowed in ({"pack", path}, {"pack"}):
-        step = wb.Step(model, wb.losses.causal_lm(fast=allowed))
-        bound = step._bind(batch := collate(examples()))
-        nodes = graph_of(bound.total(model, bound._layout.prepare(batch)))
+        bound = wb.losses.causal_lm(fast=allowed).bind(probe_of(model, batch := collate(examples())))
+        nodes = graph_of(bound.total(model, bound.specs[""].prepare(batch)))
         assert any(name.startswith(node) for name in nodes) == (path in allowed)
     assert modeling_llama.apply_rotary_pos_emb is rotation
     assert not any("forward" in vars(module) for module in model.modules())

@@ -63,7 +63,7 @@ def test_soft_cap_far_above_the_logits():
     model.model.norm.weight.data += 2000  # as if training had made the logits large
     expected = outcome(model, model(**batch).loss)
     got = step.backward(batch).loss, {name: parameter.grad for name, parameter in model.named_parameters()}
-    assert error(got, expected) < ROUNDING and step._bound.paths >= FAST
+    assert error(got, expected) < ROUNDING and all(step.optimizations[name] == "on" for name in FAST)
 
 
 def test_logits_combined_with_a_tensor():

@@ -32,7 +32,7 @@ def on_host(gradients):
 def stepped(model, objective, batch, **options):
     model = copy.deepcopy(model).to(DEVICE)
     step = wb.Step(model, objective, **options)
-    return step.backward(batch).loss, on_host(lm.take_gradients(model)), step._bound
+    return step.backward(batch).loss, on_host(lm.take_gradients(model)), lm.paths(step)
 
 
 def check_toys(seed, device, wrap=lambda model: model):
@@ -68,7 +68,7 @@ def test_a_replay_draws_what_its_first_pass_drew():
 def test_language_models_in_fp32(name):
     model = lm.build(name, output_router_logits=False)
     got = stepped(model, wb.losses.causal_lm(), wb.Rows(ROWS, lm.collate), micro_tokens=60)
-    assert got[2].paths >= lm.FAST
+    assert got[2] >= lm.FAST
     assert lm.error(got, lm.outcome(model, lm.per_row_loss(model, ROWS))) < 3e-5
 
 

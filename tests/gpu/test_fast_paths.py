@@ -37,13 +37,13 @@ def build(name, *kind, **changes):
 def stepped(model, objective, batch, **options):
     step = wb.Step(model, objective, **options)
     loss = step.backward(batch).loss
-    return loss, {name: grad.float().cpu() for name, grad in lm.take_gradients(model).items()}, step._bound
+    return loss, {name: grad.float().cpu() for name, grad in lm.take_gradients(model).items()}, lm.paths(step)
 
 
 def check(model, exact, paths, rows=ROWS):
     plain = stepped(model, wb.losses.causal_lm(fast=False), lm.collate(rows), micro_rows=len(rows))
     got = stepped(model, wb.losses.causal_lm(), lm.collate(rows), micro_tokens=100)
-    assert got[2].paths == paths
+    assert got[2] == paths
     assert lm.error(got, exact) < 2 * lm.error(plain, exact) < 0.2
 
 
@@ -123,7 +123,7 @@ def test_lora_dropout_draws_what_peft_draws():
         torch.manual_seed(seed)
         with bf16():
             found.append(stepped(model, wb.losses.causal_lm(fast=fast), lm.collate(ROWS)))
-    assert found[0][2].paths == {"lora"}
+    assert found[0][2] == {"lora"}
     assert lm.error(found[0], found[1]) < lm.error(found[2], found[1]) / 5
 
 
@@ -138,7 +138,7 @@ def test_windows_run_in_the_kernel_and_chunks_do_not(monkeypatch, name, calls):
 
 
 def test_fp32_lists_no_attention_kernel():
-    assert stepped(build("llama").to(DEVICE), wb.losses.causal_lm(), lm.collate(ROWS))[2].paths == ALL - {"attention"}
+    assert stepped(build("llama").to(DEVICE), wb.losses.causal_lm(), lm.collate(ROWS))[2] == ALL - {"attention"}
 
 
 @pytest.mark.parametrize("fault", ["window", "alignment"])

@@ -106,8 +106,9 @@ def test_every_gradient_is_that_of_one_plain_pass(world):
 def test_only_clips_captions_are_trimmed(kind, trimmed, loss):
     model, widths = tiny_towers.model(kind).double(), []
     batch, step = plain_form(make_rows(random.Random(0), 4, 2), 2), wb.Step(model, LOSSES[loss]())
-    assert step.check(batch).ok
     model.text_model.embeddings.register_forward_hook(lambda _, __, output: widths.append(output.shape[1]))
+    assert step.check(batch).ok
+    widths.clear()
     step.backward(batch)
     assert (max(widths) < 12) == trimmed
 

@@ -35,7 +35,7 @@ _HOST = _Fast(tokens=1024, graph_bytes=128 << 20, padding=1 / 16)
 _ACCELERATOR = _Fast(tokens=16_384, graph_bytes=16 << 30, padding=1 / 16)
 
 
-@dataclass
+@dataclass(eq=False)
 class MicroBatch:
     """One pass's input."""
 
@@ -49,6 +49,8 @@ class MicroBatch:
     cuttable: bool = True
     is_dummy: bool = False
     """Borrowed rows of no weight, which keep a process in step with the others."""
+    keys: frozenset[Any] = frozenset()
+    """What its collated batch had, before `InputSpec.prepare`."""
 
 
 class MemoryBudget:
@@ -72,7 +74,7 @@ class MemoryBudget:
         self._running: MicroBatch | None = None
         self._heap: heap.Watch | None = None
         self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
-        self._reserved = 0.0
+        self.reserved = 0.0
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
@@ -85,7 +87,7 @@ class MemoryBudget:
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept, self._keepable = None, 0.0, min(_KEPT * self._room, self._keep_ceiling)
-        self._reserved = 0.0
+        self.reserved = 0.0
         self._heap = heap.Watch(self._room + gradients) if self._fast is _HOST else None
 
     def forget(self) -> None:
@@ -124,8 +126,8 @@ class MemoryBudget:
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
 
     def reserve(self, size: float) -> None:
-        """Leave this many bytes free of kept graphs, for the rest of the step."""
-        self._reserved = size
+        """Leave at least this many bytes free of kept graphs, for the rest of the step."""
+        self.reserved = max(self.reserved, size)
 
     def tidy(self, coming: float = 0) -> None:
         """Before allocating that many bytes, which may not fit into what earlier tensors left."""
@@ -179,7 +181,7 @@ class MemoryBudget:
 
     def _fits(self, micro: MicroBatch) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
-        return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - self._reserved)
+        return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - self.reserved)
 
 
 def _weight_bytes(model: nn.Module) -> int:

@@ -1,7 +1,7 @@
 """From a process's share of a batch to its micro-batches."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.plan import Limits, cost, plan, runs
 from wholebatch.batching.prefixes import Prefixes
-from wholebatch.batching.shares import Part, Piece, Rows, Window
+from wholebatch.batching.shares import Collated, Part, Piece, Rows, Window
 from wholebatch.distributed.communicator import Communicator
 
 
@@ -22,13 +22,13 @@ class _Draft:
     """One process's passes over a share, before the processes have evened out their numbers."""
 
     share: Any
-    layout: InputSpec
+    spec: InputSpec
     sharing: Callable[[Any], Any] | None
     parts: list[Part] = field(default_factory=list)
     lengths: list[list[int]] = field(default_factory=list)
     micros: list[MicroBatch] = field(default_factory=list)
     limits: dict[tuple[bool, int], Limits] = field(default_factory=dict)
-    """The sizer's answers that the passes rest on, by its arguments."""
+    """The budget's answers that the passes rest on, by its arguments."""
 
 
 @dataclass
@@ -38,25 +38,29 @@ class MicroBatcher:
     lockstep: bool
     forced: int | None = None
     """For `Step.check`: 1 leaves every part whole, and 2 cuts at least once."""
+    lists: dict[tuple[str, pytree.Path], set[bool]] = field(default_factory=dict)
+    """How each list of numbers has been taken so far: True for cut as a column, False for passed as a constant."""
     _told_uncounted: bool = False
     _drafts: dict[tuple[str, int], _Draft] = field(default_factory=dict)
 
-    def ahead(self, stream: str, share: Any, layout: InputSpec, device: torch.device) -> None:
-        """Do the host's part of `passes` for a share that will not change. Any thread may call this, at any time."""
-        draft = self._draft(stream, share, layout)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                draft.micros = [replace(micro, batch=pytree.pinned(micro.batch)) for micro in draft.micros]
-        self._drafts[stream, id(share)] = draft
+    def ahead(self, batch: Any, specs: Mapping[str, InputSpec], device: torch.device) -> None:
+        """Do the host's part of `passes` for a batch that will not change. Any thread may call this, at any time."""
+        streams = {"": batch} if "" in specs else batch if isinstance(batch, Mapping) else {}
+        for stream in specs.keys() & streams.keys():
+            draft = self._draft(stream, streams[stream], specs[stream])
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    draft.micros = [replace(micro, batch=pytree.pinned(micro.batch)) for micro in draft.micros]
+            self._drafts[stream, id(streams[stream])] = draft
 
-    def passes(self, stream: str, share: Any, layout: InputSpec) -> list[MicroBatch]:
+    def passes(self, stream: str, share: Any, spec: InputSpec) -> list[MicroBatch]:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
         draft = self._drafts.pop((stream, id(share)), None)
-        if draft is None or not self._holds(stream, draft, layout):
-            draft = self._draft(stream, share, layout)
+        if draft is None or not self._holds(stream, draft, spec):
+            draft = self._draft(stream, share, spec)
         micros = draft.micros
         wanted = max(len(micros), self.forced or 0) if micros else 0
-        lockstep = self.lockstep or layout.lockstep
+        lockstep = self.lockstep or spec.lockstep
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
         cut = [(micro.part, micro.rows) for micro in micros]
@@ -69,12 +73,29 @@ class MicroBatcher:
         ready = {id(micro.rows): micro for micro in micros}
         micros = [ready.get(id(rows)) or _micro(stream, draft, index, rows) for index, rows in cut]
         for micro in micros:
+            part = draft.parts[micro.part]
+            for path, per_row in part.columns.lists.items() if isinstance(part, Collated) and part.cuttable else ():
+                if not per_row or len(micro.rows) < part.size:
+                    self.lists.setdefault((stream, path), set()).add(per_row)
             sizes = [draft.lengths[micro.part][row] for row in micro.rows]
-            self.comm.timer.counts.update(padded_tokens=cost(sizes, layout.padding == "packed"), tokens=sum(sizes))
-        if lockstep and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
-            dummy = MicroBatch(stream, layout.prepare(self.sample(share)), [], -1, 0, 0, is_dummy=True)
+            self.comm.timer.counts.update(padded_tokens=cost(sizes, spec.padding == "packed"), tokens=sum(sizes))
+        if lockstep and wanted and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
+            dummy = MicroBatch(stream, spec.prepare(self.sample(share)), [], -1, 0, 0, is_dummy=True)
             micros += [replace(dummy) for _ in range(wanted - len(micros))]
         return micros
+
+    def require_unambiguous(self, everyone: Iterable[Mapping[tuple[str, pytree.Path], set[bool]]]) -> None:
+        """Given all processes' `lists`. A constant of one batch may be as long as another by chance."""
+        for key, kinds in [item for theirs in everyone for item in theirs.items()]:
+            self.lists.setdefault(key, set()).update(kinds)
+        for (stream, path), kinds in self.lists.items():
+            if len(kinds) > 1:
+                kinds.remove(True)
+                raise ValueError(
+                    f"{pytree.name((stream, *path) if stream else path)} is a list that has one number for each row in "
+                    "some batches and not in others. If it is a constant, make it a tuple, which is never cut. If it "
+                    "belongs to the rows, pass wholebatch.Rows(examples, collate)."
+                )
 
     def sample(self, share: Any) -> Any:
         """A few rows of the first process that has any, the same on every process."""
@@ -90,38 +111,40 @@ class MicroBatcher:
             )
         return self.comm.all_gather_or_raise(rows)[holders.index(True)]
 
-    def streams(self, batch: Any, layouts: Mapping[str, InputSpec]) -> dict[str, Any]:
-        """A coupled batch of any form as one share per stream. `layouts` has the streams that will be encoded."""
+    def streams(self, batch: Any, specs: Mapping[str, InputSpec]) -> dict[str, Any]:
+        """A coupled batch of any form as one share per stream. `specs` has the streams that will be encoded."""
+        if "" in specs:
+            return {"": batch}
         if isinstance(batch, Rows):
-            batch = Window(self._collate(batch, layouts) if batch else [])
+            batch = Window(self._collate(batch, specs) if batch else [])
         if isinstance(batch, Window):
-            items = [self.streams(item, layouts) for item in batch]
+            items = [self.streams(item, specs) for item in batch]
             names = dict.fromkeys(name for item in items for name in item)
             return {name: Window(item[name] for item in items if name in item) for name in names}
         if batch is None or (isinstance(batch, list | tuple) and not batch):
             return {}
         if not isinstance(batch, Mapping):
             raise TypeError(
-                f"A coupled loss takes a mapping with the streams {list(layouts)}, not a {type(batch).__name__}."
+                f"A coupled loss takes a mapping with the streams {list(specs)}, not a {type(batch).__name__}."
             )
         return dict(batch)
 
-    def _draft(self, stream: str, share: Any, layout: InputSpec) -> _Draft:
-        draft = _Draft(share, layout, layout.sharing())
-        if layout.padding != "kept":  # Trimming or packing each pass on a GPU would wait for it each time.
+    def _draft(self, stream: str, share: Any, spec: InputSpec) -> _Draft:
+        draft = _Draft(share, spec, spec.sharing())
+        if spec.padding != "kept":  # Trimming or packing each pass on a GPU would wait for it each time.
             share = pytree.fetched(share, lambda tensor: not tensor.is_floating_point())
         draft.parts = shares.parts(share)
         for index, part in enumerate(draft.parts):
-            lengths, limits = self._measure(stream, part, layout, asked=draft.limits)
+            lengths, limits = self._measure(stream, part, spec, asked=draft.limits)
             draft.lengths.append(lengths)
-            cut = plan(lengths, limits, layout.padding == "packed") if part.cuttable else [list(range(part.size))]
+            cut = plan(lengths, limits, spec.padding == "packed") if part.cuttable else [list(range(part.size))]
             shared = self._by_prefix(stream, draft, index) if len(cut) > 1 else []
             draft.micros += shared or [_micro(stream, draft, index, rows) for rows in cut]
         return draft
 
-    def _holds(self, stream: str, draft: _Draft, layout: InputSpec) -> bool:
+    def _holds(self, stream: str, draft: _Draft, spec: InputSpec) -> bool:
         """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
-        same = draft.layout == layout and draft.sharing == layout.sharing()
+        same = draft.spec == spec and draft.sharing == spec.sharing()
         return same and all(self.budget.limits(stream, *asked) == limits for asked, limits in draft.limits.items())
 
     def _by_prefix(self, stream: str, draft: _Draft, index: int) -> list[MicroBatch]:
@@ -134,21 +157,21 @@ class MicroBatcher:
         micros = []
         for rows, tokens in prefixes.plan(self._limits(stream, True, prefixes.common, draft.limits)):
             micros.append(replace(_micro(stream, draft, index, rows), tokens=tokens))
-            if draft.layout.width(micros[-1].batch) > tokens:
+            if draft.spec.width(micros[-1].batch) > tokens:
                 return []  # Equal ids were not enough: positions differ, or it keeps its padding.
         return micros
 
     def _limits(self, stream: str, counted: bool, prefix: int, asked: dict[tuple[bool, int], Limits]) -> Limits:
         return asked.setdefault((counted, prefix), self.budget.limits(stream, counted, prefix))
 
-    def _collate(self, rows: Rows, layouts: Mapping[str, InputSpec]) -> list[Any]:
+    def _collate(self, rows: Rows, specs: Mapping[str, InputSpec]) -> list[Any]:
         """Collate consecutive runs of examples, each short enough for all its streams to be one pass each.
 
         The examples stay in order because nothing says which rows of a stream came from which of them.
         """
-        if layouts and all(layout.padding != "kept" for layout in layouts.values()):
+        if specs and all(spec.padding != "kept" for spec in specs.values()):
             return [rows.collate(rows.examples)]  # Such an objective knows its streams, and can cut them later.
-        first = next(iter(layouts), "")
+        first = next(iter(specs), "")
         lengths, limits = self._measure(first, shares.Examples(rows), InputSpec(), tell=False)
         pending = runs(len(rows), min(len(rows), max(len(plan(lengths, limits)), self.forced or 1)))[::-1]
         mappings = []
@@ -156,8 +179,8 @@ class MicroBatcher:
             run = pending.pop()
             needed = len(plan(lengths[run.start : run.stop], limits))
             if needed == 1:
-                mapping = self.streams(rows.collate(rows.examples[run.start : run.stop]), layouts)
-                for name in layouts.keys() & mapping.keys():
+                mapping = self.streams(rows.collate(rows.examples[run.start : run.stop]), specs)
+                for name in specs.keys() & mapping.keys():
                     if not isinstance(mapping[name], Rows | Window) and (piece := Piece(mapping[name])).size:
                         needed = max(needed, len(plan(*self._measure(name, piece, InputSpec()))))
                         mapping[name] = piece
@@ -171,11 +194,11 @@ class MicroBatcher:
         self,
         stream: str,
         part: Part,
-        layout: InputSpec,
+        spec: InputSpec,
         tell: bool = True,
         asked: dict[tuple[bool, int], Limits] | None = None,
     ) -> tuple[list[int], Limits]:
-        lengths = part.lengths(layout.padding)
+        lengths = part.lengths(spec.padding)
         limits = self._limits(stream, lengths is not None, 0, {} if asked is None else asked)
         if lengths is None:
             lengths = [part.guess()] * part.size
@@ -192,7 +215,12 @@ class MicroBatcher:
 
 def _micro(stream: str, draft: _Draft, index: int, rows: list[int]) -> MicroBatch:
     part, sizes = draft.parts[index], [draft.lengths[index][row] for row in rows]
-    batch = (draft.sharing or draft.layout.prepare)(part.take(rows))
-    return MicroBatch(
-        stream, batch, rows, index, cost(sizes, draft.layout.padding == "packed"), max(sizes), part.cuttable
-    )
+    collated, tokens = part.take(rows), cost(sizes, draft.spec.padding == "packed")
+    batch, keys = (draft.sharing or draft.spec.prepare)(collated), _keys(stream, collated)
+    return MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys)
+
+
+def _keys(stream: str, collated: Any) -> frozenset[Any]:
+    """A flag's value counts too, since `output_router_logits=False` asks for another loss than `True` does."""
+    items = collated.items() if isinstance(collated, Mapping) else [(None, True)]
+    return frozenset((stream, key, x if isinstance(x, bool | None) else True) for key, x in items)

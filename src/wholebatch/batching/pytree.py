@@ -12,15 +12,11 @@ from torch import Tensor
 Path = tuple[Any, ...]
 
 
-def _is_array(value: Any) -> bool:
-    return getattr(value, "ndim", 0) > 0
-
-
 def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _is_column(value: Any) -> bool:
+def holds_objects(value: Any) -> bool:
     """Whether a leaf is a list of texts or other objects, which can only be one per row."""
     plain = Number | list | tuple | None
     return isinstance(value, list | tuple) and any(not isinstance(item, plain) for item in value)
@@ -28,7 +24,8 @@ def _is_column(value: Any) -> bool:
 
 def _is_container(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(
-        hasattr(item, "ndim") or isinstance(item, Mapping) or _is_column(item) or _is_container(item) for item in value
+        hasattr(item, "ndim") or isinstance(item, Mapping) or holds_objects(item) or _is_container(item)
+        for item in value
     )
 
 
@@ -67,24 +64,13 @@ def name(path: Path) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-def by_row(tree: Any) -> dict[Path, Any]:
-    """The leaves that have one entry per row. A list of numbers is one if it is as long as the others."""
-    found = leaves(tree)
-    sure = {len(leaf) for leaf in found.values() if _is_array(leaf) or _is_column(leaf)}
-    return {
-        path: leaf
-        for path, leaf in found.items()
-        if _is_array(leaf) or _is_column(leaf) or (isinstance(leaf, list) and (len(leaf) in sure or not sure))
-    }
+def tensors(tree: Any) -> dict[Path, Tensor]:
+    return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, Tensor)}
 
 
-def count_rows(columns: Mapping[Path, Any], what: str, advice: str) -> int:
-    """The length that all `columns` share."""
-    sizes = {len(leaf): path for path, leaf in columns.items()}
-    if len(sizes) > 1:
-        found = " and ".join(f"{name(path)} has {size}" for size, path in list(sizes.items())[:2])
-        raise ValueError(f"{what} is not row-aligned: in the first dimension, {found}. {advice}")
-    return next(iter(sizes), 0)
+def is_continuous(tensor: Tensor) -> bool:
+    """Whether a tensor can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def fresh(tree: Any, device: torch.device) -> Any:
@@ -93,7 +79,7 @@ def fresh(tree: Any, device: torch.device) -> Any:
     def move(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return moved(leaf, device, copy=True)
-        return copy.copy(leaf) if isinstance(leaf, list) or _is_array(leaf) else leaf
+        return copy.copy(leaf) if isinstance(leaf, list) or getattr(leaf, "ndim", 0) else leaf
 
     return rebuild(tree, move)
 
@@ -117,7 +103,7 @@ def _pinned(leaf: Any) -> Any:
 
 def fetched(tree: Any, wanted: Callable[[Tensor], bool] = lambda _: True) -> Any:
     """`tree` with the `wanted` tensors of its GPUs on the host, after one wait for each GPU."""
-    found = {path: x for path, x in leaves(tree).items() if isinstance(x, Tensor) and x.is_cuda and wanted(x)}
+    found = {path: x for path, x in tensors(tree).items() if x.is_cuda and wanted(x)}
     copies = {path: tensor.detach().to("cpu", non_blocking=True) for path, tensor in found.items()}
     for device in {tensor.device for tensor in found.values()}:
         torch.cuda.current_stream(device).synchronize()
@@ -133,40 +119,3 @@ def widest(shapes: Sequence[Sequence[int]], path: Path) -> list[int]:
     if len({len(shape) for shape in shapes}) > 1:
         raise ValueError(f"{name(path)} has a different number of dimensions in different parts of the batch.")
     return [max(sizes) for sizes in zip(*shapes, strict=True)]
-
-
-def same_paths(parts: Sequence[Mapping[Path, Any]]) -> None:
-    for part in parts:
-        if odd := part.keys() ^ parts[0].keys():
-            raise ValueError(f"{name(odd.pop())} has rows in some parts of the batch and is missing from others.")
-
-
-def concat(trees: Sequence[Any]) -> Any:
-    """The rows of all trees, with other dimensions padded by zeros on the right."""
-    parts = [by_row(tree) for tree in trees]
-    same_paths(parts)
-    joined: dict[Path, Any] = {}
-    for path, first in parts[0].items():
-        if not _is_array(first):
-            joined[path] = [item for part in parts for item in part[path]]
-            continue
-        tensors = [torch.as_tensor(part[path]) for part in parts]
-        shape = widest([tensor.shape for tensor in tensors], path)[1:]
-        for index, tensor in enumerate(tensors):
-            if list(tensor.shape[1:]) != shape:
-                tensors[index] = tensor.new_zeros(len(tensor), *shape)
-                tensors[index][corner(tensor.shape)] = tensor
-        joined[path] = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-    return fill(trees[0], joined)
-
-
-def select(tree: Any, columns: Mapping[Path, Any], rows: Sequence[int]) -> Any:
-    """Some rows of `tree`, whose `by_row` is `columns`."""
-    index = torch.tensor(rows, dtype=torch.long)
-
-    def pick(column: Any) -> Any:
-        if isinstance(column, Tensor):
-            return column.index_select(0, moved(index, column.device))
-        return column[list(rows)] if _is_array(column) else type(column)(column[row] for row in rows)
-
-    return fill(tree, {path: pick(column) for path, column in columns.items()})

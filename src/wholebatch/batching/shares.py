@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns, concat, require_same_shared
 
 _ELEMENTS_PER_TOKEN = 768  # A 16 × 16 patch of an RGB image.
 _UNKNOWN_TOKENS = 256
@@ -107,16 +108,15 @@ class Examples(Part):
 
 class Collated(Part):
     def __init__(self, batch: Any) -> None:
-        self._batch, self._columns = batch, pytree.by_row(batch)
-        self.size = self._count()
-
-    def _count(self) -> int:
-        if not self._columns:
-            for path, leaf in pytree.leaves(self._batch).items():
+        self.columns = Columns.of(batch)
+        self._columns, self.size = self.columns.per_row, self.columns.size
+        if self.cuttable and not self._columns:
+            for path, leaf in pytree.leaves(batch).items():
                 if not isinstance(leaf, Number | str | tuple | Tensor | None):
                     raise TypeError(f"{pytree.name(path)} is a {type(leaf).__name__}, in which no rows can be found.")
-        advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
-        return pytree.count_rows(self._columns, "The batch", advice)
+        if self.cuttable:
+            advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
+            self.columns.require_aligned("The batch", advice)
 
     def lengths(self, padding: str) -> list[int] | None:
         if masks := self._named("attention_mask"):
@@ -135,7 +135,7 @@ class Collated(Part):
         return _guess_tokens(column[0] for column in self._columns.values() if len(column))
 
     def take(self, rows: Sequence[int]) -> Any:
-        return self._batch if len(rows) == self.size else pytree.select(self._batch, self._columns, rows)
+        return (self.columns if len(rows) == self.size else self.columns.take(rows)).tree
 
     def _named(self, key: str) -> list[Tensor]:
         """The tensor of that name, or else all like it, such as those of the two sides of a pair."""
@@ -152,9 +152,6 @@ class Piece(Collated):
     """One stream of some examples that were collated together. It need not be row-aligned, and is never cut."""
 
     cuttable = False
-
-    def _count(self) -> int:
-        return min((len(column) for column in self._columns.values() if len(column)), default=0)
 
 
 def _mask_lengths(mask: Tensor, padding: str) -> Tensor:
@@ -173,12 +170,15 @@ def parts(share: Any) -> list[Part]:
     return [part] if part.size else []
 
 
-def collated(share: Any) -> Any:
+def collated(share: Any, name: str = "") -> Columns | None:
     """A share of any form as one collated batch, or None if there is nothing to collate."""
     if isinstance(share, Window):
-        batches = [batch for batch in map(collated, share) if batch is not None]
-        filled = [batch for batch in batches if any(map(len, pytree.by_row(batch).values()))] or batches[:1]
-        return pytree.concat(filled) if filled else None
+        batches = [batch for item in share if (batch := collated(item, name))]
+        filled = [batch for batch in batches if batch.size] or [batch for batch in batches if not batch.per_row]
+        if not (filled := filled or batches[:1]):
+            return None
+        require_same_shared(filled, f"The stream {name!r}")
+        return concat(filled)
     if isinstance(share, Rows):
-        return share.collate(share.examples) if share else None
-    return share
+        return Columns.of(share.collate(share.examples)) if share else None
+    return None if share is None else Columns.of(share)

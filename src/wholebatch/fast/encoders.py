@@ -91,7 +91,7 @@ class Encoder:
     """Whether passes with padding on the left may be packed too. Pooling the first column would read it."""
 
     @property
-    def layout(self) -> InputSpec:
+    def spec(self) -> InputSpec:
         return InputSpec("trimmed" if self.trimmed else "kept", self.prepare)
 
     def prepare(self, micro: Any) -> Prepared:
@@ -115,6 +115,8 @@ class Encoder:
 
 def choose(probe: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str, Encoder]:
     """For each stream, the fastest way of running it that gives its callback's own result."""
+    if not probe.fast:
+        return dict.fromkeys(callbacks, Encoder())
     backbones: dict[nn.Module, Backbone] = {}
     found = {}
     for stream, encode in callbacks.items():
@@ -132,6 +134,16 @@ def choose(probe: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str, 
     if refusals := [refusal for backbone in backbones.values() for refusal in backbone.layers.refusals]:
         notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
     return found
+
+
+def optimizations(context: ModelContext, chosen: Mapping[str, Encoder]) -> dict[str, str]:
+    """Each fast path with "on" if any stream has it, or with why it is off."""
+    backbones = [encoder.backbone for encoder in chosen.values() if encoder.backbone]
+    on = {name for backbone in backbones for name in ("pack", "attention", *backbone.layers.rewrites)}
+    why = dict.fromkeys(["pack", "attention", *REWRITES], "the encoder does not run packed, which needs a GPU's kernel")
+    why |= dict.fromkeys(REWRITES if backbones else (), "the model has no layer that it suits")
+    found = {name: "on" if name in on else why[name] if context.fast else "fast=False" for name in why}
+    return trimming.optimizations(context, any(encoder.trimmed for encoder in chosen.values())) | found
 
 
 def _called(probe: ModelContext, encode: Callback, micro: Any) -> nn.Module:

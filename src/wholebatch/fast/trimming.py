@@ -49,7 +49,7 @@ def padded_sample(probe: ModelContext, stream: str) -> Any:
 
 def can_trim(probe: ModelContext, stream: str, encode: Callback) -> bool:
     """Whether `encode` gives the same result with and without padding on the right."""
-    if (padded := padded_sample(probe, stream)) is None:
+    if not probe.fast or (padded := padded_sample(probe, stream)) is None:
         return False
     try:
         same = alike(probe.run(encode, trim(padded)), probe.run(encode, padded))
@@ -58,6 +58,11 @@ def can_trim(probe: ModelContext, stream: str, encode: Callback) -> bool:
     if not same:
         notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
     return same
+
+
+def optimizations(context: ModelContext, trimmed: bool) -> dict[str, str]:
+    why = "the rows have no attention_mask, or the encoder depends on their padding" if context.fast else "fast=False"
+    return {"trim": "on" if trimmed else why}
 
 
 def alike(found: Any, expected: Any) -> bool:

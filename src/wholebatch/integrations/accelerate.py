@@ -12,7 +12,7 @@ from wholebatch.check import Report
 from wholebatch.distributed.wrappers import is_deepspeed
 from wholebatch.integrations._loaders import Windows
 from wholebatch.integrations._require import require
-from wholebatch.objectives import Objective
+from wholebatch.objectives import Callback, Objective
 from wholebatch.terms import Result
 
 require("accelerate", "accelerate")
@@ -85,6 +85,14 @@ class Step(step.Step):
     def evaluate(self, batch: Any) -> Result:
         with self._accelerator.autocast():
             return super().evaluate(batch)
+
+    def map(self, fn: Callback, batch: Any) -> Any:
+        with self._accelerator.autocast():
+            return super().map(fn, batch)
+
+    def call(self, fn: Callback, batch: Any = None) -> Any:
+        with self._accelerator.autocast():
+            return super().call(fn, batch)
 
     def check(self, batch: Any) -> Report:
         with self._accelerator.autocast():

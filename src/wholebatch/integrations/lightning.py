@@ -7,14 +7,14 @@ from torch import Tensor
 
 from wholebatch import step
 from wholebatch._errors import notice
-from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Window
 from wholebatch.check import Report
 from wholebatch.distributed.wrappers import refuse_deepspeed, skip_ddp_reduction
 from wholebatch.integrations._deferred import Deferred, scalar
 from wholebatch.integrations._loaders import Windows, ends_with_repeat, warn_of_repeats
 from wholebatch.integrations._require import require
-from wholebatch.objectives import Objective
+from wholebatch.objectives import Callback, Objective
 from wholebatch.terms import Result
 
 require("lightning", "lightning", "pytorch_lightning")
@@ -89,6 +89,16 @@ class Step:
         with torch.inference_mode(False):  # What a step prepares at its first use must serve for training too.
             return self._current().step.evaluate(_unrepeated(self._module.trainer, batch))
 
+    def map(self, fn: Callback, batch: Any) -> Any:
+        """As `wholebatch.Step.map`."""
+        with torch.inference_mode(False):
+            return self._current().step.map(fn, batch)
+
+    @property
+    def optimizations(self) -> dict[str, str]:
+        """As `wholebatch.Step.optimizations`."""
+        return self._run.step.optimizations if self._run else {}
+
     def check(self, batch: Any) -> Report:
         """As `wholebatch.Step.check`."""
         return self._current().step.check(batch)
@@ -125,11 +135,11 @@ def _unrepeated(trainer: Any, batch: Any) -> Any:
     if not ends_with_repeat(loader) or batches_seen != len(loader):
         return batch
     rows = (len(loader.batch_sampler.sampler) - 1) % loader.batch_sampler.batch_size + 1
-    columns = pytree.by_row(batch)
+    columns = Columns.of(batch)
     if rows == 1:
         return Window()
-    if columns and all(len(column) == rows for column in columns.values()):
-        return pytree.select(batch, columns, range(rows - 1))
+    if columns.aligned and columns.size == rows:
+        return columns.take(range(rows - 1)).tree
     notice(
         "The distributed sampler repeats an example in the last batch, whose rows cannot be told from the others. "
         "Return wholebatch.Batches from train_dataloader, which repeats none."

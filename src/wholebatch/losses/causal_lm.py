@@ -20,10 +20,9 @@ from wholebatch.fast.patch import Unsupported, rewritten, trial
 from wholebatch.fast.verify import Packing, Verifier, transformer
 from wholebatch.losses._balance import LoadBalancingLoss, setting
 from wholebatch.losses._tokens import IGNORE, Tokens, read
-from wholebatch.objectives import Coupled, Mean, ModelContext, Objective, Tuning
+from wholebatch.objectives import Mean, ModelContext, Objective, Summed
 
 PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", *REWRITES})
-_STREAM = "tokens"
 _WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
 
 
@@ -47,12 +46,22 @@ class _CausalLM(Objective):
     def __init__(self, allowed: frozenset[str]) -> None:
         self.allowed = allowed
 
-    def _bind(self, probe: ModelContext) -> Mean | Coupled:
-        runner = _Runner(probe, self.allowed)
-        return _Balanced(runner) if runner.coefficient else _Dense(runner)
+    def bind(self, context: ModelContext) -> Mean | Summed:
+        runner = _Runner(context, self.allowed if context.fast else frozenset())
+        report = {name: "on" if name in runner.paths else runner.why_off for name in sorted(PATHS)}
+        if not runner.coefficient:
+            return Mean(runner.total, _targets, spec=runner.spec, finite=True, optimizations=report)
+        # The balance loss multiplies two means over the global batch.
+        weights = {"balance": runner.coefficient}
+        return Summed(runner.sums, runner.balanced, _counts, weights=weights, spec=runner.spec, optimizations=report)
 
-    def _plain(self, probe: ModelContext) -> Mean | Coupled:
-        return _CausalLM(frozenset())._bind(probe)
+
+def _targets(micro: "_Pass") -> int:
+    return len(micro.targets)
+
+
+def _counts(sums: Mapping[str, Any]) -> dict[str, int]:
+    return {"loss": sums["targets"], "balance": sums["tokens"] if sums["targets"] else 0}
 
 
 class _Pass(NamedTuple):
@@ -66,48 +75,6 @@ class _Pass(NamedTuple):
     kept: Tensor | None
     """The distinct `reads`, where the last block may skip the other positions."""
     attended: Tensor
-    rows: int
-    """How many rows the micro-batch came with."""
-
-
-class _Dense(Mean):
-    _finite = True
-
-    def __init__(self, runner: "_Runner") -> None:
-        super().__init__(lambda model, micro: runner.run(model, micro)[0], lambda micro: len(micro.targets))
-        self._layout, self.paths = runner.layout, runner.paths
-
-
-class _Balanced(Coupled):
-    """The balance loss multiplies two means over the global batch, which couples its rows."""
-
-    def __init__(self, runner: "_Runner") -> None:
-        super().__init__({_STREAM: self._encode}, self._loss, weights={"balance": runner.coefficient})
-        self.runner, self.paths = runner, runner.paths
-        self._tuning = Tuning({_STREAM: runner.layout}, lone=True, count=self._count)
-
-    def _encode(self, model: nn.Module, micro: _Pass) -> dict[str, Tensor]:
-        total, output = self.runner.run(model, micro)
-        counts = {"targets": len(micro.targets), "tokens": len(micro.attended)}
-        sums = {"loss": total} | {name: total.new_full((), n, dtype=torch.long) for name, n in counts.items()}
-        if balance := self.runner.balance:
-            sums |= balance.sums(output.router_logits, micro.inputs["input_ids"].shape, micro.attended)
-        else:
-            sums["own"] = output.aux_loss.nan_to_num() * len(micro.attended)
-        # The loss reads only sums over rows, so the first row carries the whole pass.
-        return {name: torch.cat([x[None], x.new_zeros(micro.rows - 1, *x.shape)]) for name, x in sums.items()}
-
-    def _loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        sums = {name: rows.sum(0) for name, rows in batch[_STREAM].items()}
-        if balance := self.runner.balance:
-            term = balance.loss(sums["routed"], sums["probability"])
-        else:
-            term = sums["own"] / sums["tokens"].clamp(min=1)
-        return {"loss": sums["loss"] / sums["targets"].clamp(min=1), "balance": term * (sums["targets"] > 0)}
-
-    def _count(self, batch: Mapping[str, Any]) -> dict[str, int]:
-        targets, tokens = (int(batch[_STREAM][name].sum()) for name in ("targets", "tokens"))
-        return {"loss": targets, "balance": tokens if targets else 0}
 
 
 class _Runner:
@@ -123,6 +90,7 @@ class _Runner:
         self.noisy: Callable[[], bool] = noise.watch(probe.model)
         self.accepted, self.options = _signature(probe.model)
         self.coefficient = 0.0
+        self.why_off = "it was not asked for, or does not suit this model and device"
         self.balance: LoadBalancingLoss | None = None
 
         sample = probe.sample("")
@@ -133,7 +101,7 @@ class _Runner:
 
         padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
         sharing = partial(self.prepare, share=True) if self.packing and self.packing.share else None
-        self.layout = InputSpec(
+        self.spec = InputSpec(
             padding,
             self.prepare,
             sharing=lambda: None if sharing is None or self.noisy() else sharing,
@@ -147,7 +115,7 @@ class _Runner:
 
     def prepare(self, micro: Any, share: bool = False) -> _Pass:
         tokens = read(micro, self.accepted)
-        rows, packed = len(micro["input_ids"]), None
+        packed = None
         if self.packing and self.packing.absolute and tokens.shifted():
             notice(
                 "Padding on the left shifts this model's positions, so a row's loss depends on the rows that it was "
@@ -170,7 +138,7 @@ class _Runner:
         kept = reads.unique() if packed and self.tail is not None and len(reads) else None
         if packed and kept is not None and len(kept) > _WORTH_SKIPPING * packed.size:
             kept = None
-        return _Pass(inputs, packed, reads, tokens.targets[wanted], kept, where[tokens.mask], rows)
+        return _Pass(inputs, packed, reads, tokens.targets[wanted], kept, where[tokens.mask])
 
     def run(self, model: nn.Module, micro: _Pass) -> tuple[Tensor, Any]:
         """The summed cross-entropy of a pass, and the model's output."""
@@ -187,6 +155,20 @@ class _Runner:
                 return -logprobs.sum(), output
             logits, output = self._call(model, micro.inputs)
         return -log_probabilities(select(logits, width, micro.reads), micro.targets).sum(), output
+
+    def total(self, model: nn.Module, micro: _Pass) -> Tensor:
+        return self.run(model, micro)[0]
+
+    def sums(self, model: nn.Module, micro: _Pass) -> dict[str, Any]:
+        total, output = self.run(model, micro)
+        sums = {"loss": total, "targets": len(micro.targets), "tokens": len(micro.attended)}
+        if self.balance:
+            return sums | self.balance.sums(output.router_logits, micro.inputs["input_ids"].shape, micro.attended)
+        return sums | {"own": output.aux_loss.nan_to_num() * len(micro.attended)}
+
+    def balanced(self, model: nn.Module, sums: Mapping[str, Any]) -> dict[str, Tensor]:
+        term = self.balance.loss(sums["routed"], sums["probability"]) if self.balance else sums["own"] / sums["tokens"]
+        return {"loss": sums["loss"] / sums["targets"], "balance": term}
 
     def _too_long(self, tokens: Tokens) -> str | None:
         positions = tokens.inputs.get("position_ids")

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch.batching import pytree
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import encoders
 from wholebatch.losses.cosine import cosine_picks
 from wholebatch.losses.identity import row_ids
-from wholebatch.objectives import Callback, Coupled, ModelContext, Objective, Tuning
+from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
 _CANDIDATES = ("positive", "negative", "document")
 
@@ -55,19 +56,28 @@ class _InfoNCE(Objective):
     def __init__(self, encoders: Mapping[str, Callback], part: Callable[..., Any]) -> None:
         self._encoders, self._part = encoders, part
 
-    def _bind(self, probe: ModelContext) -> Coupled:
-        return self._coupled(encoders.choose(probe, self._encoders))
+    def bind(self, context: ModelContext) -> Coupled:
+        chosen = encoders.choose(context, self._encoders)
+        return Coupled(
+            {name: partial(_encode, encode, chosen[name]) for name, encode in self._encoders.items()},
+            self._part,
+            specs={name: replace(encoder.spec, prepare=partial(_prepare, encoder)) for name, encoder in chosen.items()},
+            optional=_CANDIDATES,
+            on_host=[f"{name}_id" for name in chosen],
+            split=True,
+            optimizations=encoders.optimizations(context, chosen),
+        )
 
-    def _plain(self, probe: ModelContext) -> Coupled:
-        return self._coupled(dict.fromkeys(self._encoders, encoders.Encoder()))
+    def bind_map(self, fn: Callback, context: ModelContext) -> tuple[Callback, InputSpec]:
+        if fn not in self._encoders.values():
+            return fn, InputSpec()
+        encoder = encoders.choose(context, {"": fn})[""]
+        return partial(_run, fn, encoder), encoder.spec
 
-    def _coupled(self, chosen: Mapping[str, encoders.Encoder]) -> Coupled:
-        callbacks = {name: partial(_encode, encode, chosen[name]) for name, encode in self._encoders.items()}
-        coupled = Coupled(callbacks, partial(self._part, own={"query": slice(None)}))
-        layouts = {name: replace(one.layout, prepare=partial(_prepare, one)) for name, one in chosen.items()}
-        ids = frozenset(f"{name}_id" for name in chosen)
-        coupled._tuning = Tuning(layouts, optional=frozenset(_CANDIDATES), on_host=ids, part=self._part)
-        return coupled
+
+def _run(encode: Callback, encoder: encoders.Encoder, model: Any, prepared: encoders.Prepared) -> Any:
+    with encoder.running(prepared):
+        return encode(model, prepared.micro)
 
 
 def _prepare(encoder: encoders.Encoder, micro: Any) -> dict[str, Any]:
@@ -75,8 +85,7 @@ def _prepare(encoder: encoders.Encoder, micro: Any) -> dict[str, Any]:
 
 
 def _encode(encode: Callback, encoder: encoders.Encoder, model: Any, prepared: dict[str, Any]) -> dict[str, Any]:
-    with encoder.running(prepared["rows"]):
-        vectors = encode(model, prepared["rows"].micro)
+    vectors = _run(encode, encoder, model, prepared["rows"])
     if not isinstance(vectors, Tensor) or vectors.ndim != 2:
         found = f"shape {list(vectors.shape)}" if isinstance(vectors, Tensor) else f"a {type(vectors).__name__}"
         raise ValueError(f"info_nce needs an encoder that returns one vector per row, but it returned {found}.")

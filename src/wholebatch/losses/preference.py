@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.fast.trimming import can_trim, optimizations, trim
 from wholebatch.losses.tiles import tiled_sum
 from wholebatch.losses.towers import (
     Learned,
@@ -69,20 +70,17 @@ class _Pairwise(Objective):
     def __init__(self, encode_caption: Callback, encode_image: Callback, scale: Callable[[Any], Any]) -> None:
         self._encode_caption, self._encode_image, self._scale = encode_caption, encode_image, scale
 
-    def _bind(self, probe: ModelContext) -> Mean:
-        if (sample := probe.sample("")) is None:
-            return self._mean(trimmed=False)
-        require(sample, ["caption"])
-        captions = replace(probe, sample=sample.get)
-        return self._mean(trimmed=can_trim(captions, "caption", self._encode_caption))
-
-    def _plain(self, probe: ModelContext) -> Mean:
-        return self._mean(trimmed=False)
-
-    def _mean(self, trimmed: bool) -> Mean:
-        mean = Mean(self._total, lambda micro: micro["weight"].double().sum())
-        mean._layout, mean._finite = InputSpec(prepare=partial(_prepare, trimmed)), True
-        return mean
+    def bind(self, context: ModelContext) -> Mean:
+        if trimmed := (sample := context.sample("")) is not None:
+            require(sample, ["caption"])
+            trimmed = can_trim(replace(context, sample=sample.get), "caption", self._encode_caption)
+        return Mean(
+            self._total,
+            lambda micro: micro["weight"].double().sum(),
+            spec=InputSpec(prepare=partial(_prepare, trimmed)),
+            finite=True,
+            optimizations=optimizations(context, trimmed),
+        )
 
     def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:
         captions = unit(self._encode_caption(model, micro["caption"]))[micro["caption_at"]]
@@ -96,7 +94,7 @@ def _prepare(trimmed: bool, micro: Any) -> dict[str, Any]:
         (caption_at, image_at), images = places(micro, 2), micro["image"]
     else:
         require(micro, ["caption", *_IMAGES])
-        images, rows = pytree.concat([micro[name] for name in _IMAGES]), len(_judgements(micro)[0])
+        images, rows = concat([Columns.of(micro[name]) for name in _IMAGES]).tree, len(_judgements(micro)[0])
         caption_at, image_at = torch.arange(rows), torch.arange(2 * rows).view(2, rows).T
     label, weight = _judgements(micro, len(caption_at))
     inputs = {"caption": trim(micro["caption"]) if trimmed else micro["caption"], "image": images}

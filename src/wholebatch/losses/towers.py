@@ -1,8 +1,6 @@
 """What the losses on captions and images share: their streams, and the towers of a CLIP or SigLIP model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +9,9 @@ from torch import Tensor
 
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast.trimming import can_trim, trim
+from wholebatch.fast.trimming import can_trim, optimizations, trim
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Callback, Coupled, ModelContext, Objective, Tuning
+from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
 Learned = float | Callable[[Any], Tensor]
 """A number, or a function of the model."""
@@ -88,7 +86,7 @@ def by_row(batch: Mapping[str, Any], images: Sequence[str]) -> tuple[Tensor, Ten
 
 
 class Matching(Objective):
-    """A coupled loss on the stream `caption` and some streams of images. `part` and `count` are as in `Coupled`."""
+    """A coupled loss on the stream `caption` and some streams of images. `part` is its `split` loss."""
 
     def __init__(
         self,
@@ -101,15 +99,15 @@ class Matching(Objective):
         self._encoders = {"caption": encode_caption, **dict.fromkeys(["image", *images], encode_image)}
         self._part, self._count = part, count
 
-    def _bind(self, probe: ModelContext) -> Coupled:
-        coupled = self._plain(probe)
-        if can_trim(probe, "caption", self._encoders["caption"]):
-            coupled._tuning = replace(coupled._tuning, layouts={"caption": InputSpec("trimmed", trim)})
-        return coupled
-
-    def _plain(self, probe: ModelContext) -> Coupled:
-        everything = dict.fromkeys(["caption", "label", "row_ids"], slice(None))
-        coupled = Coupled(self._encoders, partial(self._part, own=everything))  # type: ignore[call-arg]
-        optional = frozenset(self._encoders) - {"caption"}
-        coupled._tuning = Tuning(optional=optional, on_host=_READ_ON_HOST, part=self._part, count=self._count)
-        return coupled
+    def bind(self, context: ModelContext) -> Coupled:
+        trimmed = can_trim(context, "caption", self._encoders["caption"])
+        return Coupled(
+            self._encoders,
+            self._part,
+            specs={"caption": InputSpec("trimmed", trim)} if trimmed else {},
+            optional=self._encoders.keys() - {"caption"},
+            on_host=_READ_ON_HOST,
+            split=True,
+            count=self._count,
+            optimizations=optimizations(context, trimmed),
+        )

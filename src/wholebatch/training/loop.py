@@ -17,6 +17,7 @@ from wholebatch.batching.sampling import Batches
 from wholebatch.distributed.communicator import Communicator, out_of_memory
 from wholebatch.distributed.launch import init
 from wholebatch.models import loading
+from wholebatch.step import Step
 from wholebatch.terms import Result
 from wholebatch.training import capacity, card, files, report
 from wholebatch.training.checkpoints import Checkpoint, Checkpoints
@@ -28,7 +29,6 @@ from wholebatch.training.outputs import Outputs
 from wholebatch.training.prefetcher import Item, Prefetcher
 from wholebatch.training.processes import Interruption
 from wholebatch.training.recipe import Evaluator, Recipe
-from wholebatch.training.run_step import RunStep
 from wholebatch.training.settings import Settings
 from wholebatch.training.trackers import Trackers
 
@@ -100,7 +100,7 @@ class Run:
         optimizer = partial(make_optimizer, settings)
         with capacity.explained(settings, "the model's weights and gradients"):
             self.strategy = loading.spread(settings).strategy(model, optimizer, device, settings.precision or "", comm)
-        self.step = RunStep(
+        self.step = Step(
             self.strategy.model,
             recipe.objective(),
             micro_tokens=settings.micro_tokens,
@@ -261,7 +261,7 @@ class Run:
 
     def _backward(self, batch: Any) -> Result:
         if self.may_checkpoint:
-            is_memory_bound = self.step.is_memory_bound(self.strategy.device, _USEFUL_TOKENS)
+            is_memory_bound = self.step.is_memory_bound(_USEFUL_TOKENS)
             if any(self.comm.all_gather_or_raise(is_memory_bound)) and self._start_checkpointing():
                 notice("Gradient checkpointing is on, because a useful pass does not fit in memory without it.")
         try:
@@ -280,7 +280,6 @@ class Run:
 
     def _start_checkpointing(self) -> bool:
         self.may_checkpoint = False
-        self.step.forget_sizes()
         return loading.set_checkpointing(self.strategy.module)
 
     def _culprits(self, item: Item) -> str:

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from wholebatch._errors import RunError
+from wholebatch.batching.columns import Columns
+from wholebatch.batching.gather import gather
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
 from wholebatch.data.tables import Table, read_table
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.objectives import Callback, Objective
+from wholebatch.step import Step
 from wholebatch.training.card import Usage
-from wholebatch.training.run_step import RunStep
 from wholebatch.training.settings import Settings, flag
 
 Example = dict[str, Any]
@@ -35,7 +37,7 @@ class LocalBatch:
 class Evaluator:
     """Runs the model without gradients, under any engine. Every process makes the same calls."""
 
-    step: RunStep
+    step: Step
     comm: Communicator
 
     def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
@@ -50,7 +52,9 @@ class Evaluator:
 
     def encode(self, callback: Callback, share: Rows) -> Any:
         """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
-        return self.step.encode(callback, share)
+        device, mine = self.comm.model_device, Columns.of(self.step.map(callback, share))
+        with self.comm.propagate_errors():
+            return gather({"": mine.to(device)}, self.comm, lambda _: device)[""].columns.tree
 
     def call(self, callback: Callback, batch: Any) -> Any:
         """`callback(model, batch)`. The batch must be the same on every process."""

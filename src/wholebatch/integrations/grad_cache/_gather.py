@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.distributed.communicator import Communicator
 
@@ -26,9 +27,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         comm = Communicator()
         comm.model_device = tensor.device
-        whole = gather({"": tensor}, comm, lambda _: tensor.device)[""]
+        whole = gather({"": Columns.of(tensor.detach())}, comm, lambda _: tensor.device)[""]
         ctx.own, ctx.shape = whole.own, tensor.shape
-        return whole.value
+        return whole.columns.tree
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

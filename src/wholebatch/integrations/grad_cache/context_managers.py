@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from wholebatch._state import RandomState
 from wholebatch.batching import pytree
 
@@ -17,7 +15,7 @@ class RandContext:
     """
 
     def __init__(self, *tensors: Any) -> None:
-        self._devices = {leaf.device for leaf in pytree.leaves(tensors).values() if isinstance(leaf, Tensor)}
+        self._devices = {leaf.device for leaf in pytree.tensors(tensors).values()}
         self._recorded = RandomState(self._devices)
         self._outside: list[RandomState] = []
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._state import Snapshot, with_statistics
+from wholebatch._state import Snapshot, with_buffers
 from wholebatch.batching import pytree
 from wholebatch.distributed.engine import without_autocast
 from wholebatch.integrations.grad_cache._gather import gather_rows
-from wholebatch.integrations.grad_cache.context_managers import RandContext
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 
@@ -20,31 +19,28 @@ def cached(func: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
     """Make a call of a model return `(representations, closure)`, without keeping a graph.
 
     The representations are leaves. Once a loss has been differentiated, `closure(representations)` repeats the call
-    with the same random numbers and sends their gradient into the model. A call that returns a tuple gives
-    `(first, second, ..., closure)`, and the closure takes `(first, second, ...)`.
+    with the same random numbers and autocast type, and sends their gradient into the model. A call that returns
+    a tuple gives `(first, second, ..., closure)`, and the closure takes `(first, second, ...)`.
     """
 
     @wraps(func)
     def first_pass(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         models = [value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)]
-        parameters = [parameter for model in models for parameter in model.parameters()]
-        random = RandContext(*args, *kwargs.values(), *parameters)
+        tensors = [*_tensors([args, kwargs]), *(parameter for model in models for parameter in model.parameters())]
+        state = Snapshot({x.device for x in tensors}, [layer for model in models for layer in with_buffers(model)])
         with torch.no_grad():
             value = func(*args, **kwargs)
         torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
 
         def closure(representations: Any) -> None:
-            statistics = Snapshot([], [layer for model in models for layer in with_statistics(model)])
-            with random, torch.enable_grad():
-                outputs = _tensors(func(*args, **kwargs))
-            pairs = zip(outputs, _tensors(representations), strict=True)
-            used = [(output, leaf.grad) for output, leaf in pairs if output.requires_grad and leaf.grad is not None]
-            if not any(leaf.grad is not None for leaf in _tensors(representations)):
+            grads = [leaf.grad for leaf in _tensors(representations)]
+            if all(grad is None for grad in grads):
                 raise RuntimeError("The representations have no gradient. Call backward on the loss first.")
-            if used:
-                with without_autocast(outputs[0].device):
-                    torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
-            statistics.restore()
+            with state.replay(), torch.enable_grad():
+                pairs = zip(_tensors(func(*args, **kwargs)), grads, strict=True)
+                if used := [(output, grad) for output, grad in pairs if output.requires_grad and grad is not None]:
+                    with without_autocast(used[0][0].device):
+                        torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
 
         leaves = pytree.rebuild(value, lambda _, leaf: _leaf(leaf) if isinstance(leaf, Tensor) else leaf)
         return (*leaves, closure) if isinstance(value, tuple | list) else (leaves, closure)
@@ -80,4 +76,4 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.leaves(tree).values() if isinstance(leaf, Tensor)]
+    return list(pytree.tensors(tree).values())

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from wholebatch._errors import notice
 from wholebatch.batching import pytree, shares
+from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import ddp_group, refuse_deepspeed, without_ddp
 from wholebatch.integrations.grad_cache._outsiders import Outsiders
-from wholebatch.objectives import Coupled, Tuning
+from wholebatch.objectives import Coupled
 from wholebatch.step import Step
 
 __all__ = ["GradCache"]
@@ -83,7 +84,7 @@ class GradCache:
         """Consecutive chunks of an input."""
         if self.split_input_fn is not None:
             return list(self.split_input_fn(model_input, chunk_size))
-        if not shares.Piece(model_input).size and pytree.by_row(model_input):
+        if (columns := Columns.of(model_input)).per_row and not columns.size:
             return []
         try:
             part = shares.Collated(model_input)
@@ -126,8 +127,9 @@ class GradCache:
 class _Chunk(shares.Piece):
     """What a split gave for one pass. It may be an object in which no rows can be seen."""
 
-    def _count(self) -> int:
-        return super()._count() if self._columns else 1
+    def __init__(self, batch: Any) -> None:
+        super().__init__(batch)
+        self.size = self.size if self.columns.per_row else 1
 
 
 class _Runner:
@@ -142,14 +144,13 @@ class _Runner:
         self._owners = [owner for owner in (*owners, cache.loss_fn) if isinstance(owner, nn.Module)]
         self._module = nn.ModuleDict({str(index): owner for index, owner in enumerate(self._owners)})
         if next(self._module.parameters(), None) is None:  # The step takes its device from a parameter.
-            tensors = [leaf for leaf in pytree.leaves(inputs).values() if isinstance(leaf, Tensor)]
+            tensors = list(pytree.tensors(inputs).values())
             anchor = torch.empty(0, device=tensors[0].device if tensors else "cpu")
             self._module.register_parameter("anchor", nn.Parameter(anchor, requires_grad=False))
         refuse_deepspeed(self._module)
 
         encoders = {str(index): partial(self._encode, index) for index in range(len(self._models))}
-        objective = Coupled(encoders, self._part)  # type: ignore[arg-type]
-        objective._tuning = Tuning(part=self._part)
+        objective = Coupled(encoders, self._part, split=True)
         scaler = cache.scaler if cache.fp16 else None
         # With given chunks and torch's own dropout, a seeded program draws what it drew with the original package.
         self._step = Step(
@@ -184,11 +185,8 @@ class _Runner:
 
     def _encode(self, index: int, _: nn.Module, chunk: Any) -> Any:
         reps = self._cache.get_reps(self._cache.model_call(self._models[index], chunk))
-        for path, leaf in pytree.leaves(reps).items():
-            if isinstance(leaf, Tensor):
-                self._widths[index, path] = pytree.widest(
-                    [leaf.shape, self._widths.get((index, path), leaf.shape)], path
-                )
+        for path, leaf in pytree.tensors(reps).items():
+            self._widths[index, path] = pytree.widest([leaf.shape, self._widths.get((index, path), leaf.shape)], path)
         return reps
 
     def _part(self, _: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor:
@@ -201,6 +199,5 @@ class _Runner:
         reps = [pytree.rebuild(batch[str(index)], partial(local, index)) for index in range(len(self._models))]
         loss = self._cache.compute_loss(*reps, **self._kwargs)
         self._loss = loss.detach()
-        gathered = [leaf for leaf in pytree.leaves(batch).values() if isinstance(leaf, Tensor)]
-        self._outsiders.adopt(loss, [*self._module.parameters(), *gathered])
+        self._outsiders.adopt(loss, [*self._module.parameters(), *pytree.tensors(batch).values()])
         return loss / self._comm.size

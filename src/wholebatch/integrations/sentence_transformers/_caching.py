@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from wholebatch._errors import notice
 from wholebatch._patch import swapped
 from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import ALONE, Communicator
 from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 from wholebatch.fast import encoders
 from wholebatch.integrations._deferred import Deferred
-from wholebatch.objectives import Coupled, ModelContext, Objective, Tuning
+from wholebatch.objectives import Coupled, ModelContext, Objective
 
 Features = dict[str, Any]
 
@@ -73,7 +74,7 @@ class Caching:
         if key not in self._steps:
             self._steps = {other: step for other, step in self._steps.items() if other[0] == key[0]}
             trained = nn.ModuleDict({"model": self.model, "own": nn.ParameterList(self._own_parameters())})
-            self._steps[key] = Deferred(trained, _Columns(self, columns), group=group, **self._limits)
+            self._steps[key] = Deferred(trained, _Embeddings(self, columns), group=group, **self._limits)
         return self._steps[key]
 
     def _own_parameters(self) -> list[nn.Parameter]:
@@ -87,7 +88,7 @@ class Caching:
         """Flattened texts and images have no row in each tensor, and only sentence-transformers can cut them."""
         features = dict(features)
         if "cu_seq_lens_q" not in features and not any("pixel" in name for name in features):
-            return features if len(set(map(len, pytree.by_row(features).values()))) == 1 else Piece(features)
+            return features if Columns.of(features).aligned else Piece(features)
         rows, tokens = self._limits["micro_rows"] or _UNPLANNED_ROWS, self._limits["micro_tokens"]
         return Window(Piece(_create_minibatch(features, *run)) for run in _minibatch_ranges(features, rows, tokens))
 
@@ -100,18 +101,17 @@ def bare(model: nn.Module) -> nn.Module:
     return found
 
 
-class _Columns(Objective):
+class _Embeddings(Objective):
     def __init__(self, loss: Caching, columns: int) -> None:
         self._loss, self._names = loss, [str(index) for index in range(columns)]
         self._model = bare(loss.model)
 
-    def _bind(self, probe: ModelContext) -> Coupled:
-        chosen = encoders.choose(probe, dict.fromkeys(self._names, self._embed))
+    def bind(self, context: ModelContext) -> Coupled:
+        chosen = encoders.choose(context, dict.fromkeys(self._names, self._embed))
         callbacks = {name: partial(self._encode, encoder) for name, encoder in chosen.items()}
-        coupled = Coupled(callbacks, partial(self._whole, own=slice(None)))
-        part = None if self._loss.gather_across_devices else self._part
-        coupled._tuning = Tuning({name: encoder.layout for name, encoder in chosen.items()}, part=part)
-        return coupled
+        split = not self._loss.gather_across_devices
+        loss = self._part if split else partial(self._whole, own=slice(None))
+        return Coupled(callbacks, loss, specs={name: encoder.spec for name, encoder in chosen.items()}, split=split)
 
     def _embed(self, _: nn.Module, features: Features) -> Tensor:
         return self._model(features)["sentence_embedding"]

@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
 from wholebatch._patch import swapped
-from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.integrations.sentence_transformers._caching import Caching, Features, bare
 
 _GIVEN = "given_embedding"
@@ -105,9 +105,9 @@ class Cached(Caching, nn.Module):
 
     def _encode(self, model: nn.Module, features: Features) -> dict[str, Any]:
         encoded = super()._encode(model, dict(features))
-        rows = len(encoded["embedding"])
+        columns = Columns.of(features)
         # Some losses read the tokens too, or give them to a guide.
-        return encoded | {"features": features if set(map(len, pytree.by_row(features).values())) == {rows} else {}}
+        return encoded | {"features": features if columns.aligned and columns.size == len(encoded["embedding"]) else {}}
 
     def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Tensor:
         def look_up(features: Features, **_: Any) -> Features:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wholebatch._patch import Swap, swapped
 from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.integrations._loaders import Unrepeated
 
@@ -59,6 +60,6 @@ def blank(batch: Any) -> Any:
     """A batch's columns, without rows."""
     empty: dict[pytree.Path, Any] = {
         path: torch.empty(0, *column.shape[1:], dtype=column.dtype) if isinstance(column, Tensor) else []
-        for path, column in pytree.by_row(batch).items()
+        for path, column in Columns.of(batch).per_row.items()
     }
     return pytree.fill(batch, empty) if hasattr(batch, "keys") else {}

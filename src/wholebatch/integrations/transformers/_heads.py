@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from wholebatch._patch import swapped
 from wholebatch._state import eval_and_restore
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Piece
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import uncompiled
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, own_loss
-from wholebatch.integrations.transformers._verify import aligned, verified
+from wholebatch.integrations.transformers._verify import verified
 from wholebatch.losses import causal_lm
 from wholebatch.losses._balance import setting
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Coupled, Mean, ModelContext, Objective
+from wholebatch.objectives import Bound, Coupled, Mean, ModelContext, Objective
 
 _SFT = "trl.trainer.sft_trainer"
 _TEXT = {"input_ids", "attention_mask", "position_ids", "labels"}
@@ -45,7 +46,7 @@ class Choice:
 
     def share(self, batch: Any) -> Any:
         if isinstance(self.objective, Mean) or (not isinstance(self.objective, Coupled) and "input_ids" in batch):
-            return batch if self.cut and aligned(batch) else Piece(batch)
+            return batch if self.cut and Columns.of(batch).aligned else Piece(batch)
         return batch
 
 
@@ -94,9 +95,9 @@ class _Routed(Objective):
     def __init__(self, core: nn.Module, weight: float) -> None:
         self._settings = [(core, "output_router_logits", True), (core, "router_aux_loss_coef", weight)]
 
-    def _bind(self, probe: ModelContext) -> Mean | Coupled:
+    def bind(self, context: ModelContext) -> Bound:
         with swapped(self._settings):
-            return causal_lm()._bind(probe)
+            return causal_lm().bind(context)
 
 
 def _stock_head(trainer: Any, core: Any, kinds: Mapping[str, Any], batches: list[Any]) -> Objective | None:

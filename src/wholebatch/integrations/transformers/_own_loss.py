@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._patch import swapped
-from wholebatch.batching import shares
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.distributed.engine import without_autocast
 from wholebatch.objectives import Mean
@@ -21,7 +21,7 @@ def rows(batch: Mapping[str, Any]) -> int:
     for name in ("labels", "input_ids"):  # Other inputs, such as flattened patches, need not have one entry per row.
         if isinstance(batch.get(name), Tensor | list):
             return len(batch[name])
-    return shares.Piece(batch).size
+    return Columns.of(batch).size
 
 
 def labels(batch: Mapping[str, Any]) -> Tensor:
@@ -58,6 +58,4 @@ def own_loss(trainer: Any, count: Count, *, custom: bool) -> Mean:
             loss = trainer.compute_loss(model, micro, num_items_in_batch=items)
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean() * weight
 
-    objective = Mean(total, count)
-    objective._layout = InputSpec(lockstep=custom)
-    return objective
+    return Mean(total, count, spec=InputSpec(lockstep=custom))

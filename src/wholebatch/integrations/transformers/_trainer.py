@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from wholebatch._errors import notice
 from wholebatch._patch import swapped
-from wholebatch.batching import pytree, shares
+from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.integrations._loaders import Unrepeated, Windows
@@ -153,7 +154,7 @@ class WholeBatchMixin(EachRowOnce):
         for window in chain([first], windows):
             step, share = self._step([_prepared(self, batch) for batch in window])
             results.append(step.evaluate(share))
-            rows += sum(shares.Piece(batch).size for batch in window)
+            rows += sum(Columns.of(batch).size for batch in window)
             if progress:
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return results, sum(comm.all_gather_or_raise(rows))
@@ -206,6 +207,6 @@ def _means(results: list[Result]) -> dict[str, float]:
         counted = [result for result in results if result.counts.get(name)]
         if counted:
             terms[name] = fmean([result.terms[name] for result in counted], [result.counts[name] for result in counted])
-    weights = results[0]._weights
+    weights = results[0].weights
     loss = sum(weights.get(name, 1) * value for name, value in terms.items() if weights.get(name, 1))
     return _extra_terms(terms) | {"loss": loss if terms else float("nan")}

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from wholebatch._patch import swapped
 from wholebatch._state import mixes_rows
-from wholebatch.batching import pytree, shares
+from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns, concat
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
@@ -96,9 +97,8 @@ def _sample(batches: list[Any], allowed: set[int] | None) -> Any:
     rows: list[Any] = []
     with comm.propagate_errors():
         for batch in batches:
-            if isinstance(batch, Mapping) and aligned(batch):
-                part = shares.Collated(batch)
-                rows += [part.take([row]) for row in range(min(part.size, _ROWS - len(rows)))]
+            if isinstance(batch, Mapping) and (columns := Columns.of(batch)).aligned:
+                rows += [columns.take([row]).tree for row in range(min(columns.size, _ROWS - len(rows)))]
         everyone = comm.all_gather_or_raise([pytree.fresh(row, torch.device("cpu")) for row in rows])
     rows = [row for theirs in everyone for row in theirs][:_ROWS]
     if not rows:
@@ -107,8 +107,9 @@ def _sample(batches: list[Any], allowed: set[int] | None) -> Any:
         rows = [row for row in rows if row["labels"].shape == first.shape]  # The others would need padding.
     rows *= 2 if len(rows) == 1 else 1
     if _classes(rows[0]) is None:
-        return pytree.concat(rows)
-    joined = pytree.concat([{**row, "labels": row["labels"].long() - IGNORE} for row in rows])  # It pads with zeros.
+        return concat(list(map(Columns.of, rows))).tree
+    # It pads with zeros.
+    joined = concat([Columns.of({**row, "labels": row["labels"].long() - IGNORE}) for row in rows]).tree
     return joined | {"labels": joined["labels"] + IGNORE}
 
 
@@ -117,8 +118,8 @@ def _contrived(sample: Mapping[str, Any], model: nn.Module, allowed: set[int] | 
 
     Their labels are among `allowed`, if that is given, or else 0 where the data has no target at all.
     """
-    labels, mask, columns = _classes(sample), _mask(sample), pytree.by_row(sample)
-    pair = dict(pytree.select(sample, columns, [0, 1]))
+    labels, mask, columns = _classes(sample), _mask(sample), Columns.of(sample)
+    pair = dict(columns.take([0, 1]).tree)
     if mask is not None and mask.shape[1] >= 4:
         pair["attention_mask"] = (torch.arange(mask.shape[1]) < torch.tensor([[2], [8]])).to(mask.dtype)
     if labels is not None and labels.ndim == 2 and labels.shape[1] >= 4 and (allowed is None or IGNORE in allowed):
@@ -131,11 +132,7 @@ def _contrived(sample: Mapping[str, Any], model: nn.Module, allowed: set[int] | 
         count = max(2, int(labels.max()) + 1, getattr(getattr(model, "config", None), "num_labels", 0))
         classes = torch.arange(count) if allowed is None else torch.tensor(sorted(allowed))
         spread = classes[torch.linspace(0, len(classes) - 1, max(2, min(len(classes), _CLASSES))).long()]
-        yield {**pytree.select(sample, columns, [row % len(labels) for row in range(len(spread))]), "labels": spread}
-
-
-def aligned(batch: Any) -> bool:
-    return len({len(column) for column in pytree.by_row(batch).values()}) == 1
+        yield {**columns.take([row % len(labels) for row in range(len(spread))]).tree, "labels": spread}
 
 
 def _classes(batch: Mapping[str, Any]) -> Tensor | None:

@@ -1,0 +1,214 @@
+"""The tape of passes. A pass's graph is kept until its backward, or dropped and built again by a replay.
+
+Every way of running a batch is an order of `Tape.forward` and `Tape.backward`. Replaying is gradient caching (Gao et
+al., 2021).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch._state import Snapshot, with_buffers
+from wholebatch.batching import memory, pytree
+from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.distributed.engine import Engine
+
+Grads = Mapping[pytree.Path, Tensor | float]
+"""The loss's gradient by some tensors of a nesting, without any loss scale. A number stands for every element, and a
+tensor may be padded on the right."""
+
+# Passes with and without a graph may use different kernels. A replay that drew other numbers is far beyond this.
+_REPLAY_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3}
+_HALF_REPLAY_TOLERANCE = 5e-2
+_SKETCH = 1021  # A prime, so that the elements which are added up come from different rows and features.
+
+
+@dataclass(eq=False)
+class Node:
+    """A pass that has run forward."""
+
+    fn: Callable[..., Any]
+    micro: MicroBatch
+    reads: Sequence["Node"]
+    value: Any = None
+    """What `fn` returned, with leaves in place of its tensors. They collect the gradient of whatever uses them."""
+    graph: dict[pytree.Path, Tensor] | None = None
+    """The outputs that have a graph, if that was kept."""
+    state: Snapshot | None = None
+    """The generators, the autocast state and the buffers that the pass began with, if it is to be replayed."""
+    sketches: dict[pytree.Path, "_Sketch"] = field(default_factory=dict)
+    readers: int = 0
+    """Passes that read this one, and whose backward is still to come."""
+
+    @property
+    def differentiable(self) -> bool:
+        return bool(self.graph) or self.state is not None
+
+    def take(self) -> Any:
+        """Hand over `value`, so that it can be freed. Its gradient must then be given to `Tape.backward`."""
+        value, self.value = self.value, None
+        return value
+
+
+class Tape:
+    """The passes of one step.
+
+    `held_rows` says for how many rows the caller will hold outputs or their copies. Kept graphs leave room for those.
+    """
+
+    def __init__(self, engine: Engine, budget: MemoryBudget, device: torch.device, held_rows: float = 0) -> None:
+        self._engine, self._budget, self._device, self._held_rows = engine, budget, device, held_rows
+        self._train = torch.is_grad_enabled()
+        self._stateful: tuple[list[torch.device], list[torch.nn.Module]] | None = None
+        self._drifts: dict[str, list[Tensor]] = {}
+
+    def forward(
+        self, fn: Callable[..., Any], micro: MicroBatch, *, reads: Sequence[Node] = (), keep: bool = False
+    ) -> Node:
+        """Run `fn(model, micro.batch, *(parent.value for parent in reads))`.
+
+        The graph is kept if there is room, or with `keep`, which is for a pass whose backward comes next. A sharded
+        engine holds no other graph.
+        """
+        node = Node(fn, micro, reads)
+        if self._train and not keep:
+            self._stateful = self._stateful or (self._engine.devices, with_buffers(self._engine.module))
+            node.state = Snapshot(*self._stateful)
+        graph = self._train and (keep or (not self._engine.lockstep and self._budget.builds_graph(micro)))
+        with torch.set_grad_enabled(graph):
+            output = self._call(node, "forward")
+        self._engine.comm.timer.counts.update(passes=1)
+        if self._train and not graph:
+            torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
+        tensors = pytree.tensors(output)
+        if self._held_rows:
+            self._budget.reserve(self._held_rows * sum(map(memory.held, tensors.values())) / _rows(tensors))
+        live = {path: tensor for path, tensor in tensors.items() if tensor.requires_grad}
+        if graph and (keep or not live or self._budget.keeps(micro)):
+            node.graph, node.state = live, None
+        elif self._train:
+            node.sketches = {
+                path: _Sketch.of(tensor) for path, tensor in tensors.items() if pytree.is_continuous(tensor)
+            }
+
+        # A copy, since a slice such as the first token's state would keep the whole sequence alive.
+        leaves = {path: tensor.detach() if keep else tensor.detach().clone() for path, tensor in tensors.items()}
+        for path in node.graph or node.sketches:
+            leaves[path].requires_grad_()
+        node.value = pytree.fill(output, leaves)
+        for parent in reads:
+            parent.readers += 1
+        return node
+
+    def given(self, stream: str, value: Any) -> Node:
+        """A node for tensors that came with a graph of their own."""
+        live = {path: tensor for path, tensor in pytree.tensors(value).items() if tensor.requires_grad}
+        return Node(lambda model, batch: value, MicroBatch(stream, None, [], -1, 0, 0), (), graph=live)
+
+    def backward(self, node: Node, grads: Grads | None = None, *, last: bool = False) -> None:
+        """Send `grads`, plus what the node's leaves have collected, into the parameters and the leaves that it read.
+
+        `last` says that no other backward follows, so that the reduction can begin during this one.
+        """
+        if node.readers:
+            raise RuntimeError("A pass's backward must come after that of every pass that read from it.")
+        grads = dict(grads or {})
+        for path, leaf in pytree.tensors(node.take()).items():
+            if leaf.grad is not None:
+                grads[path] = grads.get(path, 0) + self.unscaled(leaf.grad)
+        graph, state, node.graph, node.state = node.graph, node.state, None, None
+        if state is not None and (grads or self._engine.lockstep):
+            with state.replay():
+                self._engine.backward(surrogate(self._replay(node, grads), grads), last)
+        else:
+            self._engine.backward(surrogate(graph or {}, grads), last)
+        for parent in node.reads:
+            parent.readers -= 1
+
+    def unscaled(self, grad: Tensor) -> Tensor:
+        """A `.grad` that the engine's backward left, as `Grads` has it."""
+        gain = self._engine.gain
+        return grad.to(_wide(grad.dtype)) / (gain.to(grad.device) if isinstance(gain, Tensor) else gain)
+
+    def verify(self) -> None:
+        """After the last backward, raise if a replay differed from its first pass. It waits for the device."""
+        for stream, drifted in pytree.fetched({name: torch.stack(x) for name, x in self._drifts.items()}).items():
+            if drifted.any():
+                raise RuntimeError(
+                    f"The replay of {f'stream {stream!r}' if stream else 'a pass'} differs from its first pass, so its "
+                    "gradient would be wrong. An encoder must give the same result when it runs again: draw from "
+                    "torch's default generators only, do random augmentation in `collate`, and keep in buffers any "
+                    "state that it changes."
+                )
+
+    def _call(self, node: Node, phase: str) -> Any:
+        def run(model: Any, batch: Any) -> Any:
+            return node.fn(model, batch, *(parent.value for parent in node.reads))
+
+        with self._engine.comm.timer(phase), self._budget.watch(node.micro):
+            return self._engine.call(run, pytree.fresh(node.micro.batch, self._device))
+
+    def _replay(self, node: Node, grads: Grads) -> dict[pytree.Path, Tensor]:
+        outputs = pytree.tensors(self._call(node, "recomputation"))
+        for path in node.sketches.keys() & grads.keys():
+            drifted = node.sketches[path].differs(outputs.get(path))
+            self._drifts.setdefault(node.micro.stream, []).append(drifted.to(self._device))
+        return {
+            path: x for path, x in outputs.items() if path in node.sketches and x.shape == node.sketches[path].shape
+        }
+
+
+def surrogate(outputs: Mapping[pytree.Path, Tensor], grads: Grads) -> Tensor | None:
+    """A scalar with the gradient of `sum((outputs[path] * grads[path]).sum() for path in grads)`, if that has one."""
+    paths = [path for path, output in outputs.items() if path in grads and output.requires_grad]
+    return _Surrogate.apply([grads[path] for path in paths], *(outputs[path] for path in paths)) if paths else None
+
+
+class _Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor | float], *outputs: Tensor) -> Tensor:
+        ctx.grads, ctx.kinds = grads, [(output.shape, output.dtype, output.device) for output in outputs]
+        return outputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gain: Tensor) -> tuple[Tensor | None, ...]:
+        grads = []
+        for grad, (shape, dtype, device) in zip(ctx.grads, ctx.kinds, strict=True):
+            unpadded = grad[pytree.corner(shape)].to(device) if isinstance(grad, Tensor) else grad
+            grads.append((gain.to(device, _wide(dtype)) * unpadded).to(dtype).expand(shape))
+        return None, *grads
+
+
+@dataclass(frozen=True)
+class _Sketch:
+    """A few sums of a tensor's elements. Two tensors are about as far apart as their sums are."""
+
+    shape: torch.Size
+    sums: Tensor
+    norm: Tensor
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Sketch":
+        flat = tensor.detach().flatten().to(_wide(tensor.dtype)).nan_to_num(0, 0, 0)
+        sums = F.pad(flat, (0, -len(flat) % _SKETCH)).view(-1, _SKETCH).sum(0) if len(flat) > _SKETCH else flat
+        return cls(tensor.shape, sums, flat.norm())
+
+    def differs(self, tensor: Tensor | None) -> Tensor:
+        if tensor is None or tensor.shape != self.shape:
+            return torch.tensor(True)
+        tolerance = _REPLAY_TOLERANCE.get(tensor.dtype, _HALF_REPLAY_TOLERANCE)
+        if torch.is_autocast_enabled(tensor.device.type):
+            tolerance = _HALF_REPLAY_TOLERANCE
+        return (_Sketch.of(tensor).sums - self.sums).norm() > tolerance * self.norm.maximum(self.sums.norm())
+
+
+def _rows(tensors: Mapping[pytree.Path, Tensor]) -> int:
+    return max([1, *(len(tensor) for tensor in tensors.values() if tensor.ndim)])
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
