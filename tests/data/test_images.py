@@ -1,22 +1,18 @@
-import io
-import os
 import random
 import struct
-import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 import tiny_towers
 from PIL import Image
 from tiny_towers import encoded
 
+from wholebatch._errors import Notice
 from wholebatch.data import images
-from wholebatch.data.image_columns import ImageColumns
-from wholebatch.data.tables import alone, read_table
+from wholebatch.data.captions import read_captions
+from wholebatch.data.tables import read_table
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 
@@ -99,22 +95,11 @@ def test_a_cell_may_be_content_a_path_or_a_record_of_either(tmp_path):
             images.read(cell, tmp_path)
 
 
-def mapped_bytes():
-    words = Path("/proc/self/status").read_text().split()
-    return 1024 * sum(int(words[words.index(key) + 1]) for key in ("RssFile:", "RssShmem:"))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_images_that_have_been_read_do_not_stay_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    small = encoded(Image.new("L", (2, 2)))
-    rows = [{"caption": "a", "image": small + os.urandom(400_000)} for _ in range(300)]
+def test_images_are_checked_and_hashed_by_their_content(tmp_path):
+    red, white = (encoded(Image.new("RGB", (2, 2), colour)) for colour in (RED, WHITE))
+    rows = [{"caption": "a", "image": image} for image in (red, white, b"no image", red)]
     table = read_table(tiny_towers.parquet(tmp_path / "data.parquet", rows))
-    before = mapped_bytes()
-    dataset = table.convert(lambda row: {}, {}, columns=["caption"])
-    with ThreadPoolExecutor(2) as workers:
-        dataset, sound = ImageColumns(table, ["image"], workers).checked(dataset, alone, skip_bad_rows=False)
-    assert mapped_bytes() - before < 60e6
-    assert sound.all()
-    assert len(set(dataset["image_id_0"])) == 300
-    assert Image.open(io.BytesIO(table[0]["image"])).size == (2, 2)
+    with ThreadPoolExecutor(2) as workers, pytest.warns(Notice, match=r"Skipped 1 of 4 .* images\.\n.*row 3"):
+        data = read_captions(table, None, True, workers, lambda work: [work(worker, 3) for worker in range(3)])
+    first, second, third = data.rows["image_id_0"]
+    assert list(data.rows["row"]) == [0, 1, 3] and first == third != second

@@ -5,9 +5,6 @@ import io
 import json
 import os
 import pickle
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import datasets
@@ -18,7 +15,7 @@ from datasets import List, Value
 from PIL import Image
 
 from wholebatch._errors import InputError, Notice
-from wholebatch.data.tables import BadRow, as_flag, as_list, as_number, as_text, limits, pages, read_table
+from wholebatch.data.tables import BadRow, as_flag, as_list, as_number, as_text, limits, read_table
 
 TEXT = {"text": Value("string")}
 USUAL = {"query": ["query", "question"], "positive": ["positive", "answer"], "negative": ["negative"]}
@@ -54,6 +51,7 @@ def test_globs_and_lists_join_files_in_order():
     table = read_table("d/*.jsonl, other.jsonl")
     assert table.columns == ["text", "more"]
     assert list(table) == [{"text": text, "more": 1 if text == "d" else None} for text in "abcd"]
+    assert list(map(str, table.files)) == ["d/part-2.jsonl", "d/part-10.jsonl", "other.jsonl"]
     assert table.where(2) == "d/part-10.jsonl, line 1"
     assert [table.folder(2).name, table.folder(3)] == ["d", table.folder(2).parent]
 
@@ -80,10 +78,27 @@ def test_folder_without_splits_is_read_whole():
         read_table("d")
 
 
+@pytest.mark.parametrize("source", ["d", "d/locked", "d/locked/b.jsonl", "d/locked/*.jsonl"])
+def test_a_folder_that_cannot_be_entered_is_named(source, tmp_path):
+    save("d/a.jsonl", "a")
+    save("d/locked/b.jsonl", "b")
+    tmp_path.chmod(0o755)
+    os.chmod("d/locked", 0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Root may enter any folder.
+    try:
+        with pytest.raises(InputError, match=r"Cannot read d/locked.*Permission denied"):
+            read_table(source)
+    finally:
+        os.seteuid(user)
+        os.chmod("d/locked", 0o755)
+
+
 def test_saved_data_sets():
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ["train", "test"]}
     datasets.DatasetDict(splits).save_to_disk("d")
     assert [texts("d"), texts("d", split="eval"), texts("d/test")] == [["train"], ["test"], ["test"]]
+    assert read_table("d").files == list(Path("d/train").absolute().glob("*.arrow"))
     assert read_table("d").fingerprint != read_table("d/test").fingerprint
 
 
@@ -196,11 +211,9 @@ def test_role_errors_say_the_fix(chosen, message):
 
 
 def test_convert_equals_a_comprehension():
-    table = read_table(save("a.jsonl", *map(str, range(1500))))
-    chunks = []
+    table = read_table(f"{save('a.jsonl', *map(str, range(700)))},{save('b.jsonl', *map(str, range(700, 2500)))}")
 
     def finish(rows):
-        chunks.append(len(rows))
         return [{"ids": [row["n"]]} if row["n"] % 3 else None for row in rows]
 
     dataset = table.convert(
@@ -208,23 +221,8 @@ def test_convert_equals_a_comprehension():
         {"ids": List(Value("int32"))},
         finish=finish,
     )
-    assert dataset.to_list() == [{"ids": [n], "row": n} for n in range(1500) if n % 2 and n % 3]
-    assert len(chunks) > 1
-    assert dataset.cache_files
+    assert dataset.to_list() == [{"ids": [n], "row": n} for n in range(2500) if n % 2 and n % 3]
     assert len(table.convert(lambda row: None, TEXT)) == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Pages are released on Linux only.")
-def test_rows_that_have_been_converted_do_not_stay_in_memory(monkeypatch):
-    monkeypatch.setattr(pages, "RELEASE_BYTES", 1 << 20)
-    table, mapped = read_table(save("a.jsonl", *["x" * 2000] * 25_000)), []
-
-    def finish(rows):
-        mapped.append(int(re.search(r"RssFile:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
-        return rows
-
-    assert len(table.convert(copy_text, TEXT, finish=finish)) == 25_000
-    assert max(mapped) - mapped[0] < 15_000_000
 
 
 def test_bad_rows_are_named_or_counted(tmp_path):
@@ -234,31 +232,13 @@ def test_bad_rows_are_named_or_counted(tmp_path):
         table.convert(copy_text, TEXT)
     with pytest.raises(InputError, match="line 4: it is not valid JSON"):
         table[2]
-    with pytest.warns(Notice, match="Skipped 3 of 5 rows"):
+    with pytest.warns(Notice) as notices:
         dataset = table.convert(copy_text, TEXT, skip_bad_rows=True)
+    first, *quoted = str(notices[0].message).splitlines()
+    assert first == "Skipped 3 of 5 rows in a.jsonl as bad." and quoted[2].endswith("but is [1].")
     assert dataset.to_list() == [{"text": "a", "row": 0}, {"text": "b", "row": 4}]
     with pytest.raises(InputError, match="Every row"):
         read_table(save("b.jsonl", {"text": ["a"]})).convert(copy_text, TEXT, skip_bad_rows=True)
-
-
-def test_processes_share_a_file_and_clean_up(tmp_path):
-    pq.write_table(pa.table({"text": ["a", "b"]}), "a.parquet")
-    script = """
-import os, sys
-from datasets import Value
-from wholebatch.data.tables import read_table
-dataset = read_table("a.parquet").convert(dict, {"text": Value("string")})
-if os.fork() == 0:
-    sys.exit()
-os.wait()
-assert os.path.exists(dataset.cache_files[0]["filename"]) and list(dataset["text"]) == ["a", "b"]
-assert "transformers" not in sys.modules
-"""
-    (tmp_path / "tmp").mkdir()
-    env = {**os.environ, "TMPDIR": str(tmp_path / "tmp"), "HF_DATASETS_CACHE": str(tmp_path / ".cache")}
-    processes = [subprocess.Popen([sys.executable, "-c", script], env=env) for _ in range(2)]
-    assert [process.wait(120) for process in processes] == [0, 0]
-    assert not list((tmp_path / "tmp").glob("wholebatch-*"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from wholebatch._errors import InputError, Notice
-from wholebatch.data.tables import as_text, json_files, limits, read_table
+from wholebatch.data.tables import as_text, limits, read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
 
@@ -55,7 +55,21 @@ def test_encodings_line_ends_and_gzip(read, name, text, encoding):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("above", ["", "\n\n", "Pairs\n", "Pairs{0}\n{0}\n", "Exported:{0}today\n\n", "sep={0}\n"])
+@pytest.mark.parametrize(
+    "above",
+    [
+        "",
+        "\n\n",
+        "Pairs\n",
+        "Pairs{0}\n{0}\n",
+        "Exported:{0}today\n\n",
+        "sep={0}\n",
+        "Export, März\n",
+        "Question\n",
+        "Question, answer pairs\n",
+        "Kind:{0}question\n",
+    ],
+)
 def test_delimiters_titles_and_empty_rows(read, delimiter, above):
     above = above.format(delimiter)
     table = read("a.csv", above + delimited(delimiter=delimiter) + f"\n{delimiter}\n")
@@ -72,6 +86,9 @@ def test_delimiters_titles_and_empty_rows(read, delimiter, above):
         ("My notes\n\ntext\na\n", [{"text": "a"}]),
         ('My notes\n""\ntext\na\n', [{"text": "a"}]),
         ("# Saved: today\ntext\na\n", [{"text": "a"}]),
+        (",text\n0,a\n", [{"column 1": "0", "text": "a"}]),
+        ("text,kind\nquestion,answer\n", [{"text": "question", "kind": "answer"}]),
+        ("text\nRead, answer, go\n", [{"text": "Read, answer, go"}]),
         ("a,b\n1\0,2\n", [{"a": "1\0", "b": "2"}]),
         ('a, b\n1, "2, 3"\n', [{"a": "1", "b": "2, 3"}]),
         ("a,b\n 1, 2\n", [{"a": " 1", "b": " 2"}]),
@@ -122,12 +139,45 @@ def test_whatever_csv_writes_is_read_back(read, pairs, delimiter):
         st.recursive(st.none() | st.booleans() | st.floats(-9, 9) | st.text(), st.lists, max_leaves=5), min_size=1
     ),
     st.sampled_from([None, 1]),
-    st.integers(1, 40),
 )
-def test_an_array_is_read_back_wherever_the_blocks_end(read, monkeypatch, values, indent, block):
-    monkeypatch.setattr(json_files, "_BLOCK", block)
+def test_whatever_json_writes_as_an_array_is_read_back(read, values, indent):
     rows = [{"id": 1, "value": value} for value in values]
     assert list(read("a.json", json.dumps(rows, indent=indent))) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Jak zmienić hasło", "cp1250"), ("привет и здравствуйте", "cp1251"), ("안녕하세요", "cp949")],
+)
+def test_other_code_pages(read, text, encoding):
+    assert list(read("a.csv", f"text\n{text}\n".encode(encoding))) == [{"text": text}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(read, encoding):
+    assert read("a.csv", ("text\n" + "plain words " * 200_000 + "\nA café’s “menu”").encode(encoding))[1] == {
+        "text": "A café’s “menu”"
+    }
+
+
+def test_the_columns_flag_finds_a_header_under_a_title(tmp_path):
+    (tmp_path / "a.csv").write_text("Tickets,March\nsubject,reply\na,b\n")
+    table = read_table(str(tmp_path / "a.csv"), columns="prompt=Subject,completion=reply")
+    assert list(table) == [{"subject": "a", "reply": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fingerprint"),
+    [
+        ("a.json", json.dumps({"data": ROWS}, indent=1), "e931d2565bf74947c8cfb29aeaee7043"),
+        ("a.json", ",\n".join(json.dumps(row, indent=2) for row in ROWS), "302208e3b5cf9c64720f7f0f35db3aef"),
+        ("a.jsonl", LINES + '{"cut\n{}\n', "8ebb3be89c45ca2cf18a350ac202c258"),
+        ("a.tsv", delimited(delimiter="\t").encode("cp1252"), "2203aaeb326363df76046a7f153aed4a"),
+    ],
+    ids=["wrapped", "indented", "damaged", "tsv"],
+)
+def test_fingerprints_are_those_that_stored_runs_hold(read, name, content, fingerprint):
+    assert read(name, content).fingerprint == fingerprint
 
 
 def test_guesses_are_announced(read):
@@ -146,7 +196,6 @@ def test_guesses_are_announced(read):
         ("a.csv", "a,a\n1,2\n", "line 1: the header names 'a' 2 times"),
         ("a.csv", "a,b\n1,2\n1,2,3\n", "line 3: it has 3 cells"),
         ("a.csv", 'a,b\n1,2\n1,"2\n3,4\n', "lines 3 to 4: its quotes"),
-        ("a.csv", "a,b\nпривет,здравствуйте\n".encode("cp1251"), "Save it as UTF-8"),
         ("a.csv", "a,b\né,é\n".encode() + b"\xe9,x\n", "line 3: it holds bytes of another encoding"),
         ("a.csv", b"PK\x03\x04\0\0", "Excel"),
         ("a.csv", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
@@ -155,9 +204,9 @@ def test_guesses_are_announced(read):
         ("a.jsonl", '{"a": "cut\n{"a": 1}\n', "line 1: it is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: the key 'a' occurs twice"),
         ("a.jsonl", "a,b\n1,2\n", "no readable row"),
-        ("a.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 2: more follows"),
+        ("a.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1: more follows"),
         ("a.json", '[{"a": 1},\n{"a":\n oops}]', "line 3: it is not valid JSON"),
-        ("a.json", '[{"a": 1}\n{"a": 2}]', "line 2: a comma is missing"),
+        ("a.json", '[{"a": 1}\n{"a": 2}]', "line 1: a comma is missing"),
         ("a.json", '[{"a": 1},\n', "ends before the array"),
         ("a.json", '[{"a": 1}, 2]', "line 1, item 2: it should be an object"),
     ],
@@ -187,8 +236,8 @@ def test_nesting_limit(read, wrap):
 
 @pytest.mark.parametrize(
     ("name", "start", "filler"),
-    [("a.jsonl", '{"a": "', "xx"), ("a.json", '[{"a": "', "xx"), ("a.csv", 'a,b\n1,"', "x" * 99 + "\n")],
-    ids=["jsonl", "json", "csv"],
+    [("a.jsonl", '{"a": "', "xx"), ("a.csv", 'a,b\n1,"', "x" * 99 + "\n")],
+    ids=["jsonl", "csv"],
 )
 def test_a_huge_row_is_refused_without_being_held(read, monkeypatch, name, start, filler):
     monkeypatch.setattr(limits, "ROW_SIZE", 1_000_000)

@@ -10,7 +10,7 @@ from sentence_transformers.base.modules import Transformer
 from transformers import ByT5Tokenizer
 
 from wholebatch.data.pairs import costs, read_pairs
-from wholebatch.data.tables import read_table, scratch
+from wholebatch.data.tables import read_table
 from wholebatch.models.encoder_tokenizer import TextTokenizer
 
 GENERATOR = random.Random(0)
@@ -76,7 +76,7 @@ def test_counting_cut_texts_leaves_the_limit_as_it_was(tmp_path):
 @pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
 @pytest.mark.parametrize("negatives", [None, 0, 2])
 def test_a_rows_cost_is_the_bytes_that_the_model_reads(tmp_path, monkeypatch, negatives):
-    monkeypatch.setattr(scratch, "CHUNK_ROWS", 4)
+    monkeypatch.setattr("wholebatch.data.tables.table._BATCH_ROWS", 4)
     rows = [{"query": TEXTS[-i], "pos": TEXTS[i : i + 2], "neg": TEXTS[50 + i : 50 + i + i % 4]} for i in range(11)]
     dataset = read_pairs(read_table(tiny.write(tmp_path / "rows.jsonl", rows)), None, skip_bad_rows=False)
     read = [[row["query"], row["pos"][0], *row["neg"][:negatives]] for row in rows]

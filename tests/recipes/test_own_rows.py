@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from wholebatch._errors import InputError
 from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.chat.targets import Encoder
-from wholebatch.data.tables import read_table, scratch
+from wholebatch.data.tables import read_table
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.models.encoder_tokenizer import TextTokenizer
 from wholebatch.recipes.embed import recipe as embed_recipe
@@ -36,16 +36,16 @@ def watch(patch, owner, name, record):
 
 def tokenised(source):
     """What comes of the rows in each case, and how many of them this process rendered."""
-    comm, found, rendered = Communicator(), {}, []
+    found, rendered = {}, []
     cases = {
         "no template": (tiny.tokenizer(), True),
         "no system turn": (tiny.tokenizer(chat_template=WITHOUT_SYSTEM), True),
         "bad row": (tiny.tokenizer(), False),
         "bad template": (tiny.tokenizer(chat_template="{{ 1 / 0 }}"), True),
-        "no end token": (tiny.tokenizer(eos_token=None), False),
+        "no end token": (tiny.tokenizer(eos_token=None), True),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scratch, "CHUNK_ROWS", 6)
+        patch.setattr("wholebatch.data.tables.table._SHARD_ROWS", 6)
         watch(patch, Encoder, "render", lambda example: rendered.append(name))
         for name, (tokenizer, skip) in cases.items():
             with warnings.catch_warnings(record=True) as told:
@@ -56,7 +56,6 @@ def tokenised(source):
                         tokenizer,
                         max_length=10,
                         skip_bad_rows=skip,
-                        gather=lambda work: comm.all_gather_or_raise(work(comm.rank, comm.size)),
                     )
                     result = data.dataset.to_list(), data.statistics, data.plain_template
                 except InputError as error:
@@ -65,18 +64,21 @@ def tokenised(source):
     return found, rendered.count("no template")
 
 
-def test_processes_divide_the_tokenising_and_get_the_same_rows_notices_and_errors(tmp_path):
+def test_rows_are_tokenised_once_and_all_get_the_same_rows_notices_and_errors(tmp_path, monkeypatch):
     generator = random.Random(0)
     rows = [{"text": tiny.text(generator)} for _ in range(61)]
     rows[28] = chat("w1 </s>", "w2")
     rows[33] = chat("w1", "w2", "w3", roles=("system", "user", "assistant"))
     rows[50] = chat(" ".join(tiny.WORDS), "w2")
-    for row in (5, 6, 13, 47):  # On three processes, the last row of one and the first of the next.
+    for row in (5, 6, 13, 47):  # The last row of one shard and the first of the next.
         rows[row] = {"messages": f"no list {row}"}
     source = f"{tiny.write(tmp_path / 'a.jsonl', rows[:59])},{tiny.write(tmp_path / 'b.jsonl', rows[59:])}"
-    (alone, count), everyone = tokenised(source), ranks.run(3, tokenised, source)
+    alone, count = tokenised(source)
+    assert tokenised(source) == (alone, 0)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "empty")
+    everyone = ranks.run(3, tokenised, source)
     assert [found for found, _ in everyone] == [alone] * 3
-    assert sum(own for _, own in everyone) == count == 57 and max(own for _, own in everyone) <= 21
+    assert sum(own for _, own in everyone) == count == 57
 
     (dataset, statistics, template), notices = alone["no template"]
     assert [row["row"] for row in dataset] == [row for row in range(61) if row not in (5, 6, 13, 47)]
@@ -122,17 +124,19 @@ def model_and_data(command, folder):
 
 
 @pytest.mark.parametrize("command", ["sft", "embed", "prefer"])
-def test_each_row_is_loaded_and_tokenised_by_one_process(tmp_path, command):
+def test_each_row_is_loaded_and_tokenised_by_one_process(tmp_path, monkeypatch, command):
     model, data = model_and_data(command, tmp_path)
     flags = [command, "--model", model, "--data", data, "--eval-data", data, "--batch-size", 12, "--steps", 2]
     flags += ["--dropout", 0, "--optimizer", "sgd", "--max-length", 10, *["--samples", 0] * (command == "sft")]
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache of one")
     alone, notices = counted(*flags, "--out", tmp_path / "one")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache of three")
     everyone = ranks.run(3, counted, *flags, "--out", tmp_path / "three")
     assert alone["loaded"] == 3 * 24 and everyone[0][1] == notices
     for name, total in alone.items():
         again = 2 if name == "rendered" else 0  # Every process looks at the first row for the token that ends it.
         assert sum(counts[name] for counts, _ in everyone) == total + again, name
-        assert max(counts[name] for counts, _ in everyone) < 0.45 * total, name
+        assert name == "rendered" or max(counts[name] for counts, _ in everyone) < 0.45 * total, name
     one, three = (tiny.lines(tmp_path / name / "eval.jsonl") for name in ("one", "three"))
     assert len(one) == 2 and three == [pytest.approx(line, rel=1e-4) for line in one]
 

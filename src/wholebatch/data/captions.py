@@ -9,25 +9,14 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, List, Value
 
-from wholebatch._errors import InputError, notice
+from wholebatch._errors import InputError
 from wholebatch.data.image_columns import ImageColumns
-from wholebatch.data.tables import BadRow, Gather, Table, as_flag, as_number, as_text, is_blank
+from wholebatch.data.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
+from wholebatch.data.tables.roles import CAPTIONS, PREFERENCES
+from wholebatch.data.truncation import Gather
 from wholebatch.losses.identity import text_id
 
-_CAPTIONS = {
-    "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
-    "image": ["image", "jpg", "png", "img", "image_path", "file_name", "filepath", "path"],
-}
 _COUNT = "num_example_per_prompt"
-_USUAL = {
-    "caption": ["caption", "prompt", "text"],
-    "jpg_0": ["jpg_0", "image_0"],
-    "jpg_1": ["jpg_1", "image_1"],
-    "label_0": ["label_0"],
-    "label_1": ["label_1"],
-    _COUNT: [_COUNT],
-    "has_label": ["has_label"],
-}
 _FEATURES = {
     "caption": Value("string"),
     "caption_id": Value("int64"),
@@ -46,7 +35,7 @@ class Data:
 
 
 def read_captions(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
-    roles = table.roles(_CAPTIONS, columns, required=list(_CAPTIONS))
+    roles = table.roles(CAPTIONS, columns, required=list(CAPTIONS))
     caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
 
     def convert(row: Mapping[str, Any]) -> dict[str, str]:
@@ -59,27 +48,23 @@ def read_captions(table: Table, columns: str | None, skip_bad_rows: bool, worker
 
 def read_preferences(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
-    roles = table.roles(_USUAL, columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
+    roles = table.roles(PREFERENCES, columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
     image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
-    unlabelled = 0
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any] | None:
-        nonlocal unlabelled
         given = {role: (row[column], column) for role, column in roles.items()}
         optional = {role: cell for role, cell in given.items() if not is_blank(cell[0])}
         if "has_label" in optional and not as_flag(*optional["has_label"]):
-            unlabelled += 1
             return None
         caption = as_text(*given["caption"])
         count = _count(*optional[_COUNT]) if _COUNT in optional else 0.0
         label = _label(given["label_0"], given["label_1"])
         return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
-    rows = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, columns=roles.values())
+    why = "have no label, and are left out"
+    rows = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, columns=roles.values(), left_out=why)
     if not len(rows):
-        raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in {unlabelled:,}.")
-    if unlabelled:
-        notice(f"{unlabelled:,} of {len(table):,} rows in {table.source} have no label, and are left out.")
+        raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in all.")
     rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]

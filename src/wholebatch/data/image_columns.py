@@ -11,14 +11,12 @@ import numpy as np
 from datasets import Dataset
 from PIL import Image
 
-from wholebatch._errors import InputError, notice
+from wholebatch._errors import InputError
 from wholebatch.data import images
-from wholebatch.data.tables import Gather, Table
+from wholebatch.data.tables import Table
+from wholebatch.data.truncation import Gather
 
 _CHECKED_TOGETHER = 4096
-_BAD_ROWS_SHOWN = 3
-_RELEASE_BYTES = 16 << 20
-_LEAST_MAPPED = 64 << 10  # What the system maps around even the smallest read.
 
 
 class ImageColumns:
@@ -26,7 +24,6 @@ class ImageColumns:
 
     def __init__(self, table: Table, columns: Sequence[str], workers: Executor) -> None:
         self.table, self.columns, self._workers = table, list(columns), workers
-        self._mapped = 0
 
     def checked(self, dataset: Dataset, gather: Gather, skip_bad_rows: bool) -> tuple[Dataset, np.ndarray]:
         """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are sound.
@@ -47,14 +44,11 @@ class ImageColumns:
                 if not isinstance(found, str):
                     ids[:, start + offset] = found
                 elif skip_bad_rows:
-                    sound[start + offset], shown = False, [*shown, found][:_BAD_ROWS_SHOWN]
+                    sound[start + offset] = False
+                    shown.append(found)
                 else:
                     raise InputError(f"{found} Mend the row, or pass --skip-bad-rows.")
-        if shown and not sound.any():
-            raise InputError(f"Every row of {self.table.source} is bad. {shown[0]}")
-        if shown:
-            summary = f"Skipped {(~sound).sum():,} of {len(self.table):,} rows in {self.table.source} for their images"
-            notice("\n  ".join([f"{summary}, such as:", *shown]))
+        self.table.report_skipped(int((~sound).sum()), len(sound), shown, "for their images")
         for side, column in enumerate(ids):
             dataset = dataset.add_column(f"image_id_{side}", column)
         return dataset, sound
@@ -86,13 +80,7 @@ class ImageColumns:
 
     def _cells(self, row: int) -> list[Any]:
         record = self.table[row]
-        cells = [record[column] for column in self.columns]
-        contents = [cell.get("bytes") if isinstance(cell, Mapping) else cell for cell in cells]
-        self._mapped += _LEAST_MAPPED + sum(len(content) for content in contents if isinstance(content, bytes))
-        if self._mapped > _RELEASE_BYTES:
-            self._mapped = 0
-            self.table.release()
-        return cells
+        return [record[column] for column in self.columns]
 
     @contextmanager
     def _naming(self, row: int, cells: Sequence[Any], side: int) -> Iterator[None]:

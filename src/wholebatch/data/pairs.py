@@ -10,35 +10,28 @@ from datasets import Dataset, List, Value
 
 from wholebatch._errors import notice
 from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank
+from wholebatch.data.tables.roles import PAIRS
 
-_USUAL = {
-    "query": ["query", "anchor", "question"],
-    "positive": ["positive", "pos", "answer", "positives", "positive_passages", "document", "passage"],
-    "negative": ["negative", "negatives", "neg", "negative_passages", "hard_negatives"],
-}
 _FEATURES = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
 _LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages", "negativepassages", "hardnegatives"}
 _BYTES_PER_TOKEN = 4
 
 
 def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Dataset:
-    roles = table.roles(_USUAL, columns, required=["query", "positive"])
+    roles = table.roles(PAIRS, columns, required=["query", "positive"])
     numbered = [name for name in table.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
     negatives = dict.fromkeys(name for name in [roles.get("negative"), *numbered] if name)
     negatives = {name: None for name in negatives if name not in (roles["query"], roles["positive"])}
-    several = 0
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any]:
-        nonlocal several
         query = as_text(row[roles["query"]], roles["query"])
         if not (positives := _texts(row[roles["positive"]], roles["positive"])):
             raise BadRow(f"{roles['positive']!r} is empty")
-        several += len(positives) > 1
         against = [text for name in negatives for text in _texts(row[name], name) if text not in positives]
         return {"query": query, "positives": positives, "negatives": against}
 
     dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows)
-    if several:
+    if several := (pc.list_value_length(dataset.data.column("positives")).to_numpy() > 1).sum():
         notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")
     return dataset
 

@@ -1,20 +1,17 @@
 """Multiple-choice questions in MMLU's layout."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
-from itertools import islice, takewhile
-from pathlib import Path
+from collections.abc import Mapping
+from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from datasets import Dataset, List, Value
 
 from wholebatch._errors import InputError, notice
-from wholebatch.data.tables import BadRow, Table, as_list, as_text, csv_files, is_blank, read_table
-from wholebatch.data.tables.decoding import Record, find_encoding
-from wholebatch.data.tables.parts import Part, TextPart, open_file
-from wholebatch.data.tables.roles import listing, plain
+from wholebatch.data.chat.targets import rendering_versions
+from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank, read_table
+from wholebatch.data.tables.roles import listing
 from wholebatch.data.tables.values import show
 
 _USUAL = {
@@ -33,7 +30,7 @@ _FEATURES = {
 
 def read_questions(source: str) -> Table:
     """A table with a question, its choices and its answer. CSV files may lack a header, as the original's do."""
-    table = read_table(source, split="eval", opener=_open)
+    table = read_table(source, split="eval", wanted=_USUAL["question"], headerless=("question", "choices", "answer"))
     roles = table.roles(_USUAL, None, required=())
     if not ({"question", "answer"} <= roles.keys() and ("choices" in roles or {"A", "B"} <= roles.keys())):
         raise InputError(
@@ -62,7 +59,7 @@ def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_r
             raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
         return {"input_ids": ids[-max_length:], "letters": letters, "answer": answer, "cut": len(ids) > max_length}
 
-    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows)
+    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, key=rendering_versions(tokenizer))
     if cut := dataset.data.column("cut").to_numpy().sum():
         notice(
             f"{cut:,} of {len(dataset):,} questions in {table.source} are longer than {max_length} tokens. They are "
@@ -88,28 +85,3 @@ def _answer(cell: Any, choices: list[str]) -> int:
     if (number := re.fullmatch(r"(\d\d?)(\.0+)?", text)) and int(number[1]) < len(choices):
         return int(number[1])
     raise BadRow(f"the answer {show(text)} is not a letter from A to {letters[-1]}, nor from 0 to {len(choices) - 1}")
-
-
-def _open(path: Path) -> Part:
-    if not path.name.lower().removesuffix(".gz").endswith(".csv"):
-        return open_file(path)
-    try:
-        encoding = find_encoding(path)
-        for _, cells in islice(csv_files.comma_separated(path, encoding), 1):
-            named = any(plain(cell) in _USUAL["question"] for cell in cells)
-            if isinstance(cells, list) and not named and re.fullmatch("[A-Z]", cells[-1].strip().upper()):
-                return TextPart(path, _headerless(path, encoding, len(cells)))
-    except (OSError, EOFError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    return open_file(path)
-
-
-def _headerless(path: Path, encoding: str, width: int) -> Iterator[Record]:
-    for place, cells in csv_files.comma_separated(path, encoding):
-        if isinstance(cells, str):
-            yield Record(place, fault=cells)
-        elif len(cells) != width:
-            yield Record(place, fault=f"it has {len(cells)} cells and the first row has {width}")
-        else:
-            row = {"question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
-            yield Record(place, json.dumps(row, ensure_ascii=False))

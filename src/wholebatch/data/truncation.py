@@ -6,10 +6,12 @@ from typing import Any
 from datasets import Dataset
 
 from wholebatch._errors import notice
-from wholebatch.data.tables import Gather
 
 _MOST_ROWS = 20_000  # Of a larger data set, a sample is counted.
 _CHUNK = 256
+
+Gather = Callable[[Callable[[int, int], Any]], list[Any]]
+"""`gather(work)` equals `[work(worker, workers) for worker in range(workers)]`, wherever each of them runs."""
 
 
 def count_truncated(

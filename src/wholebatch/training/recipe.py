@@ -73,8 +73,9 @@ class Recipe(ABC):
 
     def __init__(self, settings: Settings, comm: Communicator) -> None:
         self.settings, self.comm = settings, comm
-        self.table: Table = read_table(settings.data)
-        self.eval_table = read_table(settings.eval_data, split="eval") if settings.eval_data else None
+        self.table: Table = read_table(settings.data, columns=settings.columns)
+        held_out = settings.eval_data
+        self.eval_table = read_table(held_out, split="eval", columns=settings.columns) if held_out else None
         self.tables = {"data": self.table, "eval_data": self.eval_table}
         """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
         self.require_same(*self.tables)

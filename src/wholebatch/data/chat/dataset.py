@@ -9,8 +9,8 @@ from datasets import Dataset, List, Value
 from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.batches import lengths
 from wholebatch.data.chat.formats import Chat, detect
-from wholebatch.data.chat.targets import IGNORED, Encoder
-from wholebatch.data.tables import Gather, Table, alone
+from wholebatch.data.chat.targets import IGNORED, Encoder, rendering_versions
+from wholebatch.data.tables import Table
 
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
 _COUNTED = {"targets": Value("int32"), "cut": Value("bool"), "templated": Value("bool"), "control": Value("bool")}
@@ -45,7 +45,6 @@ def tokenise(
     columns: str | None = None,
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
-    gather: Gather = alone,
 ) -> Tokenised:
     """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
     read = detect(table, columns)
@@ -67,7 +66,8 @@ def tokenise(
             for row, (ids, labels, cut) in zip(rows, batch, strict=True)
         ]
 
-    dataset = table.convert(render, _FEATURES | _COUNTED, skip_bad_rows=skip_bad_rows, finish=encode, gather=gather)
+    key = rendering_versions(tokenizer)
+    dataset = table.convert(render, _FEATURES | _COUNTED, skip_bad_rows=skip_bad_rows, finish=encode, key=key)
     sizes, counts = lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
     without_targets = np.flatnonzero(counts["targets"] == 0)
     statistics = Statistics(

@@ -6,21 +6,11 @@ from typing import Any
 
 from wholebatch._errors import InputError
 from wholebatch.data.tables import BadRow, Table, as_flag, as_list, as_text, is_blank
-from wholebatch.data.tables.roles import listing, parse_choice, plain
+from wholebatch.data.tables.roles import CHATS, listing, parse_choice, plain
 from wholebatch.data.tables.values import parse_json, show
 
 Message = dict[str, Any]
 
-USUAL_COLUMNS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "input": ("input", "context"),
-    "completion": ("completion", "output", "answer", "response"),
-    "text": ("text",),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools",),
-}
 _LAYOUTS = {"messages": ("messages",), "exchange": ("prompt", "completion"), "text": ("text",)}
 _SPEAKERS = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -85,11 +75,11 @@ class Format:
 
 def detect(table: Table, chosen: str | None = None) -> Format:
     """The table's format, from its columns and the `--columns` text. A layout that `chosen` names is the only one."""
-    named = parse_choice(chosen, USUAL_COLUMNS)
+    named = parse_choice(chosen, CHATS)
     layouts = [name for name, roles in _LAYOUTS.items() if any(role in named for role in roles)]
     if len(layouts) > 1:
         raise InputError("--columns mixes formats. Name either messages, or prompt and completion, or text.")
-    columns = table.roles(USUAL_COLUMNS, chosen, required=_LAYOUTS[layouts[0]] if layouts else ())
+    columns = table.roles(CHATS, chosen, required=_LAYOUTS[layouts[0]] if layouts else ())
     layouts = layouts or [name for name, roles in _LAYOUTS.items() if all(role in columns for role in roles)]
     if not layouts:
         raise InputError(

@@ -4,6 +4,8 @@ import bisect
 import functools
 import json
 from collections.abc import Sequence
+from datetime import date
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from wholebatch._errors import InputError, notice
@@ -143,6 +145,12 @@ class Encoder:
         (before, _), (through, _) = self._run([text[:start], text[:end]])
         first = next((i for i, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b), len(before))
         return min(first, len(ids)), min(len(through), len(ids))
+
+
+def rendering_versions(tokenizer: Any) -> list[Any]:
+    """What its tokens depend on besides the tokenizer itself. Some templates write today's date."""
+    dated = "strftime_now" in str(tokenizer.chat_template)
+    return [*map(version, ["transformers", "tokenizers", "jinja2"]), dated and str(date.today())]
 
 
 def _overlapping(offsets: list[Span], start: int, end: int) -> Span:

@@ -6,7 +6,7 @@ dataset = table.convert(lambda row: {"text": as_text(row[column], column)}, {"te
 """
 
 from wholebatch.data.tables.sources import read_table
-from wholebatch.data.tables.table import Gather, Table, alone
+from wholebatch.data.tables.table import Table
 from wholebatch.data.tables.values import BadRow, as_flag, as_list, as_number, as_text, is_blank
 
-__all__ = ["BadRow", "Gather", "Table", "alone", "as_flag", "as_list", "as_number", "as_text", "is_blank", "read_table"]
+__all__ = ["BadRow", "Table", "as_flag", "as_list", "as_number", "as_text", "is_blank", "read_table"]

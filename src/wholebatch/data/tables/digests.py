@@ -9,8 +9,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wholebatch.data.tables import pages
-
 _ROWS = 1024
 
 _Place = tuple[str, ...]
@@ -19,15 +17,10 @@ _Place = tuple[str, ...]
 def digest(table: pa.Table) -> bytes:
     """The same for any chunks, metadata, order of columns, and width of numbers and offsets."""
     streams: dict[_Place, Any] = defaultdict(hashlib.sha256)
-    mapped = 0
     for batch in table.to_batches(_ROWS):
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             for place, content in _streams(column, (name,)):
                 streams[place].update(content)
-                mapped += memoryview(content).nbytes
-        if mapped > pages.RELEASE_BYTES:
-            mapped = 0
-            pages.release([table])
     return hashlib.sha256(json.dumps(sorted((place, x.hexdigest()) for place, x in streams.items())).encode()).digest()
 
 

@@ -1,26 +1,32 @@
 """One file, or one split of a stored data set, opened for random access."""
 
-import glob
+import contextlib
+import functools
+import gzip
 import hashlib
-import shutil
+import itertools
+import os
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset
-from datasets.exceptions import DatasetGenerationError
+from datasets import Dataset, Features
+from datasets.arrow_writer import ArrowWriter
 
-from wholebatch._errors import InputError
-from wholebatch.data.tables import csv_files, digests, json_files, limits, scratch
-from wholebatch.data.tables.decoding import Record, find_encoding, is_damaged, open_bytes, open_text
-from wholebatch.data.tables.values import BadRow, is_blank, parse_json, show
+from wholebatch._errors import InputError, notice
+from wholebatch.data.tables import csv_files, digests, json_files, limits
+from wholebatch.data.tables.cache import cached
+from wholebatch.data.tables.text_files import Record, TextFile, checked, open_bytes
+from wholebatch.data.tables.values import BadRow, parse_json
 
 Row = dict[str, Any]
 
-_PARQUET_ROWS = 256  # the default is a whole row group, which can be a whole file of images
+BATCH_BYTES = 1 << 20
+_BATCH_ROWS = 256  # For Parquet the default is a whole row group, which can be a whole file of images.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
@@ -32,158 +38,147 @@ _OTHER_FORMATS = {
 
 
 class Part:
-    """Rows that are stored as Arrow columns."""
+    """Rows that are stored as Arrow columns. Their relative paths start from `folder`."""
 
-    def __init__(self, name: str, folder: Path, dataset: Dataset, file: Path | None = None) -> None:
-        self.name, self.folder = name, folder
+    def __init__(self, name: str, folder: Path, dataset: Dataset) -> None:
+        self.name, self.folder, self.dataset = name, folder, dataset.with_format("arrow")  # It decodes no images.
         self.columns: list[str] = dataset.column_names
-        self._data = dataset.with_format("arrow")  # this format decodes no images
-        self._file = file
-        self.files = [Path(stored["filename"]) for stored in dataset.cache_files]
+        self.files = [Path(file["filename"]) for file in dataset.cache_files]
         self._json_columns = [field.name for field in dataset.data.schema if "arrow.json" in str(field.type)]
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self.dataset)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the rows. Runs record it, so it must never change."""
+        return digests.digest(self.dataset.data.table).hex()
+
+    @functools.cached_property
+    def key(self) -> Any:
+        """What the rows and their faults depend on."""
+        return [self.digest, str(self.dataset.data.schema), str(self.dataset.features)]
 
     def place(self, index: int) -> str:
         return f"row {index + 1}"
 
-    def digest(self) -> bytes:
-        if self._file is None:  # A cache's files differ each time that it is built.
-            return digests.digest(self.arrow)
-        with self._file.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    def row(self, index: int) -> Row | BadRow:
-        return self._rows(self._data[index : index + 1])[0]
-
-    @property
-    def arrow(self) -> pa.Table:
-        return self._data.data.table
-
-    def chunk(self, start: int, rows: int, columns: Collection[str] | None = None) -> tuple[int, int]:
-        """Where a chunk of at most `rows` rows and a few megabytes ends, and its bytes. It reads no values."""
-        chunk = self._only(self._data[start : start + rows], columns)
-        while len(chunk) > 1 and chunk.nbytes > scratch.CHUNK_BYTES:
-            chunk = chunk[: len(chunk) // 2]
-        return start + len(chunk), chunk.nbytes
-
-    def rows(self, indices: range, columns: Collection[str] | None = None) -> list[Row | BadRow]:
-        """Consecutive rows. With `columns`, others may be left out."""
-        return self._rows(self._only(self._data[indices.start : indices.stop], columns)) if indices else []
-
-    def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
-        return chunk.select(list(columns)) if columns else chunk
-
-    def _rows(self, chunk: pa.Table) -> list[Row | BadRow]:
-        rows = chunk.to_pylist()
-        for name in set(self._json_columns).intersection(chunk.column_names):
-            for row in rows:
-                row[name] = self._data.features.decode_column([row[name]], name)[0]
+    def rows(self, start: int, stop: int, columns: Collection[str] | None = None) -> list[Row | BadRow]:
+        """With `columns`, others may be left out."""
+        chunk = self.dataset[start:stop]
+        rows = (chunk := chunk.select(list(columns)) if columns else chunk).to_pylist()
+        for name, row in itertools.product(set(self._json_columns).intersection(chunk.column_names), rows):
+            row[name] = self.dataset.features.decode_column([row[name]], name)[0]
         return rows
 
 
-class TextPart(Part):
+class _TextPart(Part):
     """Rows of a text file, each stored as JSON, because Arrow columns would force one shape on all of them."""
 
-    def __init__(self, path: Path, records: Iterable[Record]) -> None:
-        columns: dict[str, None] = {}
-        digest, schema = hashlib.sha256(), pa.schema(dict.fromkeys(Record._fields, pa.string()))
-
-        def chunks() -> Iterator[pa.Table]:
-            chunk: list[Row] = []
-            size = 0
-            for record in _checked(records, columns, path):
-                digest.update(f"{record.json}\n".encode())
-                chunk.append(record._asdict())
-                size += len(record.json)
-                if len(chunk) == scratch.CHUNK_ROWS or size > scratch.CHUNK_BYTES:
-                    yield pa.Table.from_pylist(chunk, schema)
-                    chunk, size = [], 0
-            yield pa.Table.from_pylist(chunk, schema)
-
-        super().__init__(str(path), path.absolute().parent, scratch.write(chunks(), schema))
-        self.columns, self._digest, self.files = list(columns), digest.digest(), [path]
-        if len(self) and not columns:
-            raise InputError(f"{path} has no readable row. At {self.place(0)}, {self.row(0)}.")
-
     def place(self, index: int) -> str:
-        return self._data[index : index + 1]["place"][0].as_py()
+        return self.dataset[index : index + 1]["place"][0].as_py()
 
-    def digest(self) -> bytes:
-        return self._digest
-
-    def _only(self, chunk: pa.Table, columns: Collection[str] | None) -> pa.Table:
-        return chunk
-
-    def _rows(self, chunk: pa.Table) -> list[Row | BadRow]:
+    def rows(self, start: int, stop: int, columns: Collection[str] | None = None) -> list[Row | BadRow]:
+        chunk = self.dataset[start:stop]
         stored = zip(chunk["json"].to_pylist(), chunk["fault"].to_pylist(), strict=True)
         return [BadRow(fault) if fault else parse_json(text) for text, fault in stored]
 
 
-def _checked(records: Iterable[Record], columns: dict[str, None], path: Path) -> Iterator[Record]:
-    """The records that are not empty, each a JSON object or a fault. Adds their keys to `columns`."""
-    for record in records:
-        try:
-            if record.fault:
-                raise BadRow(record.fault)
-            if is_damaged(record.json):
-                raise BadRow("it holds bytes of another encoding: save the whole file as UTF-8")
-            row = parse_json(record.json)
-            if not isinstance(row, dict):
-                raise BadRow(f'it should be an object such as {{"text": "..."}}, but is {show(row)}')
-        except BadRow as why:
-            yield Record(record.place, fault=str(why))
-            continue
-        if all(map(is_blank, row.values())):
-            continue
-        columns.update(dict.fromkeys(row))
-        if len(columns) > limits.COLUMNS:
-            raise InputError(f"{path}, {record.place}: there are more than the limit of {limits.COLUMNS:,} columns.")
-        yield record
-
-
-def open_file(path: Path) -> Part:
+def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Part:
     """Reads a file by its content where that is clear, and otherwise by its name."""
-    try:
-        with open_bytes(path) as file:
-            head = file.read(32)
-        if head.startswith(b"PAR1") or (head and path.suffix.lower() == ".parquet" and b"git-lfs" not in head):
-            return _parquet(path)
+    with _reading(path), open_bytes(path) as content, path.open("rb") as stored:
+        before, head = _version(path), content.read(32)
         for magic, what in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise InputError(f"{path} is {what}.")
-        encoding = find_encoding(path)
-        with open_text(path, encoding) as text:
-            opening = "".join(text.read(4096).split())
-        named_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
-        reader = json_files if named_json or opening.startswith(('{"', '[{"')) else csv_files
-        return TextPart(path, reader.records(path, encoding))
+        checksum = hashlib.file_digest(stored, "sha256").hexdigest()
+    parquet = head.startswith(b"PAR1") or (bool(head) and path.suffix.lower() == ".parquet")
+    name = path.name.lower().removesuffix(".gz")
+    options = name.endswith((".json", ".jsonl", ".ndjson")), sorted(wanted), headerless if name.endswith(".csv") else ()
+    key = [checksum] if parquet else [checksum, ".tsv" in name, chardet.__version__, *options]
+
+    def build(folder: Path) -> tuple[Dataset, Any]:
+        result = _unpack_parquet(path, folder) if parquet else _unpack_text(path, folder, *options)
+        if _version(path) != before:  # Its rows must not be stored under the checksum of what it held before.
+            raise InputError(f"{path} changed while it was read. Run the command again when it is complete.")
+        return result
+
+    dataset, (columns, digest), notices = cached(key, build)
+    part = (Part if parquet else _TextPart)(str(path), path.absolute().parent, dataset)
+    part.columns, part.digest, part.key, part.files = columns, digest, key, [path]
+    for text in notices:
+        notice(f"{path}: {text}")
+    if len(part) and not columns:
+        raise InputError(f"{path} has no readable row. At {part.place(0)}, {part.rows(0, 1)[0]}.")
+    return part
+
+
+def _unpack_text(
+    path: Path, folder: Path, named_json: bool, wanted: Collection[str], headerless: Sequence[str]
+) -> tuple[Dataset, Any]:
+    columns: dict[str, None] = {}
+    digest = hashlib.sha256()
+
+    def read() -> Iterator[pa.Table]:
+        with _reading(path):
+            file, batch, size = TextFile(path), [], 0
+            is_json = named_json or "".join(file.head[:4096].split()).startswith(('{"', '[{"'))
+            records = json_files.records(file) if is_json else csv_files.records(file, wanted, headerless)
+            for record in checked(records, columns, path):
+                digest.update(f"{record.json}\n".encode())
+                if (size := size + len(record.json)) > BATCH_BYTES and batch:
+                    yield pa.table(list(zip(*batch, strict=True)), Record._fields)
+                    batch, size = [], 0
+                batch.append(record)
+            if batch:
+                yield pa.table(list(zip(*batch, strict=True)), Record._fields)
+
+    dataset = _write(read(), folder)
+    return dataset, [list(columns), digest.hexdigest()]
+
+
+def _unpack_parquet(path: Path, folder: Path) -> tuple[Dataset, Any]:
+    """Parquet has no cheap random access, so its rows are rewritten as Arrow."""
+    digest = hashlib.sha256()
+
+    def read() -> Iterator[pa.RecordBatch]:
+        with _reading(path), open_bytes(path) as content:
+            while block := content.read(1 << 20):
+                digest.update(block)
+            # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow in gzip.
+            buffer = 0 if isinstance(content, gzip.GzipFile) else BATCH_BYTES
+            file, first = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False), 1
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                if group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE:
+                    raise limits.too_large(f"{path}, row {first} or one soon after")
+                first += group.num_rows
+                yield from file.iter_batches(_BATCH_ROWS, [number], use_threads=False)
+
+    dataset = _write(map(pa.table, read()), folder)
+    return dataset, [dataset.column_names, digest.hexdigest() if len(dataset) else hashlib.sha256().hexdigest()]
+
+
+def _write(tables: Iterator[pa.Table], folder: Path) -> Dataset:
+    if (first := next(tables, None)) is None:
+        return Dataset.from_dict({})
+    features = Features.from_arrow_schema(first.schema)
+    with ArrowWriter(features=features, path=str(folder / "rows.arrow")) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+        writer.finalize()
+    return Dataset.from_file(str(folder / "rows.arrow"))
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Save it as JSON Lines, which need not.") from None
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _parquet(path: Path) -> Part:
-    """Parquet has no cheap random access, so `datasets` unpacks it into its cache, once for all processes and runs."""
-    plain = path
-    with path.open("rb") as file:
-        if file.read(2) == b"\x1f\x8b":
-            plain = scratch.new_path(".parquet")
-            with open_bytes(path) as packed, plain.open("wb") as unpacked:
-                shutil.copyfileobj(packed, unpacked)
-    metadata = pq.read_metadata(plain)
-    if metadata.num_rows == 0:
-        return TextPart(path, [])
-    first = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        if group.num_rows and group.total_byte_size > group.num_rows * limits.ROW_SIZE:
-            raise limits.too_large(f"{path}, row {first} or one soon after")
-        first += group.num_rows
-    cache = None if plain == path else str(scratch.new_path(""))
-    try:
-        dataset = Dataset.from_parquet(glob.escape(str(plain.absolute())), cache_dir=cache, batch_size=_PARQUET_ROWS)
-    except DatasetGenerationError as error:
-        raise InputError(f"Cannot read {path}: {error.__cause__}") from None
-    part = Part(str(path), path.absolute().parent, dataset, plain)
-    part.files = [path]
-    return part

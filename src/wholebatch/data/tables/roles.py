@@ -7,6 +7,37 @@ from collections.abc import Collection, Mapping, Sequence
 from wholebatch._errors import InputError
 from wholebatch.data.tables.values import show
 
+# For each kind of row, the usual names of each role's column.
+CHATS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "input"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "answer", "response"),
+    "text": ("text",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools",),
+}
+PAIRS = {
+    "query": ["query", "anchor", "question"],
+    "positive": ["positive", "pos", "answer", "positives", "positive_passages", "document", "passage"],
+    "negative": ["negative", "negatives", "neg", "negative_passages", "hard_negatives"],
+}
+CAPTIONS = {
+    "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],
+    "image": ["image", "jpg", "png", "img", "image_path", "file_name", "filepath", "path"],
+}
+PREFERENCES = {
+    "caption": ["caption", "prompt", "text"],
+    "jpg_0": ["jpg_0", "image_0"],
+    "jpg_1": ["jpg_1", "image_1"],
+    "label_0": ["label_0"],
+    "label_1": ["label_1"],
+    "num_example_per_prompt": ["num_example_per_prompt"],
+    "has_label": ["has_label"],
+}
+ALL_NAMES = {name for kind in (CHATS, PAIRS, CAPTIONS, PREFERENCES) for names in kind.values() for name in names}
+
 
 def plain(name: str) -> str:
     """A name without its case, spaces and dashes: "Label 0", "label0" and "label_0" are one name."""
@@ -51,18 +82,21 @@ def parse_choice(chosen: str | None, roles: Collection[str]) -> dict[str, str]:
     """`{"query": "title", "positive": "body"}` for "query=title,positive=body"."""
     choice: dict[str, str] = {}
     known = {plain(role): role for role in roles}
-    text = (chosen or "").strip(" ,")
-    # A column's name may hold a comma.
-    for pair in re.split(r",(?=[^,=]*=)", text) if text else []:
-        role, _, name = (piece.strip() for piece in pair.partition("="))
+    for role, name in pairs(chosen):
         if not name:
-            raise InputError(f"--columns takes ROLE=COLUMN pairs, not {pair!r}. The roles are {', '.join(roles)}.")
+            raise InputError(f"--columns takes ROLE=COLUMN pairs, not {role!r}. The roles are {', '.join(roles)}.")
         if plain(role) not in known:
             raise InputError(f"--columns: {role!r} is not a role. Write ROLE=COLUMN with one of {', '.join(roles)}.")
         if known[plain(role)] in choice:
             raise InputError(f"--columns names the role {role!r} twice.")
         choice[known[plain(role)]] = name
     return choice
+
+
+def pairs(chosen: str | None) -> list[tuple[str, str]]:
+    """The roles and columns in the text of `--columns`, unchecked. A column's name may hold a comma."""
+    pieces = (pair.partition("=") for pair in re.split(r",(?=[^,=]*=)", (chosen or "").strip(" ,")) if pair)
+    return [(role.strip(), name.strip()) for role, _, name in pieces]
 
 
 def _find(name: str, columns: Sequence[str], role: str, source: str) -> str | None:

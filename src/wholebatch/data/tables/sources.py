@@ -1,16 +1,19 @@
 """What `--data` names: files, a glob, a folder or a hub data set, and which split of it."""
 
 import difflib
+import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from wholebatch._errors import InputError, notice
+from wholebatch.data.tables import roles
 from wholebatch.data.tables.parts import Part, open_file
 from wholebatch.data.tables.table import Table
 
@@ -24,11 +27,22 @@ _NOT_DATA = {*_SAVED, "dataset_infos.json"}
 Opener = Callable[[Path], Part]
 
 
-def read_table(source: str, *, split: str = "train", opener: Opener = open_file) -> Table:
+def read_table(
+    source: str,
+    *,
+    split: str = "train",
+    columns: str | None = None,
+    wanted: Iterable[str] = roles.ALL_NAMES,
+    headerless: tuple[str, str, str] | tuple[()] = (),
+) -> Table:
     """The rows of a file, a glob, a folder, several of those joined by commas, or a hub data set.
 
     Where there are splits, `split` picks "train" or "eval" (validation, else dev, else test). `NAME:CONFIG` and
     `NAME:CONFIG:SPLIT` choose within a hub data set or a folder; `NAME::SPLIT` keeps the default configuration.
+
+    The header of a CSV file is the first row that has a `wanted` name, or one from `columns`, the text of `--columns`.
+    With `headerless`, a file whose first row has none and ends in a letter has no header, and those are the names of
+    its first cell, the list of its middle cells and its last cell.
     """
     if split not in _SPLITS:
         raise ValueError(f"split must be 'train' or 'eval', not {split!r}")
@@ -36,7 +50,12 @@ def read_table(source: str, *, split: str = "train", opener: Opener = open_file)
     names = [source] if os.path.exists(os.path.expanduser(source)) else [name.strip() for name in source.split(",")]
     if not any(names):
         raise InputError("The name of the data is empty. Give a file, a folder or a hub data set.")
-    parts = [part for name in names if name for part in _open(name, split, opener, alone=len(names) == 1)]
+    named = {roles.plain(name) for name in [*wanted, *(name for _, name in roles.pairs(columns))] if name}
+    opener = functools.partial(open_file, wanted=named, headerless=headerless)
+    try:
+        parts = [part for name in names if name for part in _open(name, split, opener, alone=len(names) == 1)]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
     if not any(map(len, parts)):
         raise InputError(f"{source} has no rows.")
     for part in parts:
@@ -49,6 +68,8 @@ def _open(source: str, split: str, opener: Opener, alone: bool) -> list[Part]:
     pattern = os.path.expanduser(source)
     if os.path.exists(pattern):
         return _local(Path(pattern), split, opener)
+    with suppress(FileNotFoundError, NotADirectoryError):  # Another error says why the path only seems not to exist.
+        os.stat(os.path.join(os.path.dirname(re.split(r"[*?\[:]", pattern)[0]), "."))
     if re.search(r"[*?\[]", source) and "://" not in source:
         matches = _in_order(list(map(Path, glob.glob(pattern, recursive=True))))
         files = [path for path in matches if path.is_file()]
@@ -86,7 +107,7 @@ def _folder(folder: Path, split: str, opener: Opener, exact: str = "") -> list[P
     if (folder / "dataset_dict.json").is_file() or all((folder / name).is_file() for name in _SAVED):
         return [_from_disk(folder, split, exact)]
     by_split: dict[str, list[Path]] = {}
-    for path in _data_files(folder):
+    for path in _in_order(_data_files(folder)):
         words = re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())
         known = (word for word in words if word == exact or any(word in names for names in _SPLITS.values()))
         by_split.setdefault(next(known, ""), []).append(path)
@@ -106,12 +127,14 @@ def _folder(folder: Path, split: str, opener: Opener, exact: str = "") -> list[P
 
 
 def _data_files(folder: Path) -> list[Path]:
+    """`os.walk` would pass over a folder that it cannot enter, and its rows with it."""
     found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        names = [name for name in names if not name.startswith((".", "~$")) and name not in _NOT_DATA]
-        found += [Path(parent, name) for name in names if _DATA_FILE.search(name)]
-    return _in_order(found)
+    for path in folder.iterdir():
+        if path.is_dir() and not (path.is_symlink() or path.name.startswith((".", "__", "lost+found"))):
+            found += _data_files(path)
+        elif _DATA_FILE.search(path.name) and not path.name.startswith((".", "~$")) and path.name not in _NOT_DATA:
+            found += [] if path.is_dir() else [path]
+    return found
 
 
 def _in_order(paths: list[Path]) -> list[Path]:

@@ -3,39 +3,29 @@
 import bisect
 import functools
 import hashlib
+import inspect
 import itertools
-import warnings
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features, Value
+from datasets import Dataset, Features, Value, concatenate_datasets
+from datasets.fingerprint import Hasher
+from filelock import Timeout
 
 from wholebatch._errors import InputError, notice
-from wholebatch.data.tables import pages, roles, scratch
-from wholebatch.data.tables.parts import Part, Row
+from wholebatch.data.tables import roles
+from wholebatch.data.tables.cache import cached
+from wholebatch.data.tables.parts import BATCH_BYTES, Part, Row
 from wholebatch.data.tables.values import BadRow
 
-_BAD_ROWS_SHOWN = 3
-
-Gather = Callable[[Callable[[int, int], Any]], list[Any]]
-"""`gather(work)` equals `[work(worker, workers) for worker in range(workers)]`, wherever each of them runs."""
-
-
-def alone(work: Callable[[int, int], Any]) -> list[Any]:
-    return [work(0, 1)]
-
-
-@dataclass
-class _Converted:
-    """What came of some consecutive rows."""
-
-    rows: pa.Table
-    bad: list[tuple[int, str]] = field(default_factory=list)
-    warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
-    error: InputError | None = None
+BAD_ROWS_SHOWN = 3
+_BATCH_ROWS = 512
+_SHARD_ROWS, _MOST_SHARDS = 2048, 32
 
 
 class Table:
@@ -59,7 +49,7 @@ class Table:
     def __getitem__(self, index: int) -> Row:
         """The row, with every column as a key and None for those it lacks. Images are not decoded."""
         part, local = self._locate(index)
-        row = part.row(local)
+        [row] = part.rows(local, local + 1)
         if isinstance(row, BadRow):
             raise InputError(f"{self.where(index)}: {row}.")
         return self._complete(row)
@@ -67,7 +57,7 @@ class Table:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the content in order. Moving, renaming or touching a file leaves it as it is."""
-        return hashlib.sha256(b"".join(part.digest() for part in self._parts)).hexdigest()[:32]
+        return hashlib.sha256(b"".join(bytes.fromhex(part.digest) for part in self._parts)).hexdigest()[:32]
 
     def where(self, index: int) -> str:
         """The row's place for a message, such as "train.jsonl, line 7"."""
@@ -77,10 +67,6 @@ class Table:
     def folder(self, index: int) -> Path:
         """The folder that relative paths in this row start from."""
         return self._locate(index)[0].folder
-
-    def release(self) -> None:
-        """Stop what has been read from counting as this process's memory."""
-        pages.release(part.arrow for part in self._parts)
 
     def roles(
         self, usual: Mapping[str, Sequence[str]], chosen: str | None, required: Collection[str]
@@ -99,94 +85,92 @@ class Table:
         skip_bad_rows: bool = False,
         finish: Callable[[list[Row]], Sequence[Row | None]] | None = None,
         columns: Collection[str] | None = None,
-        gather: Gather = alone,
+        left_out: str = "",
+        key: Any = None,
     ) -> Dataset:
         """`[{**fn(row), "row": i} for i, row in enumerate(self)]`, as a memory-mapped data set with `features`.
 
-        `fn` returns None to leave a row out, which the caller should count, and raises `BadRow` for a faulty one.
-        `finish` gets `fn`'s results a chunk at a time and returns one result, or None, for each.
+        `fn` raises `BadRow` for a faulty row. It returns None to leave one out, and a notice ends with `left_out`.
+        `finish` gets `fn`'s results a batch at a time and returns one result, or None, for each.
         `columns` are the only ones that `fn` needs, so that others, such as images, need not be read.
-        `gather` divides each chunk among workers that all make this call, and all get the same data set, notices and
-        errors. Each then sees only some of the rows, so what `fn` counts must go into a column.
-        """
-        schema = Features({**features, "row": Value("int64")}).arrow_schema
-        bad = 0
-        shown: list[str] = []
-        told: set[tuple[type[Warning], str]] = set()
 
-        def convert(first: int, rows: list[Row | BadRow]) -> _Converted:
-            done, kept = _Converted(schema.empty_table()), {}
-            with warnings.catch_warnings(record=True) as caught:
-                for index, row in enumerate(rows, first):
+        The result is cached, so the functions may not run: what they count must go into a column. The cache knows them
+        by their pickles and their modules' source. Whatever else they depend on belongs in `key`.
+        """
+        features = Features({**features, "row": Value("int64")})
+        sources = [_source(function) for function in (fn, finish) if function]
+        recipe = Hasher.hash([fn, finish, sources, str(features), skip_bad_rows, sorted(columns or ()), key])
+        content = Hasher.hash(json.dumps([part.key for part in self._parts]))
+
+        def build(indices: range, folder: Path) -> tuple[Dataset, Any]:
+            bad: list[tuple[int, str]] = []
+
+            def convert(batch: pa.Table) -> pa.Table:
+                kept, numbers = {}, batch["row"].to_pylist()
+                for index, row in zip(numbers, self._rows(numbers[0], numbers[-1] + 1, columns), strict=True):
                     try:
                         if isinstance(row, BadRow):
                             raise row
                         if (result := fn(self._complete(row))) is not None:
                             kept[index] = result
                     except BadRow as why:
-                        done.bad.append((index, str(why)))
                         if not skip_bad_rows:
-                            done.error = InputError(f"{describe(*done.bad[0])} Mend the row, or pass --skip-bad-rows.")
-                    except InputError as error:
-                        done.error = error
-                    if done.error:
-                        break
-                try:  # Even after a fault, since one in an earlier row comes first.
-                    results = finish(list(kept.values())) if finish and kept else list(kept.values())
-                    numbered = [{**x, "row": index} for index, x in zip(kept, results, strict=True) if x is not None]
-                    done.rows = pa.Table.from_pylist(numbered, schema)
-                except InputError as error:
-                    done.error = error
-            done.warnings = [(warning.category, str(warning.message)) for warning in caught]
-            return done
+                            message = f"{self._describe(index, str(why))} Mend the row, or pass --skip-bad-rows."
+                            raise InputError(message) from None
+                        bad.append((index, str(why)))
+                results = finish(list(kept.values())) if finish and kept else kept.values()
+                numbered = [{**x, "row": index} for index, x in zip(kept, results, strict=True) if x is not None]
+                return pa.Table.from_pylist(numbered, features.arrow_schema)
 
-        def describe(index: int, why: str) -> str:
-            return f"{self.where(index)}: {why.removesuffix('.')}."
+            options = {"features": features, "cache_file_name": str(folder / "rows.arrow"), "new_fingerprint": recipe}
+            source = Dataset.from_dict({"row": np.array(indices)}).with_format("arrow")
+            dataset = source.map(convert, batched=True, batch_size=self._batch_rows, desc="Preparing rows", **options)
+            return dataset.with_format(None), [len(bad), bad[:BAD_ROWS_SHOWN]]
 
-        def chunks() -> Iterator[pa.Table]:
-            nonlocal bad
-            for pieces in self._map(convert, columns, gather):
-                for piece in pieces:
-                    for category, message in piece.warnings:
-                        if (category, message) not in told:
-                            told.add((category, message))
-                            warnings.warn(message, category, stacklevel=1)
-                    if piece.error:
-                        raise piece.error
-                    bad += len(piece.bad)
-                    shown.extend(describe(*fault) for fault in piece.bad[: _BAD_ROWS_SHOWN - len(shown)])
-                yield pa.concat_tables(piece.rows for piece in pieces)
+        def shard(start: int, wait: bool) -> tuple[Dataset, Any, list[str]]:
+            indices = range(len(self))[start : start + size]
+            return cached([content, recipe, str(indices)], functools.partial(build, indices), wait=wait)
 
-        dataset = scratch.write(chunks(), schema)
-        if bad == len(self):
-            raise InputError(f"Every row of {self.source} is bad. {shown[0]}")
-        if bad:
-            notice("\n  ".join([f"Skipped {bad:,} of {len(self):,} rows in {self.source} as bad, such as:", *shown]))
+        # Launches that convert the same rows at once share the work: each first builds the shards that no other has.
+        size, built = max(_SHARD_ROWS, -(-len(self) // _MOST_SHARDS)), {}
+        starts = range(0, len(self), size)
+        with suppress(InputError):  # An earlier shard's error comes first.
+            for start in starts[: len(starts) * (len(starts) > 1)]:
+                with suppress(Timeout):
+                    built[start] = shard(start, wait=False)
+        shards, faults, notices = zip(*(built.get(start) or shard(start, wait=True) for start in starts), strict=True)
+        for text in dict.fromkeys(itertools.chain(*notices)):
+            notice(text)
+        shown = [self._describe(*fault) for _, some in faults for fault in some]
+        dataset, skipped = concatenate_datasets(list(shards)), sum(count for count, _ in faults)
+        self.report_skipped(skipped, len(self), shown, "as bad")
+        if left_out and (count := len(self) - skipped - len(dataset)):
+            notice(f"{count:,} of {len(self):,} rows in {self.source} {left_out}.")
         return dataset
 
-    def _map(
-        self, fn: Callable[[int, list[Row | BadRow]], Any], columns: Collection[str] | None, gather: Gather
-    ) -> Iterator[list[Any]]:
-        """For each chunk in turn, `fn(index of the first row, rows)` of every worker's run of it."""
+    def report_skipped(self, count: int, total: int, examples: Sequence[str], why: str) -> None:
+        """The examples may quote the data, so they stay off the notice's first line, which the report shows."""
+        if count == total:
+            raise InputError(f"Every row of {self.source} is bad. {examples[0]}")
+        if count:
+            summary = f"Skipped {count:,} of {len(self):,} rows in {self.source} {why}."
+            notice("\n  ".join([summary, *examples[:BAD_ROWS_SHOWN]]))
 
-        def measure(part: Part, names: list[str], start: int, worker: int, workers: int) -> tuple[int, int]:
-            return part.chunk(start, scratch.CHUNK_ROWS * workers, names)
+    @functools.cached_property
+    def _batch_rows(self) -> int:
+        """As many rows as take a few megabytes, in the part whose rows are largest."""
+        largest = max(part.dataset.data.nbytes // len(part) for part in self._parts if len(part))
+        return max(1, min(_BATCH_ROWS, 4 * BATCH_BYTES // max(1, largest)))
 
-        def run(part: Part, names: list[str], first: int, chunk: range, worker: int, workers: int) -> Any:
-            mine = chunk[len(chunk) * worker // workers : len(chunk) * (worker + 1) // workers]
-            return fn(first + mine.start, part.rows(mine, names))
+    def _rows(self, start: int, stop: int, columns: Collection[str] | None) -> Iterator[Row | BadRow]:
+        while start < stop:
+            part, local = self._locate(start)
+            names = [name for name in part.columns if self._spelling[name] in (columns or ())]
+            yield from (rows := part.rows(local, local + stop - start, names))
+            start += len(rows)
 
-        mapped = 0
-        for part, first in zip(self._parts, self._starts, strict=False):
-            start, names = 0, [name for name in part.columns if self._spelling[name] in (columns or ())]
-            while start < len(part):
-                # The first worker decides, since equal rows can take other bytes in another machine's cache.
-                stop, size = gather(functools.partial(measure, part, names, start))[0]
-                yield gather(functools.partial(run, part, names, first, range(start, stop)))
-                start, mapped = stop, mapped + size
-                if mapped > pages.RELEASE_BYTES:
-                    mapped = 0
-                    self.release()
+    def _describe(self, index: int, why: str) -> str:
+        return f"{self.where(index)}: {why.removesuffix('.')}."
 
     def _locate(self, index: int) -> tuple[Part, int]:
         index = range(len(self))[index]
@@ -195,6 +179,13 @@ class Table:
 
     def _complete(self, row: Row) -> Row:
         return dict.fromkeys(self.columns) | {self._spelling[name]: value for name, value in row.items()}
+
+
+def _source(function: Callable[..., Any]) -> str:
+    """The text of the function's module, where it has one."""
+    with suppress(OSError, TypeError):
+        return inspect.getsource(inspect.getmodule(function))  # type: ignore[arg-type]
+    return ""
 
 
 def _spellings(parts: Sequence[Part]) -> dict[str, str]:

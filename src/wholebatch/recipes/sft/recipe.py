@@ -113,7 +113,6 @@ class SftRecipe(Recipe):
             columns=self.settings.columns,
             train_on_prompt=self.settings.train_on_prompt,
             skip_bad_rows=self.settings.skip_bad_rows,
-            gather=self.gather,
         )
         self._model.admit(data, table.source)
         return data

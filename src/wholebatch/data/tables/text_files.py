@@ -1,0 +1,81 @@
+"""From a file's bytes to its text, and from its records to rows that are each a JSON object or a fault."""
+
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from wholebatch._errors import InputError, notice
+from wholebatch.data.encoding import detect_encoding
+from wholebatch.data.tables import limits
+from wholebatch.data.tables.values import BadRow, is_blank, parse_json, show
+
+
+class Record(NamedTuple):
+    """One row of a text file: its place, such as "line 7", and either a JSON object or why it is not one."""
+
+    place: str
+    json: str = ""
+    fault: str = ""
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    """The file's content, unpacked if it is gzip, whatever its name says."""
+    with path.open("rb") as file:
+        packed = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
+
+
+class TextFile:
+    """Its text has every line end as `\\n`. Bytes that do not decode are kept, so that only their row is bad."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._encoding = path, "utf-8"
+        with open_bytes(path) as file:
+            blocks = iter(lambda: file.read(4096), b"")
+            # The sample starts where the encodings begin to differ.
+            if sample := next((block for block in blocks if not block.isascii() or b"\0" in block), None):
+                self._encoding = detect_encoding(sample + file.read(200_000))
+        if not self._encoding.lower().startswith("utf"):
+            notice(f"it is not UTF-8, so it is read as {self._encoding}. If that is wrong, save it as UTF-8.")
+        self.head = self.read(1 << 20)
+        if "\0" in self.head[:64] and re.search("[\x01-\x08\x0e-\x1a]", self.head[:64]):
+            raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, CSV, TSV or Parquet.")
+
+    def read(self, size: int = -1) -> str:
+        with self._open() as file:
+            return file.read(size)
+
+    def lines(self) -> Iterator[str]:
+        """It never holds more than the limit on a row."""
+        with self._open() as file:
+            for number, line in enumerate(iter(lambda: file.readline(limits.ROW_SIZE + 1), ""), 1):
+                if len(line) > limits.ROW_SIZE:
+                    raise limits.too_large(f"{self.path}, line {number}")
+                yield line.removeprefix("\ufeff")  # files that were joined keep each one's byte-order mark
+
+    def _open(self) -> IO[str]:
+        return io.TextIOWrapper(open_bytes(self.path), self._encoding, errors="surrogateescape")
+
+
+def checked(records: Iterator[Record], columns: dict[str, None], path: Path) -> Iterator[Record]:
+    """The records that are not empty, each a JSON object or a fault. Adds their keys to `columns`."""
+    for record in records:
+        try:
+            if record.fault:
+                raise BadRow(record.fault)
+            if not record.json.isascii() and re.search("[\udc80-\udcff]", record.json):
+                raise BadRow("it holds bytes of another encoding: save the whole file as UTF-8")
+            if not isinstance(row := parse_json(record.json), dict):
+                raise BadRow(f'it should be an object such as {{"text": "..."}}, but is {show(row)}')
+        except BadRow as why:
+            yield Record(record.place, fault=str(why))
+            continue
+        if all(map(is_blank, row.values())):
+            continue
+        columns.update(dict.fromkeys(row))
+        if len(columns) > limits.COLUMNS:
+            raise InputError(f"{path}, {record.place}: there are more than the limit of {limits.COLUMNS:,} columns.")
+        yield record
