@@ -5,23 +5,38 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from wholebatch._errors import InputError, RunError, printable
 
-_DIAGNOSIS_NEEDS = ["rich", "jinja2", "psutil"]
-_TRAINING_NEEDS = ["tyro", "rich", "jinja2", "yaml", "safetensors", "datasets", "transformers"]
 
-# The module and function of each command, what it does, and the packages that it needs besides torch.
+class _Command(NamedTuple):
+    purpose: str
+    needs: list[str]
+    """The packages that it imports, besides torch."""
+    function: str
+    arguments: tuple[str, ...] = ()
+    """What the function gets before the command line."""
+
+
+def _training(purpose: str, folder: str, settings: str, *needs: str) -> _Command:
+    names = f"wholebatch.{folder}.settings:{settings}", f"wholebatch.{folder}.recipe:choose"
+    return _Command(purpose, [*_MODEL_NEEDS, "rich", "jinja2", "datasets", *needs], "recipes.commands:run", names)
+
+
+_MODEL_NEEDS = ["tyro", "yaml", "chardet", "safetensors", "transformers"]
+_TRACE_NEEDS = ["rich", "jinja2", "psutil"]
 _COMMANDS = {
-    "sft": ("recipes.commands:sft", "Fine-tune a language model", _TRAINING_NEEDS),
-    "embed": ("recipes.commands:embed", "Train an embedding model", [*_TRAINING_NEEDS, "sentence_transformers"]),
-    "prefer": ("recipes.commands:prefer", "Train a model of which image people prefer", [*_TRAINING_NEEDS, "PIL"]),
-    "score": ("recipes.prefer.command:score", "Score images for a caption", ["tyro", "transformers", "PIL"]),
-    "doctor": ("diagnose.commands:doctor", "Find out why a training script is slow or wrong", _DIAGNOSIS_NEEDS),
-    "compare": ("diagnose.commands:compare", "Compare the gradients of two layouts of a script", _DIAGNOSIS_NEEDS),
+    "sft": _training("Fine-tune a language model", "recipes.sft", "SftSettings"),
+    "embed": _training("Train an embedding model", "recipes.embed", "EmbedSettings", "sentence_transformers"),
+    "prefer": _training("Train a model of which image people prefer", "recipes.prefer", "PreferSettings", "PIL"),
+    "score": _Command("Score images for a caption", [*_MODEL_NEEDS, "PIL"], "recipes.prefer.command:score"),
+    "doctor": _Command("Find out why a training script is slow or wrong", _TRACE_NEEDS, "diagnose.commands:doctor"),
+    "compare": _Command("Compare the gradients of two layouts of a script", _TRACE_NEEDS, "diagnose.commands:compare"),
 }
 
 
@@ -49,11 +64,10 @@ def _command(name: str) -> Callable[[list[str]], int]:
         close = difflib.get_close_matches(name, _COMMANDS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
         raise InputError(f"There is no command {name!r}. {hint}")
-    place, _, needs = _COMMANDS[name]
+    _, needs, function, arguments = _COMMANDS[name]
     if missing := [package for package in needs if find_spec(package) is None]:
         raise InputError(f"`wholebatch {name}` needs {', '.join(missing)}. Install the extra: wholebatch[all].")
-    module, function = place.split(":")
-    return getattr(import_module(f"wholebatch.{module}"), function)
+    return partial(resolve_name(f"wholebatch.{function}"), *arguments)
 
 
 def _version(_: list[str]) -> int:
@@ -62,7 +76,7 @@ def _version(_: list[str]) -> int:
 
 
 def _usage(code: int) -> int:
-    commands = "\n".join(f"  {name:9}{purpose}" for name, (_, purpose, _) in _COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{command.purpose}" for name, command in _COMMANDS.items())
     print(
         "usage: wholebatch COMMAND [FLAGS]\n\n"
         "Training with the exact gradient of the whole batch, on any layout.\n\n"

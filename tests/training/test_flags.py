@@ -9,6 +9,7 @@ import tiny
 
 from wholebatch import cli
 from wholebatch._errors import InputError
+from wholebatch.data.tables import read_table
 from wholebatch.recipes.commands import parse
 from wholebatch.recipes.embed.settings import EmbedSettings
 
@@ -101,6 +102,7 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, nam
         ("a.toml", 'query-prompt = ""\neval-data = ""', {"query_prompt": ""}),
         ("a.yaml", "query-prompt: 'null'\nsteps: ~", {"query_prompt": "null"}),
         ("a.yaml", "dims: 8 4\neval-data: [a.csv, b.csv]", {"dims": (8, 4), "eval_data": "a.csv,b.csv"}),
+        ("a.yaml", "bits: 4\nlora-rank: 2\nsteps: None", {"bits": 4, "lora_rank": 2}),
         ("a.yaml", "log-to: wandb\ncolumns: {query: a}", {"log_to": ("wandb",), "columns": "query=a"}),
     ],
 )
@@ -116,6 +118,10 @@ def test_values_in_a_config_file(tmp_path, name, text, expected):
         ("batch-sise: 3", "Did you mean 'batch-size'"),
         ("batch-size: 3\nbatch_size: 4", "sets --batch-size twice"),
         ("query-prompt: [query]", "takes one value"),
+        ("batch-size: 1.5", "batch-size must be a whole number"),
+        ("schedule: cosin", "must be constant or linear or cosine"),
+        ("batch-size: 0", "must be at least 1"),
+        ("no-double-quant: true", "--no-double-quant does nothing"),
         ("shuffle: maybe", "true or false"),
         ("lora-alpha: 8", "does nothing without --lora-rank"),
         ('query-prompt: "\\ud83d"', "not valid text"),
@@ -126,6 +132,25 @@ def test_faults_in_a_config_file(tmp_path, text, message):
     (file := tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         parse(EmbedSettings, [*NEEDED, f"--config={file}"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_file_in_any_usual_encoding(tmp_path, encoding):
+    (file := tmp_path / "a.yaml").write_text("query-prompt: Requête générale", encoding)
+    assert parse(EmbedSettings, [*NEEDED, f"--config={file}"]).query_prompt == "Requête générale"
+
+
+@pytest.mark.parametrize("flags", ["--config=~/a.yaml", "--model=~/m --out=~/runs/a --data=~/a.csv,~/b.csv"])
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "m").mkdir()
+    (tmp_path / "a.yaml").write_text("model: ~/m\nout: ~/runs/a\ndata: [~/a.csv, ~/b.csv]")
+    files = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    for file in files:
+        file.write_text("text\na")
+    found = parse(EmbedSettings, flags.split())
+    assert (found.model, found.out) == (str(tmp_path / "m"), tmp_path / "runs/a")
+    assert read_table(found.data).files == files
 
 
 @pytest.mark.parametrize("words", [["embed", *NEEDED, "--query-prompt"], ["score", "a.png", "--model=m", "--caption"]])

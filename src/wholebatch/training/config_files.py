@@ -1,4 +1,4 @@
-"""`--config`: a YAML, JSON or TOML file, as the flags that it stands for."""
+"""`--config`: a YAML, JSON or TOML file, whose values become the defaults of the flags."""
 
 import dataclasses
 import difflib
@@ -8,12 +8,17 @@ import tomllib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, get_origin
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 import yaml
 
 from wholebatch._errors import InputError
+from wholebatch.data.encoding import detect_encoding
 from wholebatch.training.settings import Settings, flag
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 class _Loader(yaml.BaseLoader):
@@ -23,10 +28,10 @@ class _Loader(yaml.BaseLoader):
         return None if node.style is None and node.value.lower() in ("", "null", "~") else node.value
 
 
-def read(path: Path, kind: type[Settings]) -> dict[str, list[str]]:
-    """The words on a command line for each setting in the file."""
+def read(path: Path, kind: type[Settings]) -> dict[str, Any]:
+    """The value of each setting in the file."""
     types = {item.name: item.type for item in dataclasses.fields(kind) if item.name != "config"}
-    stored: dict[str, list[str]] = {}
+    stored: dict[str, Any] = {}
     for key, value in _load(path).items():
         name = re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower())
         negated = types.get(name.removeprefix("no_")) is bool and name.startswith("no_")
@@ -39,27 +44,38 @@ def read(path: Path, kind: type[Settings]) -> dict[str, list[str]]:
             raise InputError(f"--config {path} sets {flag(name)} twice. Keep one.")
         if value is None or (value == "" and not name.endswith("_prompt")):  # An empty prompt replaces the model's.
             continue
-        if types[name] is bool:
-            if str(value).lower() not in ("true", "yes", "on", "false", "no", "off"):
-                raise InputError(f"--config {path}: {key} must be true or false, not {value!r}.")
-            stored[name] = [flag(name if (str(value).lower() in ("true", "yes", "on")) != negated else f"no_{name}")]
-        elif get_origin(types[name]) is tuple:
-            stored[name] = [flag(name), *map(str, value if isinstance(value, list) else str(value).split())]
-        elif isinstance(value, dict) and name == "columns":
-            stored[name] = [f"{flag(name)}={','.join(f'{role}={column}' for role, column in value.items())}"]
+        if isinstance(value, dict) and name == "columns":
+            value = ",".join(f"{role}={column}" for role, column in value.items())
         elif isinstance(value, list) and name.endswith("data"):
-            stored[name] = [f"{flag(name)}={','.join(map(str, value))}"]
-        elif isinstance(value, dict | list):
-            raise InputError(f"--config {path}: {key} takes one value. If that is a text, put it in quotes.")
-        else:
-            stored[name] = [f"{flag(name)}={str(value).lower() if isinstance(value, bool) else value}"]
+            value = ",".join(map(str, value))
+        try:
+            stored[name] = not _typed(value, types[name]) if negated else _typed(value, types[name])
+        except ValueError as why:
+            raise InputError(f"--config {path}: {key} {why}.") from None
     return stored
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    """What the value would mean as a flag of that type, which tyro does not check of a default."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is tuple:
+        return tuple(_typed(item, parts[0]) for item in (value if isinstance(value, list) else str(value).split()))
+    if isinstance(value, dict | list):
+        raise ValueError("takes one value. If that is a text, put it in quotes")
+    text = str(value).lower() if isinstance(value, bool) or kind is bool else str(value)
+    if NoneType in parts:
+        return None if text == "None" else _typed(text, parts[0])
+    choices = _BOOLEANS if kind is bool else {str(choice): choice for choice in parts}
+    try:
+        return choices[text] if choices else kind(text)
+    except (KeyError, ValueError):
+        raise ValueError(f"must be {_TYPE_NAMES.get(kind) or ' or '.join(choices)}, not {text!r}") from None
 
 
 def _load(path: Path) -> dict[Any, Any]:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(detect_encoding(data))
         parsers: dict[str, Callable[[str], Any]] = {
             ".json": partial(json.loads, parse_float=str),
             ".toml": tomllib.loads,

@@ -1,6 +1,7 @@
 """The flags that all training commands share. Nothing here imports torch."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -116,6 +117,8 @@ class Settings:
     """--no-fast turns off every rewrite of the model's code, such as packing."""
 
     def __post_init__(self) -> None:
+        # A shell leaves the ~ in `--out=~/a` and in a file. The reader expands those of the data.
+        self.model, self.out = os.path.expanduser(self.model), Path(os.path.expanduser(self.out))
         if self.lr is None:
             self.lr = self.lora_lr if self.lora_rank else self.full_lr
         if self.lora_rank > 0 and self.lora_alpha is None:

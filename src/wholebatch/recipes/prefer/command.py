@@ -3,14 +3,16 @@
 import dataclasses
 import json
 import mimetypes
+import os
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import tyro
 
-from wholebatch._errors import InputError, Notice, printable, require_text
+from wholebatch._errors import InputError, Notice, printable
+from wholebatch.recipes.commands import parse
 
 if TYPE_CHECKING:
     from wholebatch.recipes.prefer.scoring import Scores
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(kw_only=True)
 class Flags:
     """Score images for a caption, with a model from `wholebatch prefer` or any CLIP or SigLIP model."""
+
+    command: ClassVar[str] = "score"
 
     images: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="IMAGE ...", help_behavior_hint="")]
     """Image files."""
@@ -31,9 +35,9 @@ class Flags:
 
 
 def score(argv: list[str]) -> int:
-    flags = tyro.cli(Flags, args=argv, prog="wholebatch score")
-    require_text(flags.caption, flags.model)
-    if flags.model.startswith((".", "/", "~")) and not Path(flags.model).expanduser().is_dir():
+    flags = parse(Flags, argv)
+    flags.model, flags.json = os.path.expanduser(flags.model), flags.json and flags.json.expanduser()
+    if flags.model.startswith((".", "/", "~")) and not os.path.isdir(flags.model):
         raise InputError(f"--model {flags.model} is not a folder.")
     if flags.json and (mimetypes.guess_type(flags.json)[0] or "").startswith("image/"):
         raise InputError(f"--json takes the file to write, and {flags.json} is an image. Name one such as scores.json.")
