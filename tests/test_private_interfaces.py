@@ -121,7 +121,7 @@ def collective_operator(name):
     return hasattr(torch.ops.c10d, name)
 
 
-@used_in("diagnose/probe/watch.py", "_BaseDataLoaderIter")
+@used_in("diagnose/probe/recorder.py", "_BaseDataLoaderIter")
 def iterator_of_a_loader(name):
     base = getattr(torch.utils.data.dataloader, name)
     return type(iter(torch.utils.data.DataLoader([0]))).__next__ is base.__next__
@@ -341,7 +341,7 @@ def in_zero_2(name):
 
 
 @used_in("distributed/zero_internals.py", "ds_id", "ds_z3_leaf_module", "deepspeed")
-@used_in("diagnose/probe/watch.py", "ds_numel")
+@used_in("diagnose/probe/recorder.py", "ds_numel")
 def in_zero_3(name):
     return name in zero_attributes(3)
 

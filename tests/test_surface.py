@@ -75,7 +75,7 @@ def test_the_surface_is_the_recorded_one():
 def test_a_mistyped_flag_gets_a_suggestion(words, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(words)
-    assert re.search(r"Did you mean --(steps|no-dropout)\?", capsys.readouterr().err)
+    assert re.search(r"--(steps|no-dropout)\b", capsys.readouterr().err)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def _training(purpose: str, folder: str, settings: str, *needs: str) -> _Command
 
 
 _MODEL_NEEDS = ["tyro", "yaml", "chardet", "safetensors", "transformers"]
-_TRACE_NEEDS = ["rich", "jinja2", "psutil"]
+_TRACE_NEEDS = ["tyro", "rich", "jinja2", "psutil"]
 _COMMANDS = {
     "sft": _training("Fine-tune a language model", "recipes.sft", "SftSettings"),
     "embed": _training("Train an embedding model", "recipes.embed", "EmbedSettings", "sentence_transformers"),

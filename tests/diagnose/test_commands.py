@@ -3,7 +3,6 @@
 import shlex
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -24,12 +23,10 @@ def alive(pid):
     [
         (commands.doctor, [], "command to watch"),
         (commands.doctor, ["--steps", "0", "--", "true"], "--steps"),
-        (commands.doctor, ["--stpes", "3", "--", "true"], "--stpes"),
         (commands.doctor, ["--timeout", "nan", "--", "true"], "--timeout"),
         (commands.doctor, ["--json", ".", "--", "true"], "--json"),
         (commands.doctor, ["--html", f"{__file__}/report.html", "--", "true"], "--html"),
         (commands.doctor, ["--", "no-such-program"], "no-such-program"),
-        (commands.compare, ["python a.py"], "COMMAND B"),
         (commands.compare, ["python 'a.py", "true"], "Command A"),
         (commands.compare, ["true", " "], "Command B"),
     ],
@@ -41,8 +38,8 @@ def test_bad_flags_are_named(command, argv, words):
 
 @pytest.mark.parametrize("name", ["doctor", "compare"])
 def test_help_needs_no_torch(name):
-    code = f"import sys; sys.modules['torch'] = None; from wholebatch.diagnose.commands import *; {name}(['--help'])"
-    assert "--json FILE" in subprocess.check_output([sys.executable, "-c", code], text=True)
+    said = subprocess.run([sys.executable, "-X", "importtime", "-m", "wholebatch", name, "--help"], capture_output=True)
+    assert b"--json FILE" in said.stdout and b"tyro" in said.stderr and b"torch" not in said.stderr
 
 
 @pytest.mark.parametrize(
@@ -55,7 +52,7 @@ def test_a_command_that_reaches_no_step_exits_with_2(doctor, code, words):
 
 
 def test_compare_does_not_run_b_after_a_has_failed(tmp_path, capsys):
-    assert commands.compare(["false", f"touch {tmp_path}/ran"]) == 2
+    assert commands.compare(["--allow-writes", "false", f"touch {tmp_path}/ran"]) == 2
     assert "Command A exited with code 1" in capsys.readouterr().out
     assert not (tmp_path / "ran").exists()
 
@@ -86,22 +83,53 @@ def test_a_timeout_stops_children_in_other_sessions_and_nothing_else(doctor, scr
         time.sleep(600)
     """)
     with subprocess.Popen(["sleep", "600"]) as bystander:
-        report = doctor("python", stubborn, flags=["--timeout", 2])
+        report = doctor("python", stubborn, flags=["--timeout", 3, "--allow-writes"])
         survived = bystander.poll() is None
         bystander.kill()
     assert report["code"] == 2 and "--timeout" in report["error"]
     assert survived and not alive((tmp_path / "pid").read_text())
 
 
-def test_stopping_the_doctor_stops_the_command(tmp_path):
-    pid = tmp_path / "pid"
-    code = "import sys; from wholebatch.diagnose.commands import doctor; doctor(sys.argv[1:])"
-    with subprocess.Popen([sys.executable, "-c", code, "sh", "-c", f"echo $$ > {pid}; exec sleep 600"]) as process:
-        while process.poll() is None and not (pid.exists() and pid.read_text()):
-            time.sleep(0.05)
-        time.sleep(0.3)
+def test_stopping_the_doctor_stops_the_command():
+    words = [sys.executable, "-m", "wholebatch", "doctor", "sh", "-c", "echo $$; exec sleep 600"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE) as process:
+        pid = process.stderr.readline()
         process.terminate()
-    assert not alive(pid.read_text())
+    assert not alive(pid)
+
+
+def test_a_report_replaces_an_earlier_report_and_no_other_file(tmp_path, script):
+    flags = ["--json", str(tmp_path / "r.json"), "--html", str(tmp_path / "r.html")]
+    codes = (
+        commands.doctor([*flags, "true"]),
+        commands.compare([*flags, "true", "true"]),
+        commands.doctor([*flags, "true"]),
+    )
+    assert codes == (2, 2, 2)
+    for flag in ("--json", "--html"):
+        with pytest.raises(InputError, match="would overwrite"):
+            commands.doctor([flag, str(train := script('{"command": "mine"}')), "true"])
+        assert train.read_text() == '{"command": "mine"}'
+
+
+@pytest.mark.parametrize(
+    ("update", "error"),
+    [
+        ("for p in model.parameters(): p.data -= 0.1 * p.grad", "after 15 backward passes, because it updates"),
+        ("if index % 70 == 69: optimizer.step()", None),
+    ],
+)
+def test_updates_by_hand_are_stopped_and_long_accumulation_is_not(doctor, script, update, error):
+    train = script(f"""
+        import torch
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for index in range(300):
+            model(torch.randn(9, 4)).sum().backward()
+            {update}
+    """)
+    report = doctor("python", train, flags=["--steps", 1])
+    assert error in report["error"] if error else (report["error"], report["steps"]) == (None, 1)
 
 
 def test_the_script_is_stopped_before_it_can_save(doctor, script, tmp_path):
@@ -120,7 +148,7 @@ def test_the_script_is_stopped_before_it_can_save(doctor, script, tmp_path):
                 profiler.step()
         save()
     """)
-    report = doctor("python", train)
+    report = doctor("python", train, flags=["--allow-writes"])
     assert (report["code"], report["steps"], saved.exists()) == (0, 8, False)
 
 

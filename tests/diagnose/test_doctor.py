@@ -41,7 +41,7 @@ def test_a_slow_link_is_not_a_slow_backward(doctor):
 def test_tiny_micro_batches(doctor):
     report = doctor("python", FAULTY / "tiny_micro_batches.py")
     assert report["ids"] == ["tiny-micro-batches"]
-    assert report["ranks"][0]["trial"]["speedup"] > 2
+    assert report["ranks"][0]["scaling"]["speedup"] > 2
 
 
 def test_padding(doctor):

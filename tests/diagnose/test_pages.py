@@ -1,9 +1,11 @@
 import base64
+import io
 import os
 import random
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,11 +16,11 @@ from wholebatch.diagnose.pages import environment, fragment
 from wholebatch.diagnose.snapshots import Check
 from wholebatch.diagnose.summary import Phases, RankProfile, summarise
 from wholebatch.diagnose.terminal import print_comparison, print_diagnosis
-from wholebatch.diagnose.trace import Segment, Step
+from wholebatch.diagnose.trace import Segment, StepTrace
 
 TEXT = "<img src=x> [bold]x[/red] :smile: \x1b[2J"
 SUMMARY = summarise([RankProfile(0, Phases(data=0.75, forward=0.25), 1, 8, input_site=TEXT)])
-STEP = Step([Segment("prefetch", 5, 5.75, 0), Segment("forward", 5.75, 6, 0)])
+STEP = StepTrace([Segment("prefetch", 5, 5.75, 0), Segment("forward", 5.75, 6, 0)])
 DIAGNOSIS = Diagnosis(TEXT, SUMMARY, {0: [STEP]}, (TEXT,), None)
 COMPARISON = Comparison(
     (TEXT, "b"),
@@ -60,6 +62,14 @@ def test_no_value_brings_a_secret_or_a_folder_into_a_page(template):
 def test_an_image_stays_whole():
     image = base64.b64encode(b"\xff\xd8\xff" + random.Random(0).randbytes(5000)).decode()
     assert environment().from_string("{{ image }}").render(image=image) == image
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_the_terminal_may_lack_a_character(monkeypatch, encoding):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding))
+    print_diagnosis(replace(DIAGNOSIS, notes=("a 字 b",)))
+    print_comparison(replace(COMPARISON, verdict="a 字 b"))
+    assert stdout.buffer.getvalue().count(b"a ? b") == 2
 
 
 def test_the_timeline_places_each_phase():

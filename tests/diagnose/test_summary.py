@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from wholebatch.diagnose import faults
-from wholebatch.diagnose.measures import Trial
+from wholebatch.diagnose.measures import Scaling
 from wholebatch.diagnose.probe import inputs, weights
 from wholebatch.diagnose.summary import Phases, RankProfile, summarise
 from wholebatch.diagnose.trace import Trace
@@ -59,7 +59,7 @@ def test_repeated_reductions_are_not_also_blamed_on_the_link():
         RankProfile(0, Phases(forward=0.01, backward=0.2), contention=0.18),
         RankProfile(0, BUSY, passes=4, rows=4, tokens=32, padded_tokens=32),
         RankProfile(0, BUSY, passes=64, rows=64, tokens=64 * 4096, padded_tokens=64 * 4096),
-        RankProfile(0, BUSY, passes=64, rows=64, trial=Trial(4, 1.3)),
+        RankProfile(0, BUSY, passes=64, rows=64, scaling=Scaling(4, 1.3)),
         RankProfile(0, BUSY, passes=1, rows=8, tokens=50, padded_tokens=100),
     ],
     ids=["empty", "tiny", "busy machine", "few passes", "long rows", "no gain", "usual padding"],

@@ -11,10 +11,10 @@ from typing import Any
 from wholebatch._redact import redact_command
 from wholebatch.diagnose import faults, trace
 from wholebatch.diagnose.launch import launch
-from wholebatch.diagnose.probe.process import WARM_UP
+from wholebatch.diagnose.probe.session import WARM_UP
 from wholebatch.diagnose.profiles import phase_of, profile
 from wholebatch.diagnose.summary import Summary, summarise
-from wholebatch.diagnose.trace import Step, Trace
+from wholebatch.diagnose.trace import StepTrace, Trace
 from wholebatch.diagnose.units import counted, number, percent
 
 
@@ -22,7 +22,7 @@ from wholebatch.diagnose.units import counted, number, percent
 class Diagnosis:
     command: str
     summary: Summary
-    steps: dict[int, list[Step]]
+    steps: dict[int, list[StepTrace]]
     """Each rank's watched steps."""
     notes: tuple[str, ...]
     error: str | None
@@ -65,11 +65,11 @@ class Diagnosis:
         return total, lanes
 
 
-def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800) -> Diagnosis:
+def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800, allow_writes: bool = False) -> Diagnosis:
     """Run `command` for the warm-up and `steps` more optimizer steps, stop it, and judge what was seen."""
     line = redact_command(shlex.join(command))
     with tempfile.TemporaryDirectory(prefix="wholebatch-probe-") as folder:
-        outcome = launch(command, Path(folder), timeout=timeout, mode="doctor", steps=steps)
+        outcome = launch(command, Path(folder), timeout=timeout, allow_writes=allow_writes, mode="doctor", steps=steps)
         everyone = trace.read(Path(folder))
     traces = [trace for trace in everyone if trace.steps]
     notes = [f"The probe failed: {error}" for error in outcome.probe_errors]
@@ -121,7 +121,7 @@ def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800) -
     return Diagnosis(line, summary, kept, tuple(notes), error)
 
 
-def _lost(steps: Sequence[Step]) -> float:
+def _lost(steps: Sequence[StepTrace]) -> float:
     return sum(segment.delay for step in steps for segment in step.segments) / (steps[-1].end - steps[0].start)
 
 

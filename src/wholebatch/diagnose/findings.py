@@ -17,7 +17,7 @@ _UNBIND = "Each `x[i]` allocates a gradient as large as `x`. Take all pieces at 
 _OPERATOR_FIXES = {
     "SelectBackward": _UNBIND,
     "SliceBackward": _UNBIND,
-    "CopySlices": "Each `out[i] = …` copies the whole gradient. Collect the pieces in a list and `torch.stack` them.",
+    "CopySlices": "Each `out[i] = ...` copies the whole gradient. Collect the pieces in a list and `torch.stack` them.",
     "IndexBackward": "Index once outside any loop, with `index_select` or `F.embedding` where indices repeat.",
     "EmbeddingBackward": "The table gets a dense gradient in every pass. Use `sparse=True`, or freeze it.",
     "ConvolutionBackward": "Try `channels_last`, another precision, and `torch.backends.cudnn.benchmark = True`.",
@@ -166,11 +166,11 @@ def _tiny_passes(ranks: Ranks) -> Finding | None:
         return None
     compute = _steady(rank).compute
     evidence = f"Each step runs {number(rank.passes)} passes of {counted(rank.rows / rank.passes, 'row')}"
-    if rank.trial is not None:
-        if rank.trial.speedup < 2:
+    if rank.scaling is not None:
+        if rank.scaling.speedup < 2:
             return None
-        share, rows = _share(compute * (1 - 1 / rank.trial.speedup), rank), rank.trial.rows
-        evidence += f". A trial pass of {rows} rows cost {rank.trial.speedup:.1f} times less per row."
+        share, rows = _share(compute * (1 - 1 / rank.scaling.speedup), rank), rank.scaling.rows
+        evidence += f". A pass of {rows} rows cost {rank.scaling.speedup:.1f} times less per row."
     elif 0 < rank.padded_tokens / rank.passes <= 64 or (not rank.padded_tokens and compute / rank.passes < 0.01):
         share, rows = _share(compute * (1 - 1 / rank.passes), rank), min(round(rank.rows), 32)
         evidence += f", at {duration(compute / rank.passes)} each. No larger pass was timed: the share is a ceiling."
@@ -182,7 +182,7 @@ def _tiny_passes(ranks: Ranks) -> Finding | None:
         f"Raise the micro-batch (or chunk) size to {rows} rows and lower the number of passes to match. "
         "`wholebatch.Step` finds a size that fits by itself.",
         share,
-        _speedup(share) if rank.trial else None,
+        _speedup(share) if rank.scaling else None,
     )
 
 
@@ -228,7 +228,7 @@ def _slow_backward(ranks: Ranks) -> Finding | None:
         return None
     if excess - rank.contention < 2 * noise(rank) or _share(excess, rank) < 0.3:
         return None
-    if rank.trial is not None and rank.trial.speedup >= 2:
+    if rank.scaling is not None and rank.scaling.speedup >= 2:
         return None  # writing whole gradients for a row or two is the cost of tiny passes
     evidence = (
         f"Backward takes {duration(step.backward)} with communication left out, {step.backward / forward:.0f} times "

@@ -45,7 +45,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Scaling:
     """A timed pass of `rows` rows cost `speedup` times less per row than the script's own. 1 if it did not fit."""
 
     rows: int
@@ -86,7 +86,7 @@ class RankProfile:
     cores: float | None = None
     """CPU seconds per second."""
     operators: tuple[Operator, ...] = ()
-    trial: Trial | None = None
+    scaling: Scaling | None = None
     input_site: str | None = None
     """The line of the script that was running most often while the model had no input."""
 
@@ -108,5 +108,5 @@ class Finding:
     def cost(self) -> str:
         if self.share is None:
             return "breaks training"
-        gain = f"; {self.speedup:.1f}× as fast once fixed" if self.speedup else ""
+        gain = f"; {self.speedup:.1f} times as fast once fixed" if self.speedup else ""
         return f"costs {self.share:.0%} of the step{gain}"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, median, median_high
 
 from wholebatch.diagnose.intervals import length, union
-from wholebatch.diagnose.measures import PHASES, Operator, Phases, RankProfile, Trial
-from wholebatch.diagnose.trace import Step, Trace
+from wholebatch.diagnose.measures import PHASES, Operator, Phases, RankProfile, Scaling
+from wholebatch.diagnose.trace import StepTrace, Trace
 
 _HANDOVER = 0.005
 """Seconds that a loader's worker may need to hand over a finished batch while it competes with the model for cores."""
@@ -58,12 +58,12 @@ def profile(trace: Trace, watched: slice) -> RankProfile:
         bandwidth=median(rates) if rates else None,
         cores=_cores(trace.steps[watched.start - 1], steps) if warm else None,
         operators=tuple(Operator(*operator) for operator in facts.get("operators", ())),
-        trial=Trial(*facts["trial"]) if "trial" in facts else None,
+        scaling=Scaling(*facts["scaling"]) if "scaling" in facts else None,
         input_site=facts.get("input_site"),
     )
 
 
-def _counts(step: Step) -> dict[str, int]:
+def _counts(step: StepTrace) -> dict[str, int]:
     """Rows are those of the first model to run. A second tower or a head sees the same examples again."""
     if not step.passes:
         return {"passes": step.backwards, "rows": 0, "tokens": 0, "padded": 0}
@@ -77,7 +77,7 @@ def _counts(step: Step) -> dict[str, int]:
     }
 
 
-def _reductions(step: Step, gradient_elements: int | None) -> int:
+def _reductions(step: StepTrace, gradient_elements: int | None) -> int:
     """How many backward passes were followed by the same all-reduces, if those add up to more than one gradient."""
     sizes = defaultdict(list)
     for collective in step.collectives:
@@ -88,12 +88,12 @@ def _reductions(step: Step, gradient_elements: int | None) -> int:
     return max((count for elements, count in repeats.items() if count * sum(elements) >= enough), default=1)
 
 
-def _bandwidth(step: Step) -> float | None:
+def _bandwidth(step: StepTrace) -> float | None:
     # A send returns when its data is buffered, which says nothing about the link.
     transfers = [(c.sent, c.joined, c.end) for c in step.collectives if c.end is not None and c.kind != "send"]
     seconds = length(union((start, end) for _, start, end in transfers))
     return sum(sent for sent, _, _ in transfers) / seconds if seconds else None
 
 
-def _cores(before: Step, steps: Sequence[Step]) -> float:
+def _cores(before: StepTrace, steps: Sequence[StepTrace]) -> float:
     return (steps[-1].cpu - before.cpu) / (steps[-1].end - before.end)

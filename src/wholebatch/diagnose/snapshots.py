@@ -35,13 +35,18 @@ class Check:
     text: str
 
 
-def snapshot(command: Sequence[str], *, no_dropout: bool = False, timeout: float = 1800) -> Snapshot:
+def snapshot(
+    command: Sequence[str], *, no_dropout: bool = False, timeout: float = 1800, allow_writes: bool = False
+) -> Snapshot:
     """Run `command` up to its first optimizer step, and stop it there."""
     line = redact_command(shlex.join(command))
     with tempfile.TemporaryDirectory(prefix="wholebatch-probe-") as folder:
-        outcome = launch(command, Path(folder), timeout=timeout, mode="compare", no_dropout=no_dropout)
-        saved = [torch.load(done.with_suffix(".pt"), weights_only=True) for done in Path(folder).glob("*.done")]
-    if outcome.failure or not saved:
+        outcome = launch(
+            command, Path(folder), timeout=timeout, allow_writes=allow_writes, mode="compare", no_dropout=no_dropout
+        )
+        done = () if outcome.failure else Path(folder).glob("*.done")
+        saved = [torch.load(path.with_suffix(".pt"), weights_only=True) for path in done]
+    if not saved:
         return Snapshot(line, [], " ".join([f"{outcome.no_step()}.", *outcome.probe_errors]))
     return Snapshot(line, sorted(saved, key=lambda rank: rank["rank"]))
 
@@ -123,7 +128,7 @@ def passes(ranks: Ranks) -> int:
 def layout(ranks: Ranks) -> str:
     rows = sum(len(call["rows"]) for call in _entries(ranks))
     processes = counted(ranks[0]["world"], "process", "processes")
-    return f"{processes} × {counted(passes(ranks), 'pass', 'passes')}, {counted(rows, 'row')} in all"
+    return f"{processes}, {counted(passes(ranks), 'pass', 'passes')} each, {counted(rows, 'row')} in all"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -34,8 +34,8 @@ class Summary:
         return {
             "passes": [number(r.passes) for r in self.ranks],
             "rows": [number(r.rows) for r in self.ranks],
-            "tokens": [number(r.tokens) if r.padded_tokens else "–" for r in self.ranks],
-            "padding": [percent(1 - r.tokens / r.padded_tokens) if r.padded_tokens else "–" for r in self.ranks],
+            "tokens": [number(r.tokens) if r.padded_tokens else "-" for r in self.ranks],
+            "padding": [percent(1 - r.tokens / r.padded_tokens) if r.padded_tokens else "-" for r in self.ranks],
             "collectives": [number(r.collectives) for r in self.ranks],
             "bytes": [size(r.bytes) for r in self.ranks],
             "peak memory": [size(r.peak_memory) for r in self.ranks],

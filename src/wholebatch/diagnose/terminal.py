@@ -1,5 +1,7 @@
 """The reports as terminal text. Nothing that comes from the watched command is read as markup or as an escape code."""
 
+import io
+import sys
 import textwrap
 from typing import TYPE_CHECKING
 
@@ -7,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from wholebatch._errors import printable
 from wholebatch.diagnose.doctor import Diagnosis
 from wholebatch.diagnose.measures import PHASES
 from wholebatch.diagnose.summary import Summary
@@ -19,8 +22,7 @@ _COLUMNS = 4
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
-    console, summary = Console(), diagnosis.summary
-    console.print()
+    console, summary = _console(), diagnosis.summary
     if summary.ranks:
         console.print(_text(f"Watched {counted(diagnosis.watched, 'step')}. {summary.headline}\n"))
         console.print(_breakdown(summary), "")
@@ -38,8 +40,7 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    console = Console()
-    console.print()
+    console = _console()
     for name, command, layout in zip("AB", comparison.commands, comparison.layouts, strict=False):
         console.print(_text(f"{name}: {command}\n   {layout}"))
     for check in comparison.checks.values():
@@ -52,8 +53,16 @@ def print_comparison(comparison: "Comparison") -> None:
     if comparison.exit_code and comparison.parameters:
         table = Table("largest differences", "error", "B / A", box=None, pad_edge=False)
         for item in comparison.parameters[:5]:
-            table.add_row(_text(item.name), f"{item.error:.3g}", "–" if item.factor is None else f"{item.factor:.3g}")
+            table.add_row(_text(item.name), f"{item.error:.3g}", "-" if item.factor is None else f"{item.factor:.3g}")
         console.print("", table)
+
+
+def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Its encoding may lack a character of a name or a command.
+    console = Console()
+    console.print()
+    return console
 
 
 def _breakdown(summary: Summary) -> Table:
@@ -74,7 +83,7 @@ def _breakdown(summary: Summary) -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), style)
+    return Text(printable(text), style)
 
 
 def _paragraphs(console: Console, *texts: str) -> None:

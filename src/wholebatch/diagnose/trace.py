@@ -43,7 +43,7 @@ class Collective:
 
 
 @dataclass
-class Step:
+class StepTrace:
     segments: list[Segment] = field(default_factory=list)
     passes: list[dict[str, Any]] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Step:
 
 @dataclass
 class Trace:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepTrace] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     weights: dict[int, dict[str, list[float]]] = field(default_factory=dict)
     """Sketches of the replicated parameters, by the number of updates that they had had."""
@@ -97,7 +97,7 @@ def read(folder: Path) -> list[Trace]:
 
 
 def _parse(path: Path) -> Trace:
-    trace, step = Trace(), Step()
+    trace, step = Trace(), StepTrace()
     stack: list[str] = []
     unfinished: dict[str, Collective] = {}
     delays: dict[str, float] = {}
@@ -138,7 +138,7 @@ def _parse(path: Path) -> Trace:
             step.cpu = data.pop("cpu")
             trace.facts |= data
             trace.steps.append(step)
-            step, unfinished = Step(), {name: c for name, c in unfinished.items() if c.end is None}
+            step, unfinished = StepTrace(), {name: c for name, c in unfinished.items() if c.end is None}
     return trace
 
 

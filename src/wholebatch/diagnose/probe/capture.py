@@ -13,14 +13,14 @@ from torch.utils.data import get_worker_info
 from . import inputs, weights
 from .hooks import Observer, observe
 from .patching import around
-from .process import Run
+from .session import Session
 
 _WIDTH = 65521  # prime, so that it lines up with no matrix
 
 
 class Capture(Observer):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
         self.models: dict[int, nn.Module] = {}
         self.running: nn.Module | None = None
         self.backwards = 0
@@ -64,7 +64,7 @@ class Capture(Observer):
 
     def before_backward(self, roots: Any) -> None:
         if not self.has_gradients:
-            self.run.touch("trains")
+            self.session.touch("trains")
         self.backwards += 1
         self.has_gradients = True
 
@@ -102,18 +102,20 @@ class Capture(Observer):
             "dropout": self.dropout,
             "random": self.random,
         }
-        torch.save({"parameters": saved, "passes": self.passes, **facts, **self.run.place()}, self.run.path("pt"))
-        self.run.park()
+        torch.save(
+            {"parameters": saved, "passes": self.passes, **facts, **self.session.place()}, self.session.path("pt")
+        )
+        self.session.park()
 
 
-def install(run: Run) -> None:
-    current = observe(lambda: Capture(run))
+def install(session: Session) -> None:
+    current = observe(lambda: Capture(session))
 
     def dropout(position: int, name: str, default: float) -> Callable[..., Any]:
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             rate = args[position] if len(args) > position else kwargs.get(name, default)
             training = name == "dropout_p" or (args[2] if len(args) > 2 else kwargs.get("training", True))
-            if rate and training and run.settings["no_dropout"]:
+            if rate and training and session.settings["no_dropout"]:
                 if len(args) > position:
                     return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
                 return original(*args, **{**kwargs, name: 0.0})

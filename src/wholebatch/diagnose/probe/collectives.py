@@ -45,7 +45,7 @@ class Collectives:
 
     def run(self, kind: str, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
         if self.forbidden:
-            raise RuntimeError("A trial pass may not communicate.")
+            raise RuntimeError("A pass that only measures scaling may not communicate.")
         timeline = self.timeline
         if timeline.muted or not isinstance(arguments["process_group"], torch.ScriptObject):
             return call()

@@ -10,16 +10,18 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .manual_updates import ManualUpdates
 from .patching import after_import, around
-from .process import Run
+from .session import Session
 
 
 class Observer:
     """Does nothing at every event. An exception in a subclass silences it and never reaches the script."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self.failed = False
+        self.manual_updates: ManualUpdates | None = ManualUpdates()
 
     def before_module(self, module: nn.Module) -> None: ...
 
@@ -43,10 +45,23 @@ class Observer:
         if self.failed:
             return
         try:
+            if self.manual_updates is not None:
+                self._expect_an_optimizer(self.manual_updates, event, *args)
             getattr(self, event)(*args)
         except Exception:
             self.failed = True
-            self.run.record_failure()
+            self.session.record_failure()
+
+    def _expect_an_optimizer(self, updates: ManualUpdates, event: str, *args: Any) -> None:
+        if event == "after_optimizer" and updates.passes:
+            self.manual_updates = None
+        elif event == "before_backward" and updates.seen(*args):
+            self.session.touch(
+                "stopped",
+                f"was stopped after {updates.passes - 1} backward passes, because it updates its weights by hand. "
+                "A step is known by its update, so that must come from a `torch.optim` optimizer or a DeepSpeed engine",
+            )
+            self.session.park()
 
 
 Some = TypeVar("Some", bound=Observer)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from .clock import Clock, Stamp
-from .process import Run
+from .session import Session
 
 
 class Timeline:
-    def __init__(self, run: Run) -> None:
-        self.run, self.clock = run, Clock()
+    def __init__(self, session: Session) -> None:
+        self.session, self.clock = session, Clock()
         self.phases: list[str] = []
         self.thread = threading.get_ident()
         self.muted = False
@@ -71,4 +71,4 @@ class Timeline:
         while self._pending:
             kind, stamp, data = self._pending.popleft()
             lines.append(json.dumps([kind, self.clock.resolve(stamp), stamp.delay, data() if callable(data) else data]))
-        self.run.touch("log", "".join(line + "\n" for line in lines))
+        self.session.touch("log", "".join(line + "\n" for line in lines))

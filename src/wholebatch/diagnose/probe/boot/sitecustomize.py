@@ -17,5 +17,5 @@ def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 if "WHOLEBATCH_PROBE" in os.environ and sys.version_info[:2] >= (3, 10):
     _run(importlib.util.spec_from_file_location("_wholebatch_probe", os.path.join(_HERE, os.pardir, "__init__.py")))
-    importlib.import_module("_wholebatch_probe.process").attach()
+    importlib.import_module("_wholebatch_probe.startup").attach()
 _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))

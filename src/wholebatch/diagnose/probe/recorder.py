@@ -14,22 +14,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import dataloader, get_worker_info
 
-from . import collectives, inputs, trial, weights
+from . import collectives, inputs, scaling, weights
 from .hooks import Observer, observe
 from .operators import Profile
 from .patching import around
-from .process import WARM_UP, Run
 from .sampler import Sampler
+from .session import WARM_UP, Session
 from .timeline import Timeline
 
 
-class Watch(Observer):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.timeline = Timeline(run)
+class Recorder(Observer):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.timeline = Timeline(session)
         self.collectives = collectives.Collectives(self.timeline)
         self.profile, self.sampler = Profile(), Sampler(self.timeline)
-        self.steps, self.last_step = 0, WARM_UP + run.settings["steps"]
+        self.steps, self.last_step = 0, WARM_UP + session.settings["steps"]
         self.models: dict[int, nn.Module] = {}
         self.ddp: nn.Module | None = None
         self.parameters: dict[str, Tensor] | None = None
@@ -38,8 +38,8 @@ class Watch(Observer):
         """The modules, backward calls and optimizers that are running, each with the depth of its span."""
         self.trains = self.has_gradients = self.updated = self.reentrant = False
         self.graphless: Counter[tuple[int, bool]] = Counter()
-        self.calls: dict[int, list[trial.Call]] = defaultdict(list)
-        self.previous_calls: dict[int, list[trial.Call]] = {}
+        self.calls: dict[int, list[scaling.Call]] = defaultdict(list)
+        self.previous_calls: dict[int, list[scaling.Call]] = {}
 
     def before_module(self, module: nn.Module) -> None:
         timeline = self.timeline
@@ -76,10 +76,10 @@ class Watch(Observer):
         record = {"model": f"{id(module)} {nested}", "nested": nested, "fed": found.main.requires_grad}
         first_row = found.main.detach()[0].sum() if not calls and not found.main.is_sparse else 0
         self.timeline.add("pass", lambda: {**record, **snapshot.counts(), "first_row": abs(complex(first_row))})
-        if len(calls) < (trial.MOST_CALLS if len(found.main) <= trial.MOST_ROWS else 1):
+        if len(calls) < (scaling.MOST_CALLS if len(found.main) <= scaling.MOST_ROWS else 1):
             device = found.main.device.type
             autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-            calls.append(trial.Call(module, args, kwargs, found.main, autocast, replayed))
+            calls.append(scaling.Call(module, args, kwargs, found.main, autocast, replayed))
 
     def before_backward(self, roots: Any) -> None:
         timeline = self.timeline
@@ -87,7 +87,7 @@ class Watch(Observer):
         if not timeline.listening() or get_worker_info() is not None:
             return
         if not self.trains:
-            self.run.touch("trains")
+            self.session.touch("trains")
         self.trains = self.has_gradients = True
         self.reentrant |= "backward" in timeline.phases
         self._start_profile()
@@ -110,7 +110,7 @@ class Watch(Observer):
         if not self.timeline.listening() or not self._close(torch.autograd):
             return
         if error is not None and re.search("ready only once|marked as ready twice", str(error)):
-            self.timeline.add("facts", {"ready_twice": self._explain(str(error)), **self.run.place()})
+            self.timeline.add("facts", {"ready_twice": self._explain(str(error)), **self.session.place()})
             self.timeline.flush()
         elif "backward" not in self.timeline.phases:
             with self.timeline.span("probe"):
@@ -154,7 +154,7 @@ class Watch(Observer):
         self.has_gradients = self.updated = False
         self.graphless.clear()
         self.previous_calls, self.calls = self.calls, defaultdict(list)
-        timeline.add("step", {"cpu": time.process_time(), "memory": self._peak_memory(), **self.run.place()})
+        timeline.add("step", {"cpu": time.process_time(), "memory": self._peak_memory(), **self.session.place()})
         with timeline.span("probe"):
             timeline.add("delays", timeline.clock.helper_delays())
             if self.steps == 1:
@@ -165,7 +165,7 @@ class Watch(Observer):
                 timeline.flush()
         if self.steps == self.last_step:
             self.finish()
-            self.run.park()
+            self.session.park()
 
     def finish(self) -> None:
         timeline = self.timeline
@@ -178,7 +178,7 @@ class Watch(Observer):
         models = [calls for calls in self.previous_calls.values() if len(calls) >= 8]
         if models and not coupled and not self.sharded:
             with contextlib.suppress(Exception):  # the model may not take its inputs again, or not in larger passes
-                timeline.add("facts", {"trial": trial.trial(models)})
+                timeline.add("facts", {"scaling": scaling.measure(models)})
                 timeline.flush()
 
     def _start_profile(self) -> None:
@@ -213,7 +213,7 @@ class Watch(Observer):
                 "gradient_bytes": sum(count * size for count, size in sizes),
             }
             self.timeline.add("facts", facts)
-        if self.run.place()["world"] > 1:
+        if self.session.place()["world"] > 1:
             whole = {name: p for name, p in self.parameters.items() if not weights.is_sharded(p)}
             sketches = {f"{name} {list(p.shape)}": weights.sketch(p, 31).tolist() for name, p in whole.items()}
             self.timeline.add("weights", [self.steps, sketches])
@@ -234,8 +234,8 @@ class Watch(Observer):
         }
 
 
-def install(run: Run) -> None:
-    current = observe(lambda: Watch(run))
+def install(session: Session) -> None:
+    current = observe(lambda: Recorder(session))
     collectives.install(lambda: current().collectives)
     atexit.register(lambda: current().tell("finish"))
 
@@ -251,10 +251,10 @@ def install(run: Run) -> None:
             return original(batches)
 
     def start_profiler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        watch = current()
-        if watch.timeline.phase != "probe":
-            watch.profile.stop()
-            watch.profile.available = False
+        recorder = current()
+        if recorder.timeline.phase != "probe":
+            recorder.profile.stop()
+            recorder.profile.available = False
         return original(*args, **kwargs)
 
     around(dataloader.DataLoader, "__iter__", start_epoch)

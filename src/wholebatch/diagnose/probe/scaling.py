@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .inputs import tensors
 
 MOST_ROWS = 8
-"""Passes of more rows than this are not worth a trial."""
+"""Passes of more rows than this are not worth enlarging."""
 MOST_CALLS = 32
 
 
@@ -48,7 +48,7 @@ class Call:
 
 
 @torch.enable_grad()
-def trial(models: Sequence[Sequence[Call]]) -> tuple[int, float]:
+def measure(models: Sequence[Sequence[Call]]) -> tuple[int, float]:
     """The best number of rows, and how many times less a row then costs, given each model's calls in a step."""
     typical = [sorted(calls, key=_size)[len(calls) // 2] for calls in models]
     largest = [max(calls, key=_size) for calls in models]  # a larger pass is padded to its longest row

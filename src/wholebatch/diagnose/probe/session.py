@@ -1,4 +1,4 @@
-"""The probe's life in one process: how it starts, where it writes, and how it ends."""
+"""How the probe in one process reports, and how it ends."""
 
 import contextlib
 import os
@@ -6,38 +6,14 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from .patching import after_import
-
 VARIABLE = "WHOLEBATCH_PROBE"
-"""Holds the settings as JSON: `mode`, `folder`, `parent` and the mode's own."""
+"""Holds the settings as JSON: `mode`, `folder`, `supervisor`, `allow_writes` and the mode's own."""
 
 WARM_UP = 3
 """Steps that are not timed. The first builds state, and DDP rebuilds its buckets in the second, which is profiled."""
 
 
-def attach() -> None:
-    after_import("torch", _install)
-
-
-def _install(torch: Any) -> None:
-    import json
-
-    settings = json.loads(os.environ[VARIABLE])
-    if not os.path.isdir(settings["folder"]):
-        return  # a daemon that inherited the environment has outlived the run
-    run = Run(settings)
-    run.touch("attached")
-    try:
-        if settings["mode"] == "doctor":
-            from .watch import install
-        else:
-            from .capture import install
-        install(run)
-    except Exception:
-        run.record_failure()
-
-
-class Run:
+class Session:
     """This process's side of one watched command. It reports through files named after its process id."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -71,7 +47,7 @@ class Run:
         return {"rank": int(os.environ.get("RANK") or 0), "world": int(os.environ.get("WORLD_SIZE") or 1)}
 
     def park(self) -> NoReturn:
-        """Wait to be stopped. Going on could overwrite checkpoints, and exiting would fail the other ranks."""
+        """Wait to be stopped. Exiting would fail the other ranks."""
         import signal
 
         with contextlib.suppress(ValueError, OSError):
@@ -80,6 +56,6 @@ class Run:
         self.touch("done", os.environ.get("LOCAL_WORLD_SIZE") or str(self.place()["world"]))
         with contextlib.suppress(ProcessLookupError, PermissionError):
             while os.path.isdir(self.settings["folder"]):
-                os.kill(self.settings["parent"], 0)
+                os.kill(self.settings["supervisor"], 0)
                 time.sleep(0.5)
         os._exit(1)
