@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 import ranks
 import torch
@@ -216,3 +217,68 @@ def test_terms_are_weighted():
 def test_a_faulty_batch_or_encoder_is_named(objective, batch, message):
     with pytest.raises((TypeError, ValueError), match=message):
         wb.Step(nn.Linear(3, 2), objective).backward(batch)
+
+
+def with_its_scale(limits):
+    """As CLIP models do, the encoder returns the temperature beside its rows."""
+
+    def encode(model, micro):
+        return model("query", micro), model("doc", micro), model.scale[0].exp()
+
+    def loss(model, batch):
+        queries, docs, scale = batch["pair"]
+        return F.cross_entropy(scale * queries @ docs.T, torch.arange(len(docs)))
+
+    for seed in range(6):
+        generator, model = random.Random(seed), toys.Towers()
+        rows = toys.examples(generator, 7)
+        _, expected = toys.reference(model, lambda m, rows=rows: loss(m, {"pair": encode(m, toys.collate(rows))}))
+        share = toys.any_form(generator, toys.my_share(generator, rows))
+        wb.Step(model, wb.Coupled({"pair": encode}, loss), **limits).backward({"pair": share})
+        toys.assert_same(toys.gradients(model), expected)
+
+
+@pytest.mark.parametrize("limits", [{"micro_rows": 2}, REPLAY])
+@pytest.mark.parametrize("world", [1, 3])
+def test_a_scalar_that_an_encoder_returns_gets_its_gradient_once(world, limits):
+    ranks.run(world, with_its_scale, limits)
+
+
+def given_with_a_graph():
+    (rank, world), model, batch = toys.place(), nn.Linear(3, 2).double(), random_pairs()
+    given = torch.randn(6, 2, dtype=torch.float64, requires_grad=True)
+    expected = torch.autograd.grad(in_batch(model, {"a": model(batch["a"]), "b": given}), given)[0]
+    mine = given.detach().chunk(world)[rank].requires_grad_()
+    step = wb.Step(model, wb.Coupled({"a": lambda model, x: model(x)}, in_batch), micro_rows=2)
+    step.backward({"a": batch["a"].chunk(world)[rank], "b": mine})
+    torch.testing.assert_close(mine.grad, expected.chunk(world)[rank])
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_stream_without_an_encoder_gets_its_whole_gradient(world):
+    ranks.run(world, given_with_a_graph)
+
+
+def array_of_texts():
+    (rank, world), seen = toys.place(), []
+    objective = wb.Coupled({"a": lambda model, x: model(x)}, lambda model, batch: seen.append(batch["names"]) or 0.0)
+    names = np.array_split(np.array(["a", "bb", "ccc", "d"]), world)[rank]
+    wb.Step(nn.Linear(3, 2), objective).evaluate({"a": torch.ones(len(names), 3), "names": names})
+    return type(seen[0]), seen[0].tolist()
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_an_array_of_texts_is_a_stream(world):
+    assert ranks.run(world, array_of_texts) == [(np.ndarray, ["a", "bb", "ccc", "d"])] * world
+
+
+def scalars_by_process():
+    step = wb.Step(nn.Linear(3, 2).double(), pairs())
+    with pytest.raises(ValueError, match="'rows' has one number for all its rows"):
+        step.backward(random_pairs() | {"rows": 6 + toys.place()[0]})
+    with pytest.raises(ValueError, match="'scale' needs a gradient"):
+        step.backward(random_pairs() | {"scale": torch.ones((), requires_grad=True)})
+
+
+def test_a_scalar_that_cannot_be_one_for_all_processes_is_refused():
+    ranks.run(2, scalars_by_process)

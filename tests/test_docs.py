@@ -24,6 +24,19 @@ def test_the_library_page():
     assert names["result"].counts == {"loss": 4} and names["model"].weight.grad.any()
 
 
+def test_the_page_on_tuned_objectives():
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuned-objectives.md").read_text(), re.DOTALL)
+    names = {}
+    for block in (first, second):
+        exec(block, names)
+        model, batch = names["model"], names["batch"]
+        expected = torch.autograd.grad(names["total"](model, batch) / 250, model.parameters())
+        torch.testing.assert_close(tuple(parameter.grad for parameter in model.parameters()), expected)
+    step = wb.Step(torch.nn.Embedding(50, 5), names["Tagging"](), micro_tokens=150)
+    step.backward(batch)
+    assert step.timer.counts["padded_tokens"] == 250
+
+
 def test_the_readme_example(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny.model(tmp_path, "llama", AutoModelForCausalLM))
     names = {

@@ -1,5 +1,7 @@
 """Denominators."""
 
+import random
+
 import pytest
 import ranks
 import torch
@@ -182,3 +184,23 @@ def test_autocast_applies_to_every_pass():
         step.backward(torch.randn(4, 4))
     assert seen == [torch.bfloat16] * 4
     assert model.weight.grad.dtype == torch.float32
+
+
+def product_of_means(limits):
+    def total(model, x):
+        return {"rows": len(x), "outputs": model(x).tanh().sum(0), "positive": (x > 0).sum(0)}
+
+    def loss(model, sums):
+        return (sums["outputs"] * sums["positive"]).square().sum() / sums["rows"] ** 4 + model.bias.sum()
+
+    for seed in range(4):
+        model, x = nn.Linear(3, 3).double(), torch.randn(7, 3).double()
+        value, expected = toys.reference(model, lambda model, x=x: loss(model, total(model, x)))
+        step = wb.Step(model, wb.Summed(total, loss, lambda sums: sums["rows"]), **limits)
+        assert step.backward(toys.my_share(random.Random(seed), x)).loss == pytest.approx(value, rel=1e-12)
+        toys.assert_same(toys.gradients(model), expected)
+
+
+@pytest.mark.parametrize(("world", "memory"), [(1, None), (1, 1), (3, 1)])
+def test_a_function_of_sums_is_exact(world, memory):
+    ranks.run(world, product_of_means, {"micro_rows": 2, "memory": memory})

@@ -1,6 +1,7 @@
 """Planning a batch under the objective's binding, which is renewed whenever what it rests on has changed."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,15 +14,18 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from wholebatch import _tree
+from wholebatch._errors import notice
 from wholebatch._state import autocast_state
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
+from wholebatch.batching.columns import ListUse, require_unambiguous
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed.engine import Engine
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
 from wholebatch.terms import add_up, read_counts
 
+_RESTLESS = 3
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SETTINGS = {bool, int, float, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType, MethodType, partial}
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # `training` is one: an objective must serve both modes.
@@ -40,6 +44,8 @@ class Plan:
     """What this process will run for one batch."""
 
     objective: Bound
+    form: Hashable
+    """The keys of the global batch, and the autocast state."""
     device: torch.device
     passes: list[MicroBatch]
     encoded: list[str]
@@ -65,7 +71,9 @@ class Binder:
         self._by_form: dict[Hashable, Bound] = {}
         self._watching = False
         self._structure: list[Any] = []
-        self._settings: dict[Any, Any] = {}
+        self._settings: dict[tuple[int, str], Any] = {}
+        self._changes = 0  # Calls in a row that found the model changed.
+        self._lists: set[ListUse] = set()
 
     def plan(self, batch: Any, devices: Sequence[torch.device]) -> Plan:
         """Ends with an exchange, which also tells the processes whether to bind again, so that all do or none.
@@ -73,20 +81,15 @@ class Binder:
         Only collating shows a batch's keys. So the batch is planned under the last binding, and again if that is stale.
         """
         self._engine.comm.model_device = devices[0]
-        first = self.current is None
-        self.current = self.current or self._bind(batch)
-        plan, keys, changed = self._plan(self.current, batch, devices[0], not first and self._model_changed())
-        if not self._watching:
-            return plan
-        if changed:
+        tentative = self._watching and self.current is not None
+        plan, stale = self._plan(self.current or self._bind(batch), batch, devices, tentative)
+        if stale:
             self._by_form.clear()
             self._batcher.budget.forget()
-        if (form := (keys, autocast_state(devices))) not in self._by_form:
-            self._by_form[form] = self.current if first else self._bind(batch)
-        self.current = self._by_form[form]
-        return (
-            plan if self.current is plan.objective and not changed else self._plan(self.current, batch, devices[0])[0]
-        )
+        if tentative and self._by_form.get(plan.form) is not plan.objective:
+            plan, _ = self._plan(self._by_form.get(plan.form) or self._bind(batch), batch, devices, tentative=False)
+        self.current = self._by_form[plan.form] = plan.objective
+        return plan
 
     def settle(self) -> None:
         """After the model has run. The attributes that it changes by itself, such as counters, are not settings."""
@@ -96,8 +99,9 @@ class Binder:
     def _bind(self, batch: Any) -> Bound:
         context = model_context(self._engine, self._batcher, batch, self._fast)
         if self._fn is not None:
-            bound: Bound = Mapped(*self._objective.bind_map(self._fn, context))
-            self._watching = self._watching or bound.fn is not self._fn  # type: ignore[attr-defined]
+            fn, spec = self._objective.bind_map(self._fn, context)
+            bound: Bound = Mapped(fn, spec)
+            self._watching |= fn is not self._fn
         elif isinstance(bound := self._objective.bind(context), Mean | Summed | Coupled):
             self._watching = type(self._objective).bind is not Bound.bind
         else:
@@ -107,29 +111,49 @@ class Binder:
         return bound
 
     def _model_changed(self) -> bool:
-        modules = _tree.modules(self._engine.module) if self._watching else []
-        return self._watching and (_structure(modules) != self._structure or _settings(modules) != self._settings)
+        modules = _tree.modules(self._engine.module)
+        settings = _settings(modules)
+        changed = settings != self._settings or _structure(modules) != self._structure
+        self._changes = self._changes + 1 if changed else 0
+        if self._changes == _RESTLESS:
+            names = [name for (_, name), _ in settings.items() ^ self._settings.items()]
+            notice(
+                f"The model's {f'attribute `{min(names)}`' if names else 'hooks or modules'} changed before each of "
+                f"the last {_RESTLESS} steps, so its fast paths are verified again every time, which is slow. Register "
+                "hooks once, and keep a value that changes in a tensor or under a name that begins with an underscore."
+            )
+        return changed
 
     def _plan(
-        self, objective: Bound, batch: Any, device: torch.device, changed: bool = False
-    ) -> tuple[Plan, Hashable, bool]:
-        """Also the keys of the global batch, and whether the model has `changed` on any process."""
+        self, objective: Bound, batch: Any, devices: Sequence[torch.device], tentative: bool
+    ) -> tuple[Plan, bool]:
+        """Also whether a `tentative` binding is stale: on some process the model has changed, or it cannot plan."""
         batcher, comm, specs = self._batcher, self._engine.comm, objective.specs
+        streams, drafts, counts = {}, {}, None
+        attempt = suppress(Exception) if tentative else nullcontext()
         with comm.propagate_errors():
-            streams = batcher.streams(batch, specs)
-            passes = [micro for name, spec in specs.items() for micro in batcher.passes(name, streams.get(name), spec)]
-            counts = _counts(objective, passes) if isinstance(objective, Mean) else {}
-            keys = frozenset().union(*(micro.keys for micro in passes)) if self._watching else frozenset()
-            everyone = comm.all_gather_or_raise((set(streams), keys, changed, add_up(counts.values()), batcher.lists))
-        names, all_keys, changes, all_counts, lists = zip(*everyone, strict=True)
-        batcher.require_unambiguous(lists)
-        present = set().union(*names)
-        if isinstance(objective, Coupled) and present and (missing := specs.keys() - objective.optional - present):
+            with attempt:
+                streams = batcher.streams(batch, specs)
+                drafts = {name: batcher.draft(name, streams.get(name), spec) for name, spec in specs.items()}
+            ready = drafts or {name: batcher.draft(name, None, spec) for name, spec in specs.items()}
+            passes = [micro for draft in ready.values() for micro in batcher.passes(draft)]
+            with attempt:
+                counts = _counts(objective, passes) if isinstance(objective, Mean) else {}
+            stale = tentative and (self._model_changed() or not drafts or counts is None)
+            keys = {key for micro in passes for key in micro.keys} if self._watching else set()
+            uses = {use for micro in passes for use in micro.lists}
+            everyone = comm.all_gather_or_raise((stale, add_up((counts or {}).values()), set(streams), keys, uses))
+        stales, all_counts, *sets = zip(*everyone, strict=True)
+        present, keys, uses = (set().union(*theirs) for theirs in sets)
+        require_unambiguous(uses, self._lists)
+        self._lists |= uses
+        missing = specs.keys() - objective.optional - present if isinstance(objective, Coupled) else ()
+        if missing and present and not tentative:  # A tentative binding has never seen this form, so it will go.
             raise ValueError(f"The batch has no stream {min(missing)!r} to encode. Its streams are {sorted(present)}.")
         encoded = [name for name in specs if name in present]
         others = {name: share for name, share in streams.items() if name not in specs}
-        plan = Plan(objective, device, passes, encoded, others, counts, add_up(all_counts))
-        return plan, frozenset().union(*all_keys, present), any(changes)
+        form = frozenset(keys | present), autocast_state(devices)
+        return Plan(objective, form, devices[0], passes, encoded, others, counts or {}, add_up(all_counts)), any(stales)
 
 
 def _counts(objective: Mean, passes: list[MicroBatch]) -> dict[MicroBatch, Mapping[str, float]]:
@@ -151,16 +175,13 @@ def _structure(modules: list[nn.Module]) -> list[Any]:
     return [modules, list(map(type, modules)), list(hooks), parameters]
 
 
-def _settings(modules: list[nn.Module]) -> dict[Any, Any]:
+def _settings(modules: list[nn.Module]) -> dict[tuple[int, str], Any]:
     """The numbers, texts and functions of the modules and their `config`, such as a norm's epsilon or a soft cap."""
-    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "__dict__")}
-    found = {
-        (key, name): x for key, config in configs.items() for name, x in vars(config).items() if type(x) in _SETTINGS
-    }
-    for module in modules:
-        own = vars(module)
-        if len(own) > len(_TORCHS_OWN):
-            for name in own.keys() - _TORCHS_OWN:
-                if name[0] != "_" and type(own[name]) in _SETTINGS:
-                    found[id(module), name] = own[name]
-    return found
+    found, configs = {}, {}
+    for own in map(vars, modules):
+        for name in own.keys() - _TORCHS_OWN if len(own) > len(_TORCHS_OWN) else ():
+            if type(own[name]) in _SETTINGS and name[0] != "_":
+                found[id(own), name] = own[name]
+            elif name == "config":
+                configs[id(own[name])] = getattr(own[name], "__dict__", {})
+    return found | {(key, name): x for key in configs for name, x in configs[key].items() if type(x) in _SETTINGS}

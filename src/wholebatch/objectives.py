@@ -53,7 +53,15 @@ def model_context(engine: Engine, batcher: MicroBatcher, batch: Any, fast: bool 
 
 
 class Objective:
-    """Anything that a step can optimise. Subclass it for a loss that adapts itself to the model."""
+    """Anything that a step can optimise. Subclass it for a loss that adapts itself to the model.
+
+    >>> class Squares(wb.Objective):
+    ...     def bind(self, context):
+    ...         width = context.run(lambda model, x: model(x), context.sample("")).shape[1]
+    ...         return wb.Mean(lambda model, x: model(x).square().sum(), lambda x: width * len(x))
+    >>> wb.Step(torch.nn.Linear(2, 3), Squares()).backward(torch.ones(10, 2)).counts
+    {'loss': 30}
+    """
 
     def bind(self, context: ModelContext) -> "Bound":
         """The `Mean`, `Summed` or `Coupled` that computes this loss on the model as it is now.
@@ -87,12 +95,10 @@ class Bound(Objective):
 class Mean(Bound):
     """A loss that equals `total(model, batch) / count(batch)` on the whole batch.
 
-    >>> model = torch.nn.Linear(1, 1)
-    >>> mean = wb.Mean(lambda model, x: (model(x) - model(x) + x).sum(), count=len)
-    >>> wb.Step(model, mean, micro_rows=2).backward(torch.tensor([[1.0], [1.0], [7.0]])).loss
+    >>> model, x = torch.nn.Linear(1, 1), torch.tensor([[1.0], [1.0], [7.0]])
+    >>> _ = wb.Step(model, wb.Mean(lambda model, x: model(x).sum(), count=len), micro_rows=2).backward(x)
+    >>> round(model.weight.grad.item(), 4)  # The mean of the two passes' means would be 4.
     3.0
-
-    The mean of the two passes' means would have been 4.
 
     Args:
         total: The sum of the loss over a micro-batch, or a dict of such sums.

@@ -89,7 +89,7 @@ class Step:
 
         The result is on the host, with rows in their own order and other dimensions padded by zeros on the right.
 
-        >>> step = wb.Step(torch.nn.Linear(1, 1), wb.Mean(lambda model, x: model(x).sum(), len), micro_rows=1)
+        >>> step = wb.Step(torch.nn.Linear(1, 1), wb.losses.info_nce(lambda model, x: model(x)), micro_rows=1)
         >>> step.map(lambda model, x: 2 * x, wb.Rows([[1], [2, 3]], torch.tensor, length=len))
         tensor([[2, 0],
                 [4, 6]])

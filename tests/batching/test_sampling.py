@@ -195,3 +195,21 @@ def test_lengths_that_do_not_fit_the_data_are_refused(data, length, message):
 def test_rows_refuse_too_few_lengths():
     with pytest.raises(ValueError, match="2 entries for 3 examples"):
         wb.Rows([1, 2, 3], list, length=[1, 2])
+
+
+def grouped(stream):
+    data = [{"input_ids": [row] * (1 + row * row % 7)} for row in range(18)]
+    batches = wb.Batches(Stream(data) if stream else data, 12, list, seed=1, group_size=3)
+    return [([row["input_ids"][0] for row in rows.examples], rows.places) for rows in batches]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_groups_are_shuffled_and_divided_whole_and_rows_know_their_place(stream):
+    alone, shares = grouped(stream), ranks.run(2, grouped, stream)
+    order = [row for rows, _ in alone for row in rows]
+    assert order != sorted(order) == list(range(18))
+    for (whole, _), *theirs in zip(alone, *shares, strict=True):
+        assert sorted(place for _, places in theirs for place in places) == list(range(len(whole)))
+        for rows, places in theirs:
+            assert rows and rows == [whole[place] for place in places]
+            assert rows == [first + offset for first in rows[::3] if first % 3 == 0 for offset in range(3)]

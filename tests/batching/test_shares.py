@@ -85,3 +85,29 @@ def test_without_limits_passes_are_small_for_a_large_model_and_for_little_memory
 def test_an_impossible_limit_is_named(limit):
     with pytest.raises(ValueError, match=next(iter(limit))):
         micros(torch.ones(1), **limit)
+
+
+@pytest.mark.parametrize("sizes", [(5, 6), (6, 5)])
+def test_a_list_that_fits_the_rows_of_only_some_batches_is_refused(sizes):
+    step = wb.Step(nn.Linear(1, 1), wb.Mean(lambda model, micro: model.bias.sum(), lambda micro: 1), micro_rows=2)
+    first, second = ({"x": torch.ones(size), "weights": [1, 2, 3, 4, 5, 6]} for size in sizes)
+    step.backward(first)
+    with pytest.raises(ValueError, match=r"batch\['weights'\].*make it a tuple"):
+        step.backward(second)
+
+
+@pytest.mark.parametrize("limits", [{"micro_rows": 1}, {"micro_rows": 5}, {"micro_tokens": 20}])
+def test_a_group_of_rows_stays_in_one_pass(limits):
+    rows = wb.Rows(range(8), tuple, length=[1, 9, 2, 2, 8, 1, 3, 1], group_size=2)
+    pairs = [micro[at : at + 2] for micro in micros(rows, **limits) for at in range(0, len(micro), 2)]
+    assert sorted(pairs) == [(0, 1), (2, 3), (4, 5), (6, 7)]
+
+
+def test_an_objectives_groups_count_towards_micro_rows_and_must_be_whole():
+    seen = []
+    objective = wb.Mean(lambda model, x: seen.append(x.tolist()) or 0.0, len, spec=wb.InputSpec(group_size=2))
+    step = wb.Step(nn.Linear(1, 1), objective, micro_rows=5)
+    step.evaluate(torch.arange(6))
+    assert seen == [[0, 1, 2, 3], [4, 5]]
+    with pytest.raises(ValueError, match=r"5 rows.*groups of 2"):
+        step.evaluate(torch.arange(5))

@@ -272,6 +272,30 @@ def an_error_on_every_rank_leaves_the_step_usable(engine):
     engines.assert_exact(held, wb.Mean(total, toys.tagging_count), draws(toys.mean_case))
 
 
+@case
+def mapping_between_steps(engine):
+    held, mine = engines.under(engine, toys.Towers()), rows(5 * toys.place()[0], 3)
+    step = engines.assert_exact(held, toys.matching(), draws(toys.coupled_case, 1), micro_rows=2)
+    found = step.map(lambda model, micro: model("doc", micro), wb.Rows(mine, toys.collate))
+    engines.truth(held, lambda model: model.scale.sum())
+    torch.testing.assert_close(found.double(), held.twin("doc", toys.collate(mine)), atol=held.tolerance, rtol=0)
+    engines.assert_exact(held, toys.matching(), draws(toys.coupled_case, 1))
+
+
+@case
+def an_encoder_that_returns_its_scale(engine):
+    def encode(model, micro):
+        return model("query", micro), model("doc", micro), model.scale[0].exp()
+
+    def loss(model, batch):
+        queries, docs, scale = batch["pair"]
+        return F.cross_entropy(scale * queries @ docs.T, torch.arange(len(docs)))
+
+    cases = by_rank(lambda model, batch: loss(model, {"pair": encode(model, batch)}), rows(1, 0), rows(5, 1))
+    cases = [({"pair": share}, plain) for share, plain in cases]
+    engines.assert_exact(engines.under(engine, toys.Towers()), wb.Coupled({"pair": encode}, loss), cases, micro_rows=2)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_cases(engine):
     engines.run_each(engine, CASES)

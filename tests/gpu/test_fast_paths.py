@@ -106,9 +106,9 @@ def test_lora_stays_fused_with_dropout_and_obeys_a_hook_on_it(rate):
     model = lm.adapt(build("llama").bfloat16(), ["up_proj"], lora_dropout=rate).to(DEVICE)
     step = wb.Step(model, wb.losses.causal_lm())
     with bf16():
-        step.evaluate(lm.collate(ROWS))
         for layer in model.model.model.layers:
             layer.mlp.up_proj.lora_dropout["default"].register_forward_hook(lambda *call: 0 * call[2])
+        step.evaluate(lm.collate(ROWS))
         with mock.patch.object(lora._Adapted, "apply", wraps=lora._Adapted.apply) as fused:
             step.backward(lm.collate(ROWS))
     assert fused.call_count == 2 and not any(grad.any() for grad in lm.take_gradients(model).values())

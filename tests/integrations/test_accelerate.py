@@ -88,3 +88,16 @@ def scaled():
 
 def test_the_scaler_scales_and_skips_a_step_without_targets():
     kit.run(1, scaled)
+
+
+def mapped():
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 2)), torch.randn(5, 3)
+    step = Step(accelerator, accelerator.prepare(model), toys.tagging(), micro_rows=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model[0](x)
+    torch.testing.assert_close(step.map(lambda model, x: model[0](x), x), expected)
+
+
+def test_map_runs_in_the_accelerators_precision():
+    kit.run(2, mapped)

@@ -261,3 +261,12 @@ def common_mistake():
 def test_a_cache_on_the_unwrapped_model_inside_compute_loss_keeps_replicas_identical():
     first, second = kit.run(2, common_mistake)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_closure_replays_under_the_autocast_of_its_call():
+    model, seen = nn.Linear(3, 2), []
+    with torch.autocast("cpu", torch.bfloat16):
+        reps, closure = cached(lambda model, x: seen.append(model(x)) or seen[-1])(model, torch.ones(2, 3))
+    reps.sum().backward()
+    closure(reps)
+    assert [output.dtype for output in seen] == [torch.bfloat16] * 2 and model.bias.grad.tolist() == [2, 2]

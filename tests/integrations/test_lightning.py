@@ -153,3 +153,17 @@ def misuse():
 
 def test_backward_under_automatic_optimisation_is_refused():
     kit.run(1, misuse)
+
+
+def predicted():
+    class Predicting(Module):
+        def predict_step(self, batch, index):
+            return self.step.map(lambda module, micro: module.tagger(micro), batch)
+
+    module, rows = Predicting(None), kit.tagged()
+    [found] = trainer().predict(module, DataLoader(rows, len(rows), collate_fn=toys.collate))
+    torch.testing.assert_close(found, module.tagger(toys.collate(rows)))
+
+
+def test_map_serves_prediction():
+    kit.run(1, predicted)

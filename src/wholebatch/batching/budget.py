@@ -1,7 +1,7 @@
 """How large a pass should be, and how many graphs there is room for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from wholebatch import _tree
 from wholebatch.batching import heap, memory
+from wholebatch.batching.columns import ListUse
 from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
@@ -49,8 +50,9 @@ class MicroBatch:
     cuttable: bool = True
     is_dummy: bool = False
     """Borrowed rows of no weight, which keep a process in step with the others."""
-    keys: frozenset[Any] = frozenset()
-    """What its collated batch had, before `InputSpec.prepare`."""
+    keys: Collection[Any] = ()
+    """Those of its collated batch, before `InputSpec.prepare`."""
+    lists: Collection[ListUse] = ()
 
 
 class MemoryBudget:

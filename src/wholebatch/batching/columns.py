@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from wholebatch.batching import pytree
 from wholebatch.batching.pytree import Path
+
+ListUse = tuple[Path, bool]
+"""A list of numbers, with True where it was cut as a column, and False where it passed as a constant."""
 
 _SAME = 1e-2  # One value that two devices computed in half precision may differ by this much.
 
@@ -63,9 +66,8 @@ class Columns:
             raise ValueError(f"{what} is not row-aligned: in the first dimension, {found}. {advice}")
 
     def with_leaves(self, values: Mapping[Path, Any]) -> "Columns":
-        per_row, shared = (
-            {path: values.get(path, x) for path, x in old.items()} for old in (self.per_row, self.shared)
-        )
+        per_row = {path: values.get(path, leaf) for path, leaf in self.per_row.items()}
+        shared = {path: values.get(path, leaf) for path, leaf in self.shared.items()}
         return replace(self, tree=pytree.fill(self.tree, values), per_row=per_row, shared=shared)
 
     def to(self, device: torch.device) -> "Columns":
@@ -106,6 +108,16 @@ def concat_column(pieces: Sequence[Any], path: Path) -> Any:
             tensors[index] = tensor.new_zeros(len(tensor), *shape)
             tensors[index][pytree.corner(tensor.shape)] = tensor
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def require_unambiguous(uses: Set[ListUse], earlier: Set[ListUse]) -> None:
+    """A list that is a constant in one batch had one entry for each row of another only by chance."""
+    for path, cut in uses:
+        if (path, not cut) in uses | earlier:
+            raise ValueError(
+                f"{pytree.name(path)} is a list that has one number for each row in some batches and not in others. "
+                "If it is a constant, make it a tuple, which is never cut. Otherwise pass wholebatch.Rows."
+            )
 
 
 def require_same_paths(parts: Sequence[Mapping[Path, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""What a pass does with padding, which decides what a row costs."""
+"""What a tuned objective tells the planner about one stream."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,24 +7,28 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class InputSpec:
-    """How an objective runs one stream.
+    """How a stream's micro-batches are prepared, and what their rows cost. By default they run as they are collated.
 
-    `padding` tells the planner what a pass costs. `kept`: every row of a collated batch is as wide as the batch.
-    `trimmed`: as wide as the last attended position in the pass. `packed`: only its attended tokens.
-
-    `prepare` makes that true. It gets each collated micro-batch once, on the host and before any pass, and returns
-    what the callbacks will see. Index arithmetic belongs here, where it does not stall a GPU. It must not edit its
-    argument. Tensors in its result are moved to the device, and need not be row-aligned.
-    It may run in another thread while the step before runs, so it must not depend on the model's mode.
-
-    `sharing()` is None, or, if the model as it now is allows that, a `prepare` under which packed rows that begin alike
-    run their common tokens once. `width` then gives the tokens of a prepared pass.
-
-    `lockstep` gives every process equally many passes, for callbacks that communicate.
+    >>> trimmed = wb.InputSpec("trimmed", prepare=lambda micro: int(micro["attention_mask"].sum(1).max()))
+    >>> mean = wb.Mean(lambda model, width: print(width) or 0.0, lambda width: 1, spec=trimmed)
+    >>> mask = torch.tensor([[1, 0, 0, 0], [1, 1, 1, 1], [1, 1, 0, 0]])
+    >>> _ = wb.Step(torch.nn.Linear(1, 1), mean, micro_tokens=4).evaluate({"attention_mask": mask})
+    4
+    2
     """
 
     padding: Literal["kept", "trimmed", "packed"] = "kept"
+    """What a row costs: its collated batch's width, the last attended position in its pass, or its attended tokens."""
     prepare: Callable[[Any], Any] = lambda micro: micro
+    """Makes that true: from each collated micro-batch, what the callbacks will see, with tensors of any shape.
+
+    It runs on the host before any pass, so index arithmetic here stalls no GPU. It may run in another thread during the
+    step before, so it must neither edit its argument nor depend on the model's mode."""
+    group_size: int = 1
+    """Each run of that many rows stays in one pass, in order."""
     lockstep: bool = False
+    """Every process gets equally many passes, for callbacks that communicate."""
     sharing: Callable[[], Callable[[Any], Any] | None] = lambda: None
+    """Gives a `prepare` under which rows that begin alike run their common tokens once, if the model now allows it."""
     width: Callable[[Any], int] = lambda prepared: 0
+    """The tokens of a pass that was prepared for sharing."""

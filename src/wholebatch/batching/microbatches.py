@@ -1,7 +1,7 @@
 """From a process's share of a batch to its micro-batches."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,9 +18,10 @@ from wholebatch.distributed.communicator import Communicator
 
 
 @dataclass
-class _Draft:
+class Draft:
     """One process's passes over a share, before the processes have evened out their numbers."""
 
+    stream: str
     share: Any
     spec: InputSpec
     sharing: Callable[[Any], Any] | None
@@ -38,10 +39,8 @@ class MicroBatcher:
     lockstep: bool
     forced: int | None = None
     """For `Step.check`: 1 leaves every part whole, and 2 cuts at least once."""
-    lists: dict[tuple[str, pytree.Path], set[bool]] = field(default_factory=dict)
-    """How each list of numbers has been taken so far: True for cut as a column, False for passed as a constant."""
     _told_uncounted: bool = False
-    _drafts: dict[tuple[str, int], _Draft] = field(default_factory=dict)
+    _drafts: dict[tuple[str, int], Draft] = field(default_factory=dict)
 
     def ahead(self, batch: Any, specs: Mapping[str, InputSpec], device: torch.device) -> None:
         """Do the host's part of `passes` for a batch that will not change. Any thread may call this, at any time."""
@@ -53,62 +52,46 @@ class MicroBatcher:
                     draft.micros = [replace(micro, batch=pytree.pinned(micro.batch)) for micro in draft.micros]
             self._drafts[stream, id(streams[stream])] = draft
 
-    def passes(self, stream: str, share: Any, spec: InputSpec) -> list[MicroBatch]:
-        """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
+    def draft(self, stream: str, share: Any, spec: InputSpec) -> Draft:
+        """The one that was made `ahead`, unless planning now would give other passes. It does not communicate."""
         draft = self._drafts.pop((stream, id(share)), None)
-        if draft is None or not self._holds(stream, draft, spec):
-            draft = self._draft(stream, share, spec)
-        micros = draft.micros
+        return draft if draft and self._holds(draft, spec) else self._draft(stream, share, spec)
+
+    def passes(self, draft: Draft) -> list[MicroBatch]:
+        """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
+        micros, spec, lockstep = draft.micros, draft.spec, self.lockstep or draft.spec.lockstep
         wanted = max(len(micros), self.forced or 0) if micros else 0
-        lockstep = self.lockstep or spec.lockstep
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
         cut = [(micro.part, micro.rows) for micro in micros]
         while 0 < len(cut) < wanted:
-            at = max(range(len(cut)), key=lambda i: len(cut[i][1]) * draft.parts[cut[i][0]].cuttable)
+            at = max(range(len(cut)), key=lambda i: len(cut[i][1]) // draft.parts[cut[i][0]].group_size)
             index, rows = cut[at]
-            if len(rows) < 2 or not draft.parts[index].cuttable:
+            if len(rows) == (group_size := draft.parts[index].group_size):
                 break
-            cut[at : at + 1] = [(index, rows[: len(rows) // 2]), (index, rows[len(rows) // 2 :])]
+            cut[at : at + 1] = [(index, rows[run.start : run.stop]) for run in runs(len(rows), 2, group_size)]
         ready = {id(micro.rows): micro for micro in micros}
-        micros = [ready.get(id(rows)) or _micro(stream, draft, index, rows) for index, rows in cut]
+        micros = [ready.get(id(rows)) or _micro(draft, index, rows) for index, rows in cut]
         for micro in micros:
-            part = draft.parts[micro.part]
-            for path, per_row in part.columns.lists.items() if isinstance(part, Collated) and part.cuttable else ():
-                if not per_row or len(micro.rows) < part.size:
-                    self.lists.setdefault((stream, path), set()).add(per_row)
             sizes = [draft.lengths[micro.part][row] for row in micro.rows]
             self.comm.timer.counts.update(padded_tokens=cost(sizes, spec.padding == "packed"), tokens=sum(sizes))
         if lockstep and wanted and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
-            dummy = MicroBatch(stream, spec.prepare(self.sample(share)), [], -1, 0, 0, is_dummy=True)
-            micros += [replace(dummy) for _ in range(wanted - len(micros))]
+            borrowed = spec.prepare(self.sample(draft.share, spec.group_size))
+            micros += [
+                MicroBatch(draft.stream, borrowed, [], -1, 0, 0, is_dummy=True) for _ in range(wanted - len(micros))
+            ]
         return micros
 
-    def require_unambiguous(self, everyone: Iterable[Mapping[tuple[str, pytree.Path], set[bool]]]) -> None:
-        """Given all processes' `lists`. A constant of one batch may be as long as another by chance."""
-        for key, kinds in [item for theirs in everyone for item in theirs.items()]:
-            self.lists.setdefault(key, set()).update(kinds)
-        for (stream, path), kinds in self.lists.items():
-            if len(kinds) > 1:
-                kinds.remove(True)
-                raise ValueError(
-                    f"{pytree.name((stream, *path) if stream else path)} is a list that has one number for each row in "
-                    "some batches and not in others. If it is a constant, make it a tuple, which is never cut. If it "
-                    "belongs to the rows, pass wholebatch.Rows(examples, collate)."
-                )
-
-    def sample(self, share: Any) -> Any:
+    def sample(self, share: Any, group_size: int = 1) -> Any:
         """A few rows of the first process that has any, the same on every process."""
-        parts = shares.parts(share)
+        parts = shares.parts(share, group_size)
         holders = self.comm.all_gather_or_raise(bool(parts))
         if not any(holders):
             return None
         rows = None
         if self.comm.rank == holders.index(True):
-            part = parts[0]
-            rows = pytree.fresh(
-                part.take(range(min(2, part.size) if part.cuttable else part.size)), torch.device("cpu")
-            )
+            first = range(parts[0].size)[: max(2, parts[0].group_size)]
+            rows = pytree.fresh(parts[0].take(first), torch.device("cpu"))
         return self.comm.all_gather_or_raise(rows)[holders.index(True)]
 
     def streams(self, batch: Any, specs: Mapping[str, InputSpec]) -> dict[str, Any]:
@@ -129,25 +112,25 @@ class MicroBatcher:
             )
         return dict(batch)
 
-    def _draft(self, stream: str, share: Any, spec: InputSpec) -> _Draft:
-        draft = _Draft(share, spec, spec.sharing())
+    def _draft(self, stream: str, share: Any, spec: InputSpec) -> Draft:
+        draft = Draft(stream, share, spec, spec.sharing())
         if spec.padding != "kept":  # Trimming or packing each pass on a GPU would wait for it each time.
             share = pytree.fetched(share, lambda tensor: not tensor.is_floating_point())
-        draft.parts = shares.parts(share)
+        draft.parts = shares.parts(share, spec.group_size)
         for index, part in enumerate(draft.parts):
             lengths, limits = self._measure(stream, part, spec, asked=draft.limits)
             draft.lengths.append(lengths)
-            cut = plan(lengths, limits, spec.padding == "packed") if part.cuttable else [list(range(part.size))]
-            shared = self._by_prefix(stream, draft, index) if len(cut) > 1 else []
-            draft.micros += shared or [_micro(stream, draft, index, rows) for rows in cut]
+            cut = plan(lengths, limits, spec.padding == "packed", part.group_size)
+            shared = self._by_prefix(draft, index) if len(cut) > 1 and part.group_size == 1 else []
+            draft.micros += shared or [_micro(draft, index, rows) for rows in cut]
         return draft
 
-    def _holds(self, stream: str, draft: _Draft, spec: InputSpec) -> bool:
+    def _holds(self, draft: Draft, spec: InputSpec) -> bool:
         """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
         same = draft.spec == spec and draft.sharing == spec.sharing()
-        return same and all(self.budget.limits(stream, *asked) == limits for asked, limits in draft.limits.items())
+        return same and all(self.budget.limits(draft.stream, *asked) == got for asked, got in draft.limits.items())
 
-    def _by_prefix(self, stream: str, draft: _Draft, index: int) -> list[MicroBatch]:
+    def _by_prefix(self, draft: Draft, index: int) -> list[MicroBatch]:
         """A part's passes, if its rows share enough to be cut by that."""
         ids = draft.parts[index].ids() if draft.sharing else None
         if ids is None or [len(row) for row in ids] != draft.lengths[index]:
@@ -155,8 +138,8 @@ class MicroBatcher:
         if not (prefixes := Prefixes(ids)).worthwhile:
             return []
         micros = []
-        for rows, tokens in prefixes.plan(self._limits(stream, True, prefixes.common, draft.limits)):
-            micros.append(replace(_micro(stream, draft, index, rows), tokens=tokens))
+        for rows, tokens in prefixes.plan(self._limits(draft.stream, True, prefixes.common, draft.limits)):
+            micros.append(replace(_micro(draft, index, rows), tokens=tokens))
             if draft.spec.width(micros[-1].batch) > tokens:
                 return []  # Equal ids were not enough: positions differ, or it keeps its padding.
         return micros
@@ -173,10 +156,11 @@ class MicroBatcher:
             return [rows.collate(rows.examples)]  # Such an objective knows its streams, and can cut them later.
         first = next(iter(specs), "")
         lengths, limits = self._measure(first, shares.Examples(rows), InputSpec(), tell=False)
-        pending = runs(len(rows), min(len(rows), max(len(plan(lengths, limits)), self.forced or 1)))[::-1]
+        pending = runs(len(rows), max(len(plan(lengths, limits)), self.forced or 1), rows.group_size)[::-1]
         mappings = []
         while pending:
-            run = pending.pop()
+            if not (run := pending.pop()):
+                continue
             needed = len(plan(lengths[run.start : run.stop], limits))
             if needed == 1:
                 mapping = self.streams(rows.collate(rows.examples[run.start : run.stop]), specs)
@@ -184,10 +168,10 @@ class MicroBatcher:
                     if not isinstance(mapping[name], Rows | Window) and (piece := Piece(mapping[name])).size:
                         needed = max(needed, len(plan(*self._measure(name, piece, InputSpec()))))
                         mapping[name] = piece
-            if needed == 1 or len(run) == 1:
+            if needed == 1 or len(run) == rows.group_size:
                 mappings.append(mapping)
             else:
-                pending += [run[part.start : part.stop] for part in runs(len(run), min(needed, len(run)))][::-1]
+                pending += [run[part.start : part.stop] for part in runs(len(run), needed, rows.group_size)][::-1]
         return mappings
 
     def _measure(
@@ -213,14 +197,13 @@ class MicroBatcher:
         return lengths, Limits() if self.forced == 1 else limits
 
 
-def _micro(stream: str, draft: _Draft, index: int, rows: list[int]) -> MicroBatch:
-    part, sizes = draft.parts[index], [draft.lengths[index][row] for row in rows]
+def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
+    part, sizes, stream = draft.parts[index], [draft.lengths[index][row] for row in rows], draft.stream
     collated, tokens = part.take(rows), cost(sizes, draft.spec.padding == "packed")
-    batch, keys = (draft.sharing or draft.spec.prepare)(collated), _keys(stream, collated)
-    return MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys)
-
-
-def _keys(stream: str, collated: Any) -> frozenset[Any]:
-    """A flag's value counts too, since `output_router_logits=False` asks for another loss than `True` does."""
+    # A flag's value counts too, since `output_router_logits=False` asks for another loss than `True` does.
     items = collated.items() if isinstance(collated, Mapping) else [(None, True)]
-    return frozenset((stream, key, x if isinstance(x, bool | None) else True) for key, x in items)
+    keys = [(stream, key, value if isinstance(value, bool | None) else True) for key, value in items]
+    lists = part.columns.lists.items() if isinstance(part, Collated) and part.cuttable else ()
+    uses = [((stream, *path) if stream else path, cut) for path, cut in lists if not cut or len(rows) < part.size]
+    batch = (draft.sharing or draft.spec.prepare)(collated)
+    return MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,26 @@ def cost(lengths: Sequence[int], packed: bool) -> int:
     return sum(lengths) if packed else len(lengths) * max(lengths, default=0)
 
 
-def plan(lengths: Sequence[int], limits: Limits, packed: bool = False) -> list[list[int]]:
-    """Cut rows into passes, those with the longest rows first. A row that is over the limit runs alone."""
+def group_costs(lengths: Sequence[int], group_size: int, packed: bool) -> Sequence[int]:
+    """The cost of each `group_size` consecutive rows."""
+    starts = range(0, len(lengths), group_size)
+    return lengths if group_size == 1 else [cost(lengths[start : start + group_size], packed) for start in starts]
+
+
+def rows_of(groups: Sequence[int], group_size: int) -> list[int]:
+    """The rows of some groups, in rising order."""
+    ordered = sorted(groups)
+    return ordered if group_size == 1 else [at * group_size + row for at in ordered for row in range(group_size)]
+
+
+def plan(lengths: Sequence[int], limits: Limits, packed: bool = False, group_size: int = 1) -> list[list[int]]:
+    """Cut rows into passes, those with the longest rows first. A row or a group that is over the limit runs alone."""
+    lengths = group_costs(lengths, group_size, packed)
+    if limits.rows < math.inf:
+        limits = replace(limits, rows=max(1, limits.rows // group_size))
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     passes = _pack(order, lengths, limits) if packed else _pad(order, lengths, limits)
-    return [sorted(rows) for rows in passes]
+    return [rows_of(groups, group_size) for groups in passes]
 
 
 def _pad(order: list[int], lengths: Sequence[int], limits: Limits) -> list[list[int]]:
@@ -69,8 +84,8 @@ def divide(costs: Sequence[float], ranks: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
-def runs(size: int, parts: int) -> list[range]:
-    """`range(size)` as consecutive runs of nearly equal length, the longer ones first."""
-    each, extra = divmod(size, parts)
-    bounds = [index * each + min(index, extra) for index in range(parts + 1)]
+def runs(size: int, parts: int, group_size: int = 1) -> list[range]:
+    """`range(size)` as consecutive runs of nearly equally many groups, the longer ones first."""
+    each, extra = divmod(size // group_size, parts)
+    bounds = [group_size * (index * each + min(index, extra)) for index in range(parts + 1)]
     return [range(bounds[index], bounds[index + 1]) for index in range(parts)]

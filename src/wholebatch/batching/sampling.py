@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset
 
 from wholebatch._errors import notice
 from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
-from wholebatch.batching.plan import divide, runs
-from wholebatch.batching.shares import Rows, Window, example_lengths
+from wholebatch.batching.plan import divide, group_costs, rows_of, runs
+from wholebatch.batching.shares import Rows, Window, example_lengths, positive, require_groups
 from wholebatch.distributed.communicator import Communicator
 
 _SHUFFLE_BUFFER = 4096
@@ -39,15 +39,15 @@ def _permutation(seed: int, epoch: int, size: int) -> Iterator[int]:
     return (index for chunk in keys.argsort(stable=True).split(_CHUNK) for index in chunk.tolist())
 
 
-def _positive(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return value
-
-
 def windows(loader: Iterable[Any], n: int, *, group: dist.ProcessGroup | None = None) -> Iterator[Window]:
-    """Up to `n` batches at a time from a loader that is already split by process, until every process's has ended."""
-    return _windows(iter(loader), _positive("n", n), Communicator(group))
+    """Up to `n` batches at a time from a loader that is already split by process, until every process's has ended.
+
+    A step takes each window as this process's share of one global batch, where a plain loop would accumulate.
+
+    >>> list(wb.windows(["first", "second", "third"], 2))
+    [['first', 'second'], ['third']]
+    """
+    return _windows(iter(loader), positive("n", n), Communicator(group))
 
 
 def _windows(batches: Iterator[Any], n: int, comm: Communicator) -> Iterator[Window]:
@@ -68,11 +68,15 @@ class Batches:
     Which examples form a batch does not depend on the number of processes. One iteration is one epoch, the next one
     reshuffles, and the short last batch is kept.
 
+    >>> [rows.examples for rows in wb.Batches(range(5), 2, torch.tensor, shuffle=False)]
+    [[0, 1], [2, 3], [4]]
+
     A process loads only its own examples. It gets about as many tokens as the others if lengths are known beforehand:
     from `length`, a sequence with one for each example, or from the `input_ids` in a list or a Hugging Face `Dataset`.
     Otherwise it gets a consecutive run. If `length` is a function, every process loads the whole batch to call it.
 
     A data set without a length must be the same on every process. Each reads all of it, and shuffles within a buffer.
+    With `group_size`, each run of that many examples is shuffled, divided and cut as one.
     """
 
     def __init__(
@@ -85,12 +89,15 @@ class Batches:
         shuffle: bool = True,
         length: Callable[[Any], int] | Sequence[int] | None = None,
         group: dist.ProcessGroup | None = None,
+        group_size: int = 1,
     ) -> None:
-        self._dataset, self._size, self._collate = dataset, _positive("size", size), collate
+        self._dataset, self._size, self._collate = dataset, positive("size", size), collate
         self._seed, self._shuffle, self._group = seed, shuffle, group
         self._indexed = (
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
         )
+        self._group_size = require_groups(size, group_size)
+        require_groups(len(dataset) if self._indexed else 0, group_size)
         self._epoch = self._position = 0
         self._started = False
         self._length = length if callable(length) else None
@@ -132,8 +139,11 @@ class Batches:
         return stored_lengths(self._dataset)
 
     def _order(self) -> Iterator[int]:
-        size = len(self._dataset)
-        return _permutation(self._seed, self._epoch, size) if self._shuffle else iter(range(size))
+        size, run = len(self._dataset), self._group_size
+        if not self._shuffle:
+            return iter(range(size))
+        groups = _permutation(self._seed, self._epoch, size // run)
+        return groups if run == 1 else (run * group + row for group in groups for row in range(run))
 
     def _stream(self) -> Iterator[Any]:
         if not self._shuffle:
@@ -143,13 +153,14 @@ class Batches:
             self._dataset.set_epoch(self._epoch)
         seed, epoch, buffer = self._seed, self._epoch, []
         draws = (draw for start in count(0, _CHUNK) for draw in _draws(seed, epoch, start, start + _CHUNK).tolist())
-        for example in self._dataset:
-            buffer.append(example)
+        examples = iter(self._dataset)
+        while group := list(islice(examples, self._group_size)):
+            buffer.append(group)
             if len(buffer) > _SHUFFLE_BUFFER:
                 at = next(draws) % len(buffer)
                 buffer[at], buffer[-1] = buffer[-1], buffer[at]
-                yield buffer.pop()
-        yield from (buffer[at] for at in _permutation(seed, epoch, len(buffer)))
+                yield from buffer.pop()
+        yield from (example for at in _permutation(seed, epoch, len(buffer)) for example in buffer[at])
 
     def _load(self, items: Sequence[Any]) -> list[Any]:
         if not self._indexed or not items:
@@ -158,22 +169,22 @@ class Batches:
         return list(many(list(items))) if many else [self._dataset[index] for index in items]
 
     def _share(self, batch: list[Any], comm: Communicator) -> Rows:
-        if self._length is not None or not self._indexed:
-            examples = self._load(batch)
-            lengths = example_lengths(examples, self._length) if comm.size > 1 else None
-            return Rows(_own(examples, lengths, comm), self._collate, length=self._length)
-        lengths = (self._given or self._stored)(batch) if comm.size > 1 else None
-        mine = _own(batch, lengths, comm)
-        examples = self._load(mine)
+        whole = self._load(batch) if self._length is not None or not self._indexed else None
+        lengths, run = None, require_groups(len(batch), self._group_size)
+        if comm.size > 1:
+            lengths = (self._given or self._stored)(batch) if whole is None else example_lengths(whole, self._length)
+        if lengths is None:
+            places: Sequence[int] = runs(len(batch), comm.size, run)[comm.rank]
+        else:
+            places = rows_of(divide(group_costs(lengths, run, packed=True), comm.size)[comm.rank], run)
+        mine = [batch[place] for place in places]
+        examples = self._load(mine) if whole is None else [whole[place] for place in places]
         if comm.size > 1 and lengths is None and len(set(example_lengths(examples, None) or ())) > 1:
             notice(
                 "Batches divides rows among processes by count, because it cannot know this data set's lengths "
                 "without loading it. To divide by tokens, pass length= with one number for each example.",
                 once=True,
             )
-        return Rows(examples, self._collate, length=self._given(mine) if self._given else None)
-
-
-def _own(items: list[Any], lengths: list[int] | None, comm: Communicator) -> list[Any]:
-    shares = runs(len(items), comm.size) if lengths is None else divide(lengths, comm.size)
-    return [items[row] for row in shares[comm.rank]]
+        rows = Rows(examples, self._collate, length=self._given(mine) if self._given else self._length, group_size=run)
+        rows.places = places
+        return rows

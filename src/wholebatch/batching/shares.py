@@ -1,5 +1,6 @@
 """The forms that one process's share of a batch can take."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -17,7 +18,17 @@ _UNKNOWN_TOKENS = 256
 class Rows:
     """Examples that a step cuts first and collates after. It equals the batch `collate(examples)`.
 
-    An example's length is `length(example)`, its entry in a sequence `length`, or else that of its `input_ids`.
+    Rows of similar length then meet in a pass, and each pass is padded only to its own longest:
+
+    >>> rows = wb.Rows(["a", "a long one", "b"], list, length=len)
+    >>> step = wb.Step(torch.nn.Linear(1, 1), wb.Mean(lambda model, texts: print(texts) or 0.0, len), micro_tokens=10)
+    >>> _ = step.evaluate(rows)
+    ['a long one']
+    ['a', 'b']
+
+    Args:
+        length: A function of an example, or a sequence with one number for each. Default: that of its `input_ids`.
+        group_size: Each run of that many examples, such as a chosen and a rejected answer, stays in one pass.
     """
 
     def __init__(
@@ -26,10 +37,14 @@ class Rows:
         collate: Callable[[list[Any]], Any],
         *,
         length: Callable[[Any], int] | Sequence[int] | None = None,
+        group_size: int = 1,
     ) -> None:
         if isinstance(examples, Mapping | str) or not callable(collate):
             raise TypeError("Rows takes a sequence of examples, and a function that collates a list of them.")
         self.examples, self.collate = list(examples), collate
+        self.group_size = require_groups(len(self), group_size)
+        self.places: Sequence[int] = range(len(self))
+        """Where its examples are in the global batch, if it comes from `Batches`."""
         self.length = length if callable(length) else None
         self._lengths = None if length is None or callable(length) else list(map(int, length))
         if self._lengths is not None and len(self._lengths) != len(self):
@@ -41,6 +56,18 @@ class Rows:
 
 class Window(list[Any]):
     """Collated batches that count as one share."""
+
+
+def positive(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return value
+
+
+def require_groups(rows: int, group_size: int) -> int:
+    if rows % positive("group_size", group_size):
+        raise ValueError(f"{rows:,} rows cannot be divided into groups of {group_size}, as group_size asks.")
+    return group_size
 
 
 def example_lengths(examples: Sequence[Any], length: Callable[[Any], int] | None) -> list[int] | None:
@@ -68,6 +95,8 @@ class Part:
     """Rows that can share a pass."""
 
     size: int
+    group_size = 1
+    """Each run of that many rows stays together."""
     cuttable = True
 
     def lengths(self, padding: str) -> list[int] | None:
@@ -89,7 +118,7 @@ class Part:
 
 class Examples(Part):
     def __init__(self, rows: Rows) -> None:
-        self._rows, self.size = rows, len(rows)
+        self._rows, self.size, self.group_size = rows, len(rows), rows.group_size
 
     def lengths(self, padding: str) -> list[int] | None:
         return self._rows._lengths or example_lengths(self._rows.examples, self._rows.length)
@@ -162,11 +191,12 @@ def _mask_lengths(mask: Tensor, padding: str) -> Tensor:
     return ((mask != 0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1)
 
 
-def parts(share: Any) -> list[Part]:
-    """A share of any form, as the parts of it that have rows."""
+def parts(share: Any, group_size: int = 1) -> list[Part]:
+    """A share of any form, as the parts of it that have rows. The objective may ask for a `group_size` too."""
     if isinstance(share, Window):
-        return [part for batch in share for part in parts(batch)]
+        return [part for batch in share for part in parts(batch, group_size)]
     part = share if isinstance(share, Part) else Examples(share) if isinstance(share, Rows) else Collated(share)
+    part.group_size = require_groups(part.size, math.lcm(part.group_size, group_size)) if part.cuttable else part.size
     return [part] if part.size else []
 
 

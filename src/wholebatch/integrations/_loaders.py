@@ -90,9 +90,8 @@ class Windows:
     """Equals `wholebatch.windows(loader, n)` in every epoch, without repeated rows. It has a length if `loader` has."""
 
     def __init__(self, loader: Iterable[Any], n: int) -> None:
-        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-            raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
-        self._batches, self._n = loader if isinstance(loader, Unrepeated) else Unrepeated(loader), n
+        self._n = shares.positive("n", n)
+        self._batches = loader if isinstance(loader, Unrepeated) else Unrepeated(loader)
 
     @property
     def sampler(self) -> Any:

@@ -32,6 +32,11 @@ def clip(
     `image_id`, and give each pair's two ids in `row_ids`. A repeat still counts once for each pair that has it, and
     shares its dropout draws.
 
+    >>> clip = wb.losses.clip(lambda model, x: x, lambda model, x: x, scale=1.0)
+    >>> step = wb.Step(torch.nn.Linear(1, 1), clip, micro_rows=1)
+    >>> round(step.evaluate({"caption": torch.eye(4), "image": torch.eye(4)}).loss, 4)  # log(e + 3) - 1
+    0.7437
+
     Args:
         encode_caption: `encode(model, micro)`, which returns one vector per row. It need not normalise them.
         encode_image: The same for images. The defaults suit transformers' CLIP and SigLIP models.
@@ -56,6 +61,11 @@ def siglip(
     """Equals `-logsigmoid((2 * eye(N) - 1) * (scale * cosine(captions, images) + bias)).sum() / N` on the global batch.
 
     Streams and arguments are those of `clip`. `bias` defaults to `model.logit_bias`.
+
+    >>> siglip = wb.losses.siglip(lambda model, x: x, lambda model, x: x, scale=1.0, bias=0.0)
+    >>> step = wb.Step(torch.nn.Linear(1, 1), siglip, micro_rows=1)
+    >>> round(step.evaluate({"caption": torch.eye(4), "image": torch.eye(4)}).loss, 4)  # log(1 + 1/e) + 3 log 2
+    2.3927
     """
     factor, shift = reader("scale", scale), reader("bias", bias)
 

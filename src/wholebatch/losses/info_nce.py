@@ -37,6 +37,10 @@ def info_nce(
     To encode a repeated candidate once, pass all of them as `document` with `document_id`, and let `positive_id`
     name each query's positive.
 
+    >>> step = wb.Step(torch.nn.Linear(1, 1), wb.losses.info_nce(lambda model, x: x, scale=1.0), micro_rows=1)
+    >>> round(step.evaluate({"query": torch.eye(4), "positive": torch.eye(4)}).loss, 4)  # log(e + 3) - 1
+    0.7437
+
     Args:
         encode: `encode(model, micro)`, which returns one vector per row. It need not normalise them.
         encode_candidates: The same for candidates, where they have another tower or prompt.

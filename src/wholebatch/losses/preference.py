@@ -47,6 +47,11 @@ def preference(
     for each row that has it, and shares its dropout draws. Without in-batch negatives, do this in the `collate` of
     a `Rows`, since the loss is then a `Mean` and each pass stands alone.
 
+    >>> batch = {"caption": torch.eye(2), "image_0": torch.eye(2), "image_1": 1 - torch.eye(2)}
+    >>> step = wb.Step(torch.nn.Linear(1, 1), wb.losses.preference(lambda model, x: x, lambda model, x: x, scale=1.0))
+    >>> round(step.evaluate(batch | {"label": torch.tensor([[1.0, 0.0]] * 2)}).loss, 4)  # log(1 + 1/e)
+    0.3133
+
     Args:
         encode_caption: `encode(model, micro)`, which returns one vector per row. It need not normalise them.
         encode_image: The same for images. The defaults suit transformers' CLIP and SigLIP models.

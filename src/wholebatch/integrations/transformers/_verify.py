@@ -38,7 +38,7 @@ def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
         raise UnknownLoss(
             f"The denominator of this loss is not known, and its batch cannot be cut to find it. {_ADVICE}"
         )
-    probes, candidates = [*_contrived(sample, trainer.model, allowed), sample], _candidates(sample)
+    cases, candidates = [*_contrived(sample, trainer.model, allowed), sample], _candidates(sample)
     # Every process has the same rows, so their mean is that of one.
     step = Step(
         trainer.accelerator,
@@ -48,7 +48,7 @@ def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
         fast=False,
     )
     with _rows_apart(trainer.model):
-        while candidates and not _holds(step, probes):
+        while candidates and not _holds(step, cases):
             candidates.pop(0)
     if not candidates:
         raise UnknownLoss(
@@ -58,16 +58,16 @@ def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
     return own_loss(trainer, candidates[0], custom=custom)
 
 
-def _holds(step: Step, probes: list[Any]) -> bool:
-    """A probe may be refused, by a loss that takes no ignored labels or for having no labels, but not all may."""
+def _holds(step: Step, cases: list[Any]) -> bool:
+    """A case may be refused, by a loss that takes no ignored labels or for having no labels, but not all may."""
     errors = []
-    for probe in probes:
+    for case in cases:
         try:
-            if not step.check(probe).ok:
+            if not step.check(case).ok:
                 return False
         except (ValueError, IndexError, RuntimeError) as error:
             errors.append(error)
-    if len(errors) < len(probes):
+    if len(errors) < len(cases):
         return True
     raise UnknownLoss(f"This loss could not be verified on the first batch: {errors[-1]} {_ADVICE}") from errors[-1]
 
