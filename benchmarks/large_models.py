@@ -135,7 +135,8 @@ def measure(folder, processes, flags, read):
     from wholebatch import cli
     from wholebatch.models import pretrained
     from wholebatch.schedule import Tape
-    from wholebatch.training import loop
+    from wholebatch.training.learner import Learner
+    from wholebatch.training.run import Run
 
     counts.dry, found = True, {}
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(processes))
@@ -147,13 +148,14 @@ def measure(folder, processes, flags, read):
         found["host"] = peak_bytes() - before
         return model
 
-    def unread(reader, stored):
+    def unread(reader, name, stored):
+        reader._hashes[name] = name
         return torch.empty(stored.get_shape(), dtype=torch.bfloat16, device="cuda")
 
-    def step(run, prefetcher, plain=loop.Run._step):
+    def step(learner, batch, plain=Learner.train_on):
         counts.sent.clear()
         passes.clear()
-        line = plain(run, prefetcher)
+        line = plain(learner, batch)
         assert not line.get("skipped"), "A skipped step would leave the optimizer's state out."
         return line
 
@@ -161,14 +163,16 @@ def measure(folder, processes, flags, read):
         passes.append(None)
         return plain(*args, **options)
 
-    def finish(run):
-        checkpointing = any(getattr(layer, "gradient_checkpointing", False) for layer in run.strategy.module.modules())
+    def finish(run, name):
+        checkpointing = any(
+            getattr(layer, "gradient_checkpointing", False) for layer in run._learner.strategy.module.modules()
+        )
         found.update(peak=counts.peak.value, sent=counts.sent.total(), passes=len(passes), checkpointing=checkpointing)
         (folder / "found.json").write_text(json.dumps(found))
         os._exit(0)  # The export would write the model.
 
     passes = []
-    loop.Run._step, Tape._call, loop.Run.finish = step, forward, finish
+    Learner.train_on, Tape._call, Run.export = step, forward, finish
     if read:
         pretrained.load = load
     else:

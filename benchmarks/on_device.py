@@ -57,19 +57,19 @@ def run(commands, processes):
 def job(folder):
     from wholebatch import cli
     from wholebatch.schedule import Tape
-    from wholebatch.training import loop
+    from wholebatch.training.learner import Learner
 
-    def step(run, prefetcher, plain=loop.Run._step):
+    def step(run, batch, plain=Learner.train_on):
         forward = mock.patch.object(Tape, "_call", autospec=True, side_effect=Tape._call)
         with waits() as places, forward as passes:
-            line = plain(run, prefetcher)
+            line = plain(run, batch)
         found["losses"].append(line["loss"])
         found["norms"].append(line["grad_norm"])
         paths = sorted(name for name, state in run.step.optimizations.items() if state == "on")
         found.update(waits=places, passes=passes.call_count, paths=paths)
         return line
 
-    loop.Run._step = step
+    Learner.train_on = step
     for name, words in json.loads((folder / "commands.json").read_text()).items():
         found = {"losses": [], "norms": []}
         try:

@@ -24,7 +24,7 @@ class _Command(NamedTuple):
 
 
 def _training(purpose: str, folder: str, settings: str, *needs: str) -> _Command:
-    names = f"wholebatch.{folder}.settings:{settings}", f"wholebatch.{folder}.recipe:choose"
+    names = f"wholebatch.{folder}.settings:{settings}", f"wholebatch.{folder}.recipe:build"
     return _Command(purpose, [*_MODEL_NEEDS, "rich", "jinja2", "datasets", *needs], "recipes.commands:run", names)
 
 

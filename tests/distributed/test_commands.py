@@ -19,7 +19,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import wholebatch as wb
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.training import checkpoints
+from wholebatch.training import checkpoints, files
 from wholebatch.training.strategies.config import ParallelConfig
 
 LAYOUTS = {
@@ -204,16 +204,17 @@ def test_a_model_that_is_stored_quantised_is_not_sharded(home, capfd):
 
 def test_processes_on_one_disk_share_the_checksums_of_a_checkpoint(tmp_path, monkeypatch):
     def files_read():
-        comm, read, checksum = Communicator(), [], checkpoints._checksum
-        checkpoints._checksum = lambda file: read.append(file.name) or checksum(file)
+        comm, read, checksum = Communicator(), [], files.checksum
+        files.checksum = lambda file: read.append(file.name) or checksum(file)
         sgd = lambda model: torch.optim.SGD(model.parameters())  # noqa: E731
         strategy = ParallelConfig("ddp", 3, False).strategy(toys.Tagger(), sgd, torch.device("cpu"), "fp32", comm)
-        stored = checkpoints.Checkpoints(tmp_path / "checkpoints", comm)
+        stored = checkpoints.Checkpoints(tmp_path / "checkpoints", comm, files.OwnFiles(tmp_path))
         stored.save(1, strategy, {})
         assert stored.newest().step == 1
-        return read
+        return [name for name in read if name.endswith(".safetensors")]
 
     monkeypatch.setattr(checkpoints, "_FILE_BYTES", 1)
+    (tmp_path / files.PRIVATE).mkdir()
     first, second = engines.forked(2, files_read)
     names = [file.name for file in (tmp_path / "checkpoints/step-1").glob("*.safetensors")]
     assert sorted(first + second) == sorted(names * 2) and abs(len(first) - len(second)) <= 2 < len(names)

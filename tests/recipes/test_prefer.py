@@ -40,7 +40,7 @@ def raw_gradients(tmp_path, monkeypatch):
     update = Strategy.update
 
     def keep(self, *arguments):
-        torch.save(toys.gradients(self.module), tmp_path / f"{self.peers.rank}.pt")
+        torch.save(toys.gradients(self.module), tmp_path / f"{self.comm.rank}.pt")
         update(self, *arguments)
 
     monkeypatch.setattr(Strategy, "update", keep)
@@ -286,7 +286,7 @@ def test_the_best_and_the_last_model_keep_their_thresholds(models, tmp_path):
     # Training on the opposite labels makes an early step the best.
     data = parquet(tmp_path / "data.parquet", [x | {"label_0": x["label_1"], "label_1": x["label_0"]} for x in rows])
     flags = ["--eval-data", parquet(tmp_path / "eval.parquet", rows), "--steps", 6]
-    flags += ["--lr", 0.01, "--eval-every", 1, "--batch-size", 8]
+    flags += ["--lr", 0.01, "--eval-every", 1, "--batch-size", 8, "--samples", 6]
     assert run(models["clip"], data, out, *flags) == 0
     evaluations = tiny.lines(out / "eval.jsonl")
     best = max(evaluations[1:], key=lambda line: line["accuracy"])

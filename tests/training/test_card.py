@@ -72,3 +72,25 @@ def test_text_stays_text_and_the_settings_are_a_config_file(tmp_path):
     assert "<code>`&lt;i&gt;x`\\n# [a](b).csv</code>, <code>b.csv</code>, <code>c.csv</code>" in page
     (file := tmp_path / "again.yaml").write_text(blocks["yaml"])
     assert parse(EmbedSettings, ["--config", str(file), "--data=d", "--out=o"]).decisive() == settings.decisive()
+
+
+@pytest.mark.parametrize("command", ["sft", "embed", "prefer"])
+def test_pages_and_cards_have_no_folder_and_no_text_of_the_data(command, tmp_path, monkeypatch):
+    (home := tmp_path / "client acme" / "merger").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    if command == "prefer":
+        tiny_towers.saved(home / "base", "clip")
+        rows = [row | {"caption": "hush w1"} for row in tiny_towers.choices(5)]
+        data = tiny_towers.parquet(home / "rows.parquet", [*rows, rows[0] | {"jpg_0": b"hush"}])
+    else:
+        (chats.model if command == "sft" else tiny.model)(home / "base")
+        rows = [{"question": f"hush w{n}", "answer": f"w{n} hush"} for n in range(5)]
+        data = tiny.write(home / "rows.jsonl", [*rows, {"question": {"hush": 1}, "answer": "hush"}])
+    relative = Path(data).relative_to(tmp_path)
+    flags = ["--model", "client acme/merger/base", "--data", relative, "--eval-data", data, "--out", home / "out"]
+    assert tiny.command(command, *flags, "--skip-bad-rows", "--steps", 1) == 0
+    assert "Skipped 1 of 6 rows" in (home / "out/report.html").read_text()
+    for page in [home / "out/report.html", *home.glob("out/*/README.md")]:
+        text = page.read_text()
+        assert Path(data).name in text
+        assert [word for word in ("acme", "merger", tmp_path.name, "hush", "<img", "<pre") if word in text] == []

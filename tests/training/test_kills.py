@@ -80,14 +80,14 @@ def test_kills_at_random_moments_each_resumed_on_a_random_layout(tmp_path):
 RESTARTED = """
 import os, signal, sys
 from wholebatch import cli
-from wholebatch.recipes.loop import Run
+from wholebatch.training.learner import Learner
 
-def step(run, feed, own=Run._step):
-    if (os.environ["TORCHELASTIC_RESTART_COUNT"], run.done, run.peers.rank) == ("0", 3, 1):
+def train_on(learner, batch, own=Learner.train_on):
+    if (os.environ["TORCHELASTIC_RESTART_COUNT"], learner.steps_done, os.environ["RANK"]) == ("0", 3, "1"):
         os.kill(os.getpid(), signal.SIGKILL)
-    return own(run, feed)
+    return own(learner, batch)
 
-Run._step = step
+Learner.train_on = train_on
 cli.main()
 """
 

@@ -2,12 +2,10 @@
 
 import json
 import os
-import random
 import resource
 import shutil
 import signal
 import time
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,68 +13,13 @@ import pytest
 import ranks
 import tiny
 import torch
+from runs import Job, contents, signal_at
 from safetensors.torch import load_file, save_file
 
 from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.training import checkpoints, outputs
+from wholebatch.training import checkpoints, run_folder
 from wholebatch.training.charts import chart
-from wholebatch.training.loop import Run
 from wholebatch.training.optimizers import learning_rate
-
-
-@dataclass
-class Job:
-    model: str
-    data: str
-    out: Path
-
-    def flags(self, *more):
-        fixed = ["--model", self.model, "--data", self.data, "--out", self.out, "--batch-size", 4, "--lr", 1e-3]
-        return ["embed", *fixed, "--steps", 8, "--dropout", 0, "--save-every", 2, *more]
-
-    def run(self, *more, world=1):
-        return tiny.command(*self.flags(*more), world=world)
-
-    def metrics(self):
-        return tiny.lines(self.out / "metrics.jsonl")
-
-    def checkpoints(self):
-        return sorted(path.name for path in (self.out / "checkpoints").iterdir())
-
-    def assert_equals(self, other):
-        assert [line["step"] for line in self.metrics()] == [line["step"] for line in other.metrics()]
-        for key in ("loss", "grad_norm", "lr", "rows", "tokens"):
-            assert [x[key] for x in self.metrics()] == pytest.approx([x[key] for x in other.metrics()], rel=1e-3)
-        # Adam turns the rounding in a gradient of zero, as a key's bias has, into steps of full size.
-        ours, theirs = (load_file(job.out / "model/model.safetensors") for job in (self, other))
-        for name in (name for name in theirs if "key.bias" not in name):
-            torch.testing.assert_close(ours[name], theirs[name], atol=1e-4, rtol=0)
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder, generator = tmp_path_factory.mktemp("loop"), random.Random(0)
-    rows = [{"query": tiny.text(generator), "positive": tiny.text(generator)} for _ in range(11)]
-    job = Job(tiny.model(folder / "bert"), tiny.write(folder / "rows.jsonl", rows), folder / "out")
-    assert job.run() == 0
-    return job
-
-
-@pytest.fixture
-def job(unbroken, tmp_path):
-    return Job(unbroken.model, shutil.copy(unbroken.data, tmp_path), tmp_path / "out")
-
-
-def signal_at(monkeypatch, step, number, rank=0):
-    """Make a rank send itself a signal while that step runs."""
-    own = Run._step
-
-    def signalled(run, prefetcher):
-        if (run.done + 1, run.comm.rank) == (step, rank):
-            os.kill(os.getpid(), number)
-        return own(run, prefetcher)
-
-    monkeypatch.setattr(Run, "_step", signalled)
 
 
 @pytest.mark.parametrize(("number", "first", "second"), [(signal.SIGTERM, 2, 1), (signal.SIGINT, 1, 3)])
@@ -175,10 +118,10 @@ def test_a_folder_that_holds_a_different_run_is_refused_and_untouched(job, unbro
         tiny.write(Path(job.data), tiny.lines(Path(job.data))[::-1])
     if change == "record":
         (job.out / "run.json").unlink()
-    before = {path: path.read_bytes() for path in job.out.rglob("*") if path.is_file()}
+    before = contents(job.out)
     assert job.run(*change if isinstance(change, list) else []) == 2
     assert message in capsys.readouterr().err
-    assert before == {path: path.read_bytes() for path in job.out.rglob("*") if path.is_file()}
+    assert before == contents(job.out)
 
 
 def test_a_finished_run_is_left_alone_and_one_at_a_constant_rate_can_be_extended(job, tmp_path, capsys):
@@ -188,18 +131,6 @@ def test_a_finished_run_is_left_alone_and_one_at_a_constant_rate_can_be_extended
     ] == [0] * 4
     assert capsys.readouterr().out.count("already finished") == 1
     job.assert_equals(whole)
-
-
-def test_a_model_folder_is_the_same_under_any_of_its_names(job, tmp_path, monkeypatch, capsys):
-    shutil.copytree(job.model, tmp_path / "m")
-    shutil.copytree(job.model, tmp_path / "other")
-    monkeypatch.chdir(tmp_path)
-    assert [job.run("--steps", 1, "--model", name) for name in ("m", "./m", "m/", tmp_path / "m")] == [0] * 4
-    monkeypatch.chdir(tmp_path / "other")
-    assert job.run("--steps", 1, "--model", "../m") == 0
-    assert capsys.readouterr().out.count("already finished") == 4
-    assert job.run("--steps", 1, "--model", "../other") == 2
-    assert "--model was m and is now ../other" in capsys.readouterr().err
 
 
 def test_a_setting_that_is_newer_than_the_run_had_its_default(job, unbroken, capsys):
@@ -213,7 +144,7 @@ def test_a_setting_that_is_newer_than_the_run_had_its_default(job, unbroken, cap
 
 def test_other_library_versions_get_a_notice(job, unbroken, monkeypatch, capsys):
     shutil.copytree(unbroken.out, job.out, ignore=shutil.ignore_patterns("model"))
-    monkeypatch.setattr(checkpoints, "_versions", lambda: {"torch": "9.0"})
+    monkeypatch.setattr(checkpoints, "versions", lambda: {"torch": "9.0"})
     assert job.run() == 0 and f"torch {version('torch')} is now 9.0." in capsys.readouterr().err
 
 
@@ -228,8 +159,8 @@ def test_a_lower_rate_is_accepted_after_the_message_that_asks_for_it(job, unbrok
 
 
 def test_a_second_run_is_refused_while_the_first_lives(job, monkeypatch, capsys):
-    monkeypatch.setattr(outputs, "_LOCK_PATIENCE", 0)
-    with outputs.Outputs(job.out).locked():
+    monkeypatch.setattr(run_folder, "_LOCK_PATIENCE", 0)
+    with run_folder.RunFolder(job.out).locked():
         assert job.run() == 2
     assert "Another run is using" in capsys.readouterr().err
 

@@ -59,7 +59,7 @@ def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_r
             raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
         return {"input_ids": ids[-max_length:], "letters": letters, "answer": answer, "cut": len(ids) > max_length}
 
-    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, key=rendering_versions(tokenizer))
+    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, key=rendering_versions())
     if cut := dataset.data.column("cut").to_numpy().sum():
         notice(
             f"{cut:,} of {len(dataset):,} questions in {table.source} are longer than {max_length} tokens. They are "

@@ -62,6 +62,10 @@ def lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER)
 
 
+def timed_out(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "Timed out waiting" in str(error)
+
+
 def describe(error: BaseException, rank: int) -> tuple[str, str]:
     """The name of the class and the message with which other processes show the error."""
     if isinstance(error, InputError | RunError | PeerError):

@@ -60,6 +60,9 @@ class Communicator:
     exchange.
     """
 
+    collectives_begun = 0
+    """By this process, in all groups."""
+
     def __init__(self, group: dist.ProcessGroup | None = None, timer: PhaseTimer | None = None) -> None:
         self.group, self.timer = group, timer or PhaseTimer()
         self.rank, self.size = 0, 1
@@ -165,6 +168,7 @@ class Communicator:
             tensor.copy_(carried)
 
     def _count(self, tensor: torch.Tensor) -> None:
+        Communicator.collectives_begun += 1
         self.timer.counts.update(collectives=1, bytes=tensor.nbytes)
 
     def _gather_objects(self, value: Any) -> list[Any]:

@@ -41,7 +41,9 @@ class Rendezvous:
         if os.environ.get(AGENT_STORE) == "True":
             _require_reachable(self.host, self.port)
         with _waiting(f"{place}, which meet at {self.host}:{self.port}", timeout):
-            self.store = _fresh(connect(self.host, self.port, place, timeout), place.rank, place.size, timeout)
+            self.root = connect(self.host, self.port, place, timeout)
+            """The store as a launcher sees it too."""
+            self.store = _fresh(self.root, place.rank, place.size, timeout)
             address = network.source_address(self.host)
             # The first machine may reach itself over loopback. Its route to another one then shows its address.
             remote = [theirs for theirs in self.gather(address) if not network.is_loopback(theirs)]

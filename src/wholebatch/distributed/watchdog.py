@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from types import TracebackType
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from wholebatch._errors import InputError, printable
-from wholebatch.distributed import alarm
+from wholebatch.distributed import alarm, roll_call
 from wholebatch.distributed.rendezvous import Rendezvous
 
 STOP_SECONDS = 10.0
@@ -51,6 +52,7 @@ class Watchdog:
         self.rank, self.local_ranks, self._size = rendezvous.rank, rendezvous.local_ranks, rendezvous.size
         self._host: Any = rendezvous.store  # On rank 0, the server lives as long as this object.
         self._store: Any = cast(Any, rendezvous.store).clone()  # The main thread may block the first connection.
+        self._root, self._roll = rendezvous.root, rendezvous.root.clone()
         self._first: Failure | None = None
         self._connected, self._lock, self._over, self._pid = True, threading.RLock(), threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._watch, name="wholebatch watchdog", daemon=True)
@@ -67,8 +69,19 @@ class Watchdog:
             self._first = self._first or own
             return self._first
 
+    def stalled(self) -> str:
+        """A sentence on the ranks that the others wait for, unless one has said why it failed."""
+        has_failed = self._first or self._ask(lambda: self._store.check(["news"]))
+        if has_failed is None:
+            return "The first process, or its launcher, does not answer."
+        with suppress(RuntimeError):
+            return "" if has_failed else roll_call.call(self._root, self._size)
+        return ""
+
     def _uncaught(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         goes_on = sys.flags.inspect or hasattr(sys, "ps1") or os.getpid() != self._pid
+        if alarm.timed_out(error) and not goes_on:
+            error.add_note(self.stalled())
         first = None if goes_on else self.report(error)
         if first is None or first.rank == self.rank or not alarm.lost_peer(error):
             self._excepthook(kind, error, traceback)
@@ -76,7 +89,9 @@ class Watchdog:
             first.show()
 
     def _watch(self) -> None:
+        answered = self._ask(lambda: roll_call.answer(self._roll, self.rank, sys.maxsize))
         while self._first is None and not self._over.wait(_POLL_SECONDS):
+            answered = self._ask(partial(roll_call.answer, self._roll, self.rank, answered))
             self._hear(self._ask(lambda: self._store.check(["news"]) and self._store.get("news")))
         if self._first and not self._over.wait(STOP_SECONDS):
             with suppress(OSError, ValueError):

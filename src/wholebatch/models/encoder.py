@@ -27,9 +27,10 @@ class Encoder:
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
         options = loading.load_options(settings, device)
+        revision = options.pop("revision")
 
         def build(**options: Any) -> SentenceTransformer:
-            return SentenceTransformer(settings.model, device=str(device), model_kwargs=options)
+            return SentenceTransformer(settings.model, device=str(device), revision=revision, model_kwargs=options)
 
         with loading.loading(settings.model):
             model = pretrained.load(build, **options)
@@ -59,6 +60,17 @@ class Encoder:
     @staticmethod
     def encode(model: Any, features: dict[str, Any]) -> Tensor:
         return model(features, task=features.pop("task"))["sentence_embedding"]
+
+    def describe(self, texts: Sequence[str]) -> dict[str, Any]:
+        """What decides the vectors besides the weights, with the tokens of these texts as a sample."""
+        model = self.model
+        tokens = model.tokenizer(list(texts), truncation=True, max_length=model.max_seq_length)["input_ids"]
+        found = {"the modules of --model": [type(module).__name__ for module in model]}
+        found |= {f"module {name} of --model": module.get_config_dict() for name, module in model.named_children()}
+        found |= {f"the {task} prompt": model.prompts[task] for task in _PROMPTS}
+        return (
+            found | {"the length of a text": model.max_seq_length} | loading.describe_tokenizer(model.tokenizer, tokens)
+        )
 
     def save(self, folder: Path) -> None:
         with lora.merged(self._transformer):

@@ -32,10 +32,11 @@ class LanguageModel:
         self._source = os.path.abspath(folder) if folder.is_dir() else settings.model
         if (folder / "adapter_config.json").is_file():
             raise InputError(f"--model {settings.model} is an adapter. Name a whole model, as --merge writes one.")
+        options = {"revision": settings.revision, "trust_remote_code": False}
         with loading.loading(settings.model):
-            self._config = AutoConfig.from_pretrained(self._source, trust_remote_code=False)
+            self._config = AutoConfig.from_pretrained(self._source, **options)
             self._check_kind()
-            self.tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(self._source, **options)
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
             raise InputError(f"--model {settings.model} has no tokenizer. Save the model's own into that folder.")
         text = self._config.get_text_config()
@@ -97,7 +98,8 @@ class LanguageModel:
         tokenizer.save_pretrained(folder)
 
     def _adapted(self, core: Any) -> Any:
-        return lora.add_lora(core, self._settings, task_type="CAUSAL_LM") if self._settings.lora_rank else core
+        options = {"task_type": "CAUSAL_LM", "revision": self._settings.revision}
+        return lora.add_lora(core, self._settings, **options) if self._settings.lora_rank else core
 
     def _prepare_generation(self, stops: Collection[int]) -> None:
         try:

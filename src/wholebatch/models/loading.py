@@ -1,8 +1,11 @@
 """Loading Hugging Face models for training: precision, quantisation, dropout and checkpointing."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,6 +39,17 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"--model {name} cannot be loaded: {reason}") from None
 
 
+def hub_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a revision of a hub model has now, or had when it was last downloaded. None for a folder."""
+    from transformers.utils.hub import cached_file, extract_commit_hash
+
+    if not os.path.isdir(os.path.expanduser(name)):
+        for file in ("config.json", "modules.json"):
+            with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
+                return extract_commit_hash(cached_file(name, file, revision=revision), None) or revision
+    return revision
+
+
 def spread(settings: Settings) -> ParallelConfig:
     return ParallelConfig(settings.engine, settings.zero_stage or 3, settings.offload)
 
@@ -53,14 +67,27 @@ def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
         parts = torch.device("cpu") if settings.offload else device
     dtype = DTYPES[settings.precision or "fp32"] if settings.lora_rank else torch.float32
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
-    return {"placement": Placement(device, quantiser, parts), "dtype": dtype, "use_kernels": False}
+    options = {"dtype": dtype, "use_kernels": False, "revision": settings.revision}
+    return options | {"placement": Placement(device, quantiser, parts), "described": True}
+
+
+def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str]:
+    """Hashes of a sample of its `tokens` and its vocabulary, and of its rules, which only one version writes alike."""
+    found = {"the tokens of --data": tokens, "the tokenizer's vocabulary": tokenizer.get_vocab()}
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}  # Each call sets these.
+        found[f"the tokenizer's rules (transformers {version('transformers')}, tokenizers {version('tokenizers')})"] = (
+            rules
+        )
+    return {name: hashlib.sha256(json.dumps(x, sort_keys=True).encode()).hexdigest() for name, x in found.items()}
 
 
 def _refuse_stored_quantised(settings: Settings) -> None:
     from transformers import PreTrainedConfig
 
     with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
-        if PreTrainedConfig.get_config_dict(os.path.expanduser(settings.model))[0].get("quantization_config"):
+        config, _ = PreTrainedConfig.get_config_dict(os.path.expanduser(settings.model), revision=settings.revision)
+        if config.get("quantization_config"):
             raise InputError(
                 f"--model {settings.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
                 "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."

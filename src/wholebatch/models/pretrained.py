@@ -4,6 +4,7 @@ transformers still finds the files, converts their tensors, initialises missing 
 model is the one that `from_pretrained` gives. New weights are drawn on the host, and so are alike on every device.
 """
 
+import hashlib
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,9 @@ from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser
 
 _HOST = torch.device("cpu")
 _SAMPLED = 1024  # Values of each tensor that go into the checksum.
+_INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
+
+_descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,30 @@ class Placement:
     """For a model that will be sharded, where each process keeps its part of a weight until then."""
 
 
-def load(build: Callable[..., nn.Module], placement: Placement = Placement(), **options: Any) -> Any:
+def load(
+    build: Callable[..., nn.Module], placement: Placement = Placement(), described: bool = False, **options: Any
+) -> Any:
     """`build(**options)`, which calls `from_pretrained`, with the weights placed as they are read."""
-    reader = _Reader(placement)
-    if placement == Placement():  # The host is the device, and can share the files' pages with other processes.
-        return reader.finish(build(**options))
+    reader = _Reader(placement, described)
     with reader.installed():
         return reader.finish(build(**options))
 
 
+def describe(model: nn.Module) -> dict[str, Any]:
+    """The configuration, and a hash of the stored tensors, of each part of a model that was loaded as `described`.
+
+    Neither depends on where the model is, on how its tensors are divided among files, or on how it is placed.
+    """
+    found = [_descriptions[module] for module in model.modules() if module in _descriptions]
+    return {name + (f" (part {at + 1})" if at else ""): x for at, part in enumerate(found) for name, x in part.items()}
+
+
 class _Reader:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, described: bool) -> None:
+        self._described = described
+        self._hashes: dict[str, str] = {}
+        # There the host is the device, and can share the files' pages with other processes.
+        self._as_usual = placement == Placement()
         self._placement, self._comm, self._checksum = placement, Communicator(), 0
         self._models: set[nn.Module] = set()
         self._to_quantise: set[nn.Module] = set()
@@ -63,7 +81,7 @@ class _Reader:
 
         safe_open, convert = modeling_utils.safe_open, modeling_utils.convert_and_load_state_dict_in_model
         with (
-            swapped([(modeling_utils, "safe_open", unmapped)]),
+            swapped([] if self._as_usual else [(modeling_utils, "safe_open", unmapped)]),
             swapped([(modeling_utils, "convert_and_load_state_dict_in_model", partial(self._read_all, convert))]),
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would read ahead without a limit.
         ):
@@ -86,12 +104,21 @@ class _Reader:
         return model
 
     def _read_all(self, convert: Any, model: Any, state_dict: dict[str, Any], load_config: Any, **rest: Any) -> Any:
-        if load_config.hf_quantizer is None:  # A model that is stored quantised goes to the device by itself.
+        in_files, self._hashes = dict(state_dict), {}
+        # A model that is stored quantised goes to the device by itself.
+        if load_config.hf_quantizer is None and not self._as_usual:
             self._survey(model)
-            state_dict = {name: _Stored(partial(self._read, stored)) for name, stored in state_dict.items()}
+            state_dict = {name: _Stored(partial(self._read, name, stored)) for name, stored in in_files.items()}
             load_config = replace(load_config, device_map={"": self._placement.device})
         with register_module_parameter_registration_hook(self._arrived):
-            return convert(model=model, state_dict=state_dict, load_config=load_config, **rest)
+            result = convert(model=model, state_dict=state_dict, load_config=load_config, **rest)
+        if self._described:
+            hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
+            weights = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
+            _descriptions.setdefault(
+                model, {"the weights of --model": weights, "--model": _essential(model.config.to_dict())}
+            )
+        return result
 
     def _survey(self, model: Any) -> None:
         """Note the tied weights, and the layers that transformers would hand to bitsandbytes."""
@@ -113,8 +140,10 @@ class _Reader:
             for config in configs(model):
                 config._is_quantized = True  # Some models then call a layer instead of reading its weight.
 
-    def _read(self, stored: Any) -> Tensor:
+    def _read(self, name: str, stored: Any) -> Tensor:
         tensor = stored[...]
+        if self._described:
+            self._hashes[name] = _hash(name, tensor)
         sample = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
         self._checksum = zlib.crc32(sample.double().numpy().tobytes(), self._checksum)
         return tensor.to(self._placement.device)  # As it is stored, so that the device does any cast.
@@ -153,3 +182,16 @@ class _Stored:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.read()[index]
+
+
+def _hash(name: str, tensor: Tensor) -> str:
+    import xxhash  # It keeps up with any disk.
+
+    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return f"{name} {tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_128_hexdigest(content.data)}"
+
+
+def _essential(config: dict[Any, Any]) -> dict[Any, Any]:
+    """Without what says where, when and how the model was loaded."""
+    kept = {name: x for name, x in config.items() if name not in _INCIDENTAL and not str(name).startswith("_")}
+    return {name: _essential(x) if isinstance(x, dict) else x for name, x in kept.items()}

@@ -24,23 +24,25 @@ KINDS = ("clip", "siglip")
 _PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "visual_projection")}
 
 
-def model_kind(name: str) -> str | None:
+def model_kind(name: str, revision: str | None) -> str | None:
     """The `model_type` in a model's configuration. Its weights are not read."""
     with loading.loading(name):
-        return transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0].get("model_type")
+        return transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)[0].get(
+            "model_type"
+        )
 
 
 class Towers:
     """Inputs equal those of the model's own processor, with SigLIP's captions padded as it was trained."""
 
-    def __init__(self, name: str, max_length: int | None = None, **options: Any) -> None:
-        if (kind := model_kind(name)) not in KINDS:
+    def __init__(self, name: str, max_length: int | None = None, revision: str | None = None, **options: Any) -> None:
+        if (kind := model_kind(name, revision)) not in KINDS:
             found = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
             raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
         self.kind, place = kind, os.path.expanduser(name)
         with loading.loading(name), _quiet():
-            config = transformers.AutoConfig.from_pretrained(place)
-            self.processor = transformers.AutoProcessor.from_pretrained(place)
+            config = transformers.AutoConfig.from_pretrained(place, revision=revision)
+            self.processor = transformers.AutoProcessor.from_pretrained(place, revision=revision)
             self._tokenizer, self._resizer = self.processor.tokenizer, self.processor.image_processor
         self._positions = config.text_config.max_position_embeddings
         self._side = config.vision_config.image_size
@@ -50,7 +52,7 @@ class Towers:
         self._check_resizer(name)
         with loading.loading(name):
             self.model = pretrained.load(
-                partial(transformers.AutoModel.from_pretrained, place, config=config), **options
+                partial(transformers.AutoModel.from_pretrained, place, config=config, revision=revision), **options
             )
         self._normalisers: dict[torch.device, Tensor] = {}
         self._tokenising = threading.Lock()  # A fast tokenizer keeps each call's options in itself.
@@ -64,6 +66,11 @@ class Towers:
         pads = {"input_ids": self._tokenizer.pad_token_id, "attention_mask": 0}
         padded = {key: [row + [pads[key]] * (width - len(row)) for row in found[key]] for key in pads if key in found}
         return {key: torch.tensor(rows) for key, rows in padded.items()}, lengths
+
+    def describe(self, captions: Sequence[str]) -> dict[str, Any]:
+        """What decides the towers' inputs, with the tokens of these captions as a sample."""
+        tokens = self.tokenise(captions)[0]["input_ids"].tolist()
+        return loading.describe_tokenizer(self._tokenizer, tokens) | {"the image processor": self._resizer.to_dict()}
 
     def count_cut(self, captions: Sequence[str]) -> int:
         with self._tokenising:

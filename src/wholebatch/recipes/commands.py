@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def run(kind: str, recipe: str, argv: list[str]) -> int:
-    """`kind` names a class of settings, and `recipe` the function that chooses their recipe, as `module:name`."""
+    """`kind` names a class of settings, and `recipe` what builds their recipe, as `module:name`."""
     return _train(parse(resolve_name(kind), argv), recipe, argv)
 
 

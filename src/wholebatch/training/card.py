@@ -27,16 +27,22 @@ def text(settings: Settings, usage: Usage, rows: int, step: int, evaluations: Se
     header: dict[str, Any] = {"library_name": usage.library, "pipeline_tag": usage.task, "tags": ["wholebatch"]}
     if not os.path.exists(os.path.expanduser(settings.model)):
         header["base_model"] = settings.model
-    model = _span(_public(settings.model))
+    public = settings.public()
+    model = _span(public["model"])
     flags = {flag(name)[2:]: value for name, value in settings.decisive().items() if value not in (None, ())}
-    flags |= {"model": _public(settings.model), "steps": settings.steps, "epochs": settings.epochs}
+    flags |= {
+        "model": public["model"],
+        "revision": settings.revision,
+        "steps": settings.steps,
+        "epochs": settings.epochs,
+    }
     unused = {flag(name)[2:] for name in settings.unused()}
     flags = {name: value for name, value in flags.items() if value is not None and name not in unused}
     blocks = [
         f"---\n{_yaml(header)}\n---",
         f"# Fine-tuned from {model}",
         f"Trained by `wholebatch {settings.command}` {version('wholebatch')} for {_counted(step, 'step')}, "
-        f"on {_sources(settings.data)} ({_counted(rows, 'row')}).",
+        f"on {_sources(public['data'])} ({_counted(rows, 'row')}).",
         "## Use",
         _fence("python", f'folder = "path/to/this/folder"\n\n{usage.code}'),
         *_evaluation(settings, [line for line in evaluations if line["step"] in (0, step)]),
@@ -49,7 +55,7 @@ def text(settings: Settings, usage: Usage, rows: int, step: int, evaluations: Se
 def _evaluation(settings: Settings, lines: Sequence[Mapping[str, Any]]) -> list[str]:
     if not lines:
         return []
-    sources = [_sources(value) for name, value in vars(settings).items() if name.endswith("_data") and value]
+    sources = [_sources(value) for name, value in settings.public().items() if name.endswith("_data") and value]
     table = [["Metric", *("After" if line["step"] else "Before" for line in lines)], ["---"] * (1 + len(lines))]
     for name in (name for name in lines[-1] if name != "step"):
         table.append([f"`{name}`", *("none" if line.get(name) is None else f"{line[name]:.4f}" for line in lines)])
@@ -61,15 +67,7 @@ def _counted(number: int, noun: str) -> str:
 
 
 def _sources(source: str) -> str:
-    names = [source] if os.path.exists(os.path.expanduser(source)) else source.split(",")
-    return ", ".join(_span(_public(name.strip())) for name in names if name.strip())
-
-
-def _public(name: str) -> str:
-    """A card gets published, so a path that leaves the working folder keeps only its last part."""
-    if os.path.isabs(name) or name.startswith("~") or ".." in re.split(r"[/\\]", name):
-        return os.path.basename(os.path.abspath(os.path.expanduser(name)))
-    return name
+    return ", ".join(_span(name) for name in source.split(",") if name)
 
 
 def _yaml(content: Mapping[str, Any]) -> str:

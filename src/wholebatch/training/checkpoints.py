@@ -7,10 +7,9 @@ There each takes some of the checksums, and reads and writes its own shards of a
 
 import json
 import re
-import uuid
 import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -24,13 +23,14 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from wholebatch._errors import InputError, notice
+from wholebatch._patch import swapped
 from wholebatch.distributed import shards
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.training import files
 from wholebatch.training.strategies.base import Stored, Strategy
 
 FORMAT = 1
-_MANIFEST = "checkpoint.json"
+_MANIFEST, _TENSORS = "checkpoint.json", "shard-*.safetensors"
 _LIBRARIES = (
     "wholebatch",
     "torch",
@@ -57,7 +57,7 @@ class Checkpoint:
 
     def upgrades(self) -> str:
         """A sentence on the libraries whose versions have changed since it was written, or nothing."""
-        then, now = self.manifest["versions"], _versions()
+        then, now = self.manifest["versions"], versions()
         changed = [
             f"{name} {then[name]} is now {now[name]}" for name in then if now.get(name, then[name]) != then[name]
         ]
@@ -65,15 +65,15 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Every process makes the same calls."""
+    """Every process makes the same calls. `own` is the first one's."""
 
-    def __init__(self, folder: Path, comm: Communicator) -> None:
-        self._folder, self._comm = folder, comm
+    def __init__(self, folder: Path, comm: Communicator, own: files.OwnFiles) -> None:
+        self._folder, self._comm, self._own = folder, comm, own
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
         damaged = []
-        for step in self._comm.run_on_rank0(self._steps):
+        for step in self._comm.run_on_rank0(partial(steps, self._folder)):
             folder = self._folder / f"step-{step}"
             found = self._open(folder)
             if isinstance(found, str):
@@ -83,19 +83,21 @@ class Checkpoints:
                 notice(f"The checkpoint {'; '.join(damaged)}. Falling back to step {step}.")
             return found
         if damaged:
-            raise InputError(f"No checkpoint is whole: {'; '.join(damaged)}. Remove {self._folder} to start again.")
+            raise InputError(
+                f"No checkpoint is whole: {'; '.join(damaged)}. Restore one, or start again in another --out."
+            )
         return None
 
     def save(self, step: int, strategy: Strategy, progress: Mapping[str, Any]) -> None:
         comm, folder = self._comm, self._folder / f"step-{step}"
-        draft = files.partial(folder)
         tensors, values = strategy.state()
         shapes = {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()}
         manifest = {"format": FORMAT, "step": step, "progress": progress, "values": values, "tensors": shapes}
-        manifest["versions"] = _versions()
+        manifest["versions"] = versions()
         parallel = self._parallel(tensors)
         if not parallel:
             tensors = {name: shards.gathered(tensor, comm) for name, tensor in tensors.items()}
+        draft = self._folder / comm.run_on_rank0(lambda: self._own.draft(folder).name)
 
         def write() -> None:
             if parallel or comm.rank == 0:
@@ -111,15 +113,15 @@ class Checkpoints:
             text = json.dumps(manifest)
             with files.explained(folder):
                 (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": zlib.crc32(text.encode())}))
-                files.publish(folder)
+                self._own.publish(draft, folder, sums)
 
         try:
-            comm.run_on_rank0(partial(files.remove, draft))
             comm.run_on_all(write)
-            comm.run_on_rank0(partial(finish, self._checksums(draft)))
+            names = comm.run_on_rank0(lambda: sorted(file.name for file in draft.glob(_TENSORS)))
+            comm.run_on_rank0(partial(finish, self._checksums(draft, names)))
         finally:
             if comm.rank == 0:
-                files.remove(draft)
+                self._own.discard(draft)
 
     def load(self, checkpoint: Checkpoint, strategy: Strategy) -> None:
         described = checkpoint.manifest["tensors"]
@@ -130,52 +132,47 @@ class Checkpoints:
             name = min(odd)[0].removeprefix("model/")
             fault = f"{checkpoint.folder} is of another model than --model is now: they differ in {name}."
             raise InputError(fault + checkpoint.upgrades())
-        strategy.load_state(Stored(shapes, checkpoint.manifest["values"], partial(self._read, checkpoint.folder)))
+        strategy.load_state(Stored(shapes, checkpoint.manifest["values"], partial(self._read, checkpoint)))
 
-    def prune(self, keep: int, step: int, spare: Collection[int] = ()) -> None:
-        """Remove all but the `keep` newest up to `step`, those in `spare`, and whatever crashes left behind."""
+    def prune(self, keep: int, step: int, spare: int | None) -> None:
+        """Remove all but the `keep` newest up to `step`, and `spare`."""
 
         def remove() -> None:
-            steps = [number for number in self._steps() if number <= step]
-            for number in set(steps[keep:]) - set(spare):
-                files.remove(self._folder / f"step-{number}")
-            for leftover in list(self._folder.glob(".step-*")):
-                files.remove(leftover)
+            for number in {*[number for number in steps(self._folder) if number <= step][keep:]} - {spare}:
+                self._own.remove(self._folder / f"step-{number}")
 
         self._comm.run_on_rank0(remove)
-
-    def _steps(self) -> list[int]:
-        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def _open(self, folder: Path) -> Checkpoint | str:
         """The checkpoint, or what is wrong with it."""
         manifest = self._comm.run_on_rank0(partial(_manifest, folder))
         if isinstance(manifest, str):
             return manifest
-        if odd := self._checksums(folder, unreadable=(OSError,)).items() ^ manifest["files"].items():
+        if odd := self._checksums(folder, list(manifest["files"]), OSError).items() ^ manifest["files"].items():
             return f"{min(odd)[0]} is missing or does not match its checksum"
         return Checkpoint(folder, manifest)
 
-    def _checksums(self, folder: Path, unreadable: tuple[type[Exception], ...] = ()) -> dict[str, int]:
-        """Of a folder's files of tensors, but for those whose reading raises one of `unreadable`."""
+    def _checksums(self, folder: Path, names: list[str], *unreadable: type[Exception]) -> dict[str, int]:
+        """Of those files in a folder, but for any whose reading raises one of `unreadable`."""
         comm = self._comm
-        names = comm.run_on_rank0(lambda: sorted(file.name for file in folder.glob("*.safetensors")))
         readers = comm.size if comm.size > 1 and self._shared else 1
 
         def mine() -> dict[str, int]:
             found = {}
             for name in names[comm.rank :: readers] if comm.rank < readers else []:
                 with suppress(*unreadable):
-                    found[name] = _checksum(folder / name)
+                    found[name] = files.checksum(folder / name)
             return found
 
         return {name: value for theirs in comm.run_on_all(mine) for name, value in theirs.items()}
 
-    def _read(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+    def _read(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         def read(into: dict[str, Tensor]) -> None:
-            with _plain_errors():
-                dcp.load(into, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+            reader = dcp.HuggingFaceStorageReader(str(checkpoint.folder))
+            names = [str(checkpoint.folder / name) for name in checkpoint.manifest["files"]]
+            # It would read every file of tensors in the folder, such as the `._` twins that macOS leaves.
+            with _plain_errors(), swapped([(reader.fs, "ls", lambda _: names)]):
+                dcp.load(into, storage_reader=reader, no_dist=True)
 
         if self._parallel(tensors):
             self._comm.run_on_all(partial(read, tensors))
@@ -189,16 +186,32 @@ class Checkpoints:
     def _shared(self) -> bool:
         """Whether every process sees the first one's folder."""
 
-        def mark() -> Path:
-            marker = self._folder.parent / f".{uuid.uuid4().hex}"
-            with files.explained(marker):
+        def mark() -> str:
+            with files.explained(marker := self._own.draft(self._folder)):
                 marker.touch()
-            return marker
+            return marker.name
 
-        marker = self._comm.run_on_rank0(mark)
-        shared = all(self._comm.run_on_all((self._folder.parent / marker.name).exists))
+        marker = self._folder.with_name(self._comm.run_on_rank0(mark))
+        shared = all(self._comm.run_on_all(marker.exists))
         self._comm.run_on_rank0(marker.unlink)
         return shared
+
+
+def steps(folder: Path) -> list[int]:
+    """Those that have a checkpoint, whole or not, the newest first."""
+    names = (path.parent.name for pattern in (_MANIFEST, _TENSORS) for path in folder.glob(f"step-*/{pattern}"))
+    found = (re.fullmatch(r"step-([1-9][0-9]*)", name) for name in names)
+    return sorted({int(match[1]) for match in found if match}, reverse=True)
+
+
+def described(folder: Path) -> dict[Path, int]:
+    """The checksum that each file had when it was written, in the checkpoints whose manifests are whole."""
+    found: dict[Path, int] = {}
+    for place in (folder / f"step-{step}" for step in steps(folder)):
+        if not isinstance(manifest := _manifest(place), str):
+            found |= {place / name: checksum for name, checksum in manifest["files"].items()}
+            found[place / _MANIFEST] = files.checksum(place / _MANIFEST)
+    return found
 
 
 def _manifest(folder: Path) -> dict[str, Any] | str:
@@ -215,20 +228,12 @@ def _manifest(folder: Path) -> dict[str, Any] | str:
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            value = zlib.crc32(block, value)
-    return value
 
 
 @contextmanager

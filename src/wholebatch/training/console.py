@@ -1,14 +1,15 @@
 """What a run shows in the terminal. Only the first process speaks."""
 
 import math
+import os
 import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 import datasets
 import transformers
@@ -16,8 +17,33 @@ from rich import progress as rich_progress
 from rich.console import Console as RichConsole
 
 from wholebatch._errors import Notice, printable
+from wholebatch._patch import swapped
 
 _LINE_SECONDS = 5  # Between progress lines, where the output is not a terminal.
+
+
+class _Forgiving:
+    """A stream whose reader may go away, as a terminal does at SIGHUP, without ending the run before it has saved."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 class Console:
@@ -48,7 +74,8 @@ class Console:
         if not (self._speaks and self._rich.is_terminal):
             transformers.logging.disable_progress_bar()
             datasets.disable_progress_bars()
-        with warnings.catch_warnings():
+        streams = [(sys, name, _Forgiving(getattr(sys, name))) for name in ("stdout", "stderr")]
+        with warnings.catch_warnings(), swapped(streams):
             warnings.simplefilter("always", Notice)
             warnings.showwarning = receive  # type: ignore[assignment]
             yield

@@ -1,26 +1,176 @@
-"""Writing files and folders so that a crash leaves the old one or the new one, and never a part."""
+"""The files that a run has written. It deletes or overwrites no others, and none of these once they have changed."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from wholebatch._errors import RunError
+from wholebatch._errors import RunError, notice
+
+PRIVATE = ".wholebatch"
 
 
-def partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+class OwnFiles:
+    """A journal, in which each file is entered before it appears. Only the first process uses it.
+
+    An entry has a `path` within the folder, and a `checksum` for a file that is written once. Other entries have a
+    `kind`: a `draft` is the run's whatever it holds, a `log` grows, and an `unverified` file is older than the
+    journal, so that nobody can tell whether it has changed.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._journal = folder, folder / PRIVATE / "files.jsonl"
+        self._entries: dict[Path, list[dict[str, Any]]] = defaultdict(list)
+        self._aside: dict[str, Path] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
+    def read(self) -> None:
+        for line in self._journal.read_bytes().splitlines() if self._journal.exists() else []:
+            with suppress(ValueError):  # A crash can cut the last line short.
+                entry = json.loads(line)
+                self._entries[self.folder / entry.pop("path")].append(entry)
+
+    def adopt(self, path: Path, **entry: Any) -> None:
+        """Enter a file that is there already. `tidy` stores the entry."""
+        self._entries[path].append(entry)
+
+    def is_a(self, kind: str, path: Path) -> bool:
+        return any(entry.get("kind") == kind for entry in self._entries.get(path, [])[-1:])
+
+    def has_written(self, path: Path) -> bool:
+        """Whether a run wrote this file, or into this folder, and that is still there, changed or not."""
+        return any(known.is_relative_to(path) and known.exists() for known in self._entries)
+
+    def owns(self, file: Path) -> bool:
+        """Whether the file is as a run left it. As in git, one with the same size and times is not read."""
+        entries = [entry for entry in self._entries.get(file, ()) if "checksum" in entry]
+        if not entries or file.is_symlink() or not file.is_file():
+            return False
+        stamp = _stamp(file)
+        return any(x.get("stamp") == stamp for x in entries) or checksum(file) in [x["checksum"] for x in entries]
+
+    def tidy(self) -> None:
+        """Delete what crashes left behind, and forget the files that have gone."""
+        for path in [path for path in self._entries if self.is_a("draft", path)]:
+            self.discard(path)
+        self._entries = defaultdict(list, {path: x[-2:] for path, x in self._entries.items() if os.path.lexists(path)})
+        with explained(self._journal):
+            (draft := self._journal.with_suffix(".partial")).write_text(self._lines(self._entries))
+            sync(draft)
+            draft.replace(self._journal)
+
+    def enter(self, entries: Mapping[Path, dict[str, Any]]) -> None:
+        with explained(self._journal), self._journal.open("a") as journal:
+            journal.write(self._lines({path: [entry] for path, entry in entries.items()}))
+        sync(self._journal)
+        for path, entry in entries.items():
+            self.adopt(path, **entry)
+
+    def draft(self, path: Path) -> Path:
+        """A free name beside `path`, and so on the same disk."""
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        self.enter({draft: {"kind": "draft"}})
+        return draft
+
+    def discard(self, draft: Path) -> None:
+        with _deleting(draft):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """A place to write a file or folder, which becomes `path` if the block succeeds."""
+        draft = self.draft(path)
+        try:
+            with explained(path):
+                yield draft
+                self.publish(draft, path)
+        finally:
+            self.discard(draft)
+
+    def publish(self, draft: Path, path: Path, checksums: Mapping[str, int] | None = None) -> None:
+        """Put a draft in the place of the run's own `path`, once it is on the disk. Others' files in a folder stay.
+
+        A run checks for files in its way before it trains. One that it meets only now is moved aside.
+        """
+        moves = {file: path / file.relative_to(draft) for file in walk(draft)}
+        for item in [*moves, draft]:
+            sync(item)
+        known = checksums or {}
+        sums = {file: known[file.name] if file.name in known else checksum(file) for file in moves}
+        if draft.is_dir():
+            self.remove(path)
+        taken = {*moves.values()} if draft.is_file() or path.is_dir() else {path}
+        if others := sorted(file for file in taken if os.path.lexists(file) and not self.owns(file)):
+            self.keep(others)
+        self.enter({moves[file]: {"checksum": sums[file], "stamp": _stamp(file)} for file in moves})
+        if draft.is_dir() and path.is_dir():
+            for file, target in moves.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(file, target)
+        else:
+            draft.replace(path)
+        sync(path.parent)
+
+    def remove(self, path: Path) -> None:
+        """Delete the run's own files at or under `path`."""
+        own = [file for file in walk(path) if self.owns(file)]
+        folders = {folder for file in own for folder in file.parents if folder.is_relative_to(path)}
+        with _deleting(path):
+            if own and not path.is_symlink() and {*own, *folders} == {path, *path.rglob("*")}:
+                self.discard(path.rename(self.draft(path)))  # A crash then leaves all of it or nothing.
+                return
+            for file in own:
+                file.unlink()
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def keep(self, paths: list[Path]) -> None:
+        place = self.move_aside("kept", paths)
+        names = ", ".join(str(path.relative_to(self.folder)) for path in paths)
+        notice(f"These files were in the way and may have been changed since a run wrote them: {names}. See {place}")
+
+    def move_aside(self, name: str, paths: list[Path]) -> Path:
+        """Move files to the same places within a folder that is new in this launch, `name-1` or the next."""
+        places = (self.folder / f"{name}-{number}" for number in count(1))
+        free = next(place for place in places if not os.path.lexists(place))
+        place = self._aside.setdefault(name, free)
+        if any(os.path.lexists(place / path.relative_to(self.folder)) for path in paths):
+            place = self._aside[name] = free
+        with explained(place):
+            for path in paths:
+                (target := place / path.relative_to(self.folder)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
+        return place
+
+    def _lines(self, entries: Mapping[Path, list[dict[str, Any]]]) -> str:
+        named = ({"path": path.relative_to(self.folder).as_posix(), **x} for path in entries for x in entries[path])
+        return "".join(json.dumps(entry) + "\n" for entry in named)
 
 
-def remove(path: Path) -> None:
-    """Take a file or folder away at once, then delete it."""
+def walk(path: Path) -> list[Path]:
+    """The files and links in a folder, or the file itself."""
     if path.is_dir():
-        doomed = path.with_name(f".{path.name.lstrip('.')}.removed")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed), ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+        return sorted(item for item in path.rglob("*") if item.is_symlink() or not item.is_dir())
+    return [path] if os.path.lexists(path) else []
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def sync(path: Path) -> None:
@@ -30,29 +180,6 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def publish(path: Path) -> None:
-    """Put `partial(path)` in the place of `path`, once it is on the disk."""
-    draft = partial(path)
-    for item in [*draft.rglob("*"), draft]:
-        sync(item)
-    if path.is_dir():
-        remove(path)
-    draft.replace(path)
-    sync(path.parent)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """A place to write a file or folder, which becomes `path` if the block succeeds."""
-    remove(partial(path))
-    try:
-        with explained(path):
-            yield partial(path)
-            publish(path)
-    finally:
-        remove(partial(path))
 
 
 @contextmanager
@@ -68,3 +195,16 @@ def explained(path: Path) -> Iterator[None]:
         raise RunError(
             f"{path} cannot be written: {reason}. What was saved before is whole; the same command resumes from it."
         ) from None
+
+
+@contextmanager
+def _deleting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        notice(f"{path} is not needed, but cannot be deleted: {error.strerror or error}.")
+
+
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,49 +1,72 @@
-"""What makes two runs the same run: the command, the settings that decide the result, and the content of the data."""
+"""What makes two runs the same run: the settings that decide the result, the data, and what the model is and sees."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, fields
 from typing import Any
 
+from wholebatch.training.checkpoints import versions
 from wholebatch.training.settings import Settings, flag
 
 
 class RunFingerprint:
-    def __init__(self, settings: Settings, fingerprints: Mapping[str, str | None]) -> None:
+    """`data` has a hash of what each flag of data has read. `uses` is added once the model has been loaded."""
+
+    def __init__(self, settings: Settings, data: Mapping[str, str | None]) -> None:
         self._settings = settings
         self._defaults = _as_json({item.name: item.default for item in fields(settings) if item.default is not MISSING})
-        self._compared = _as_json({**settings.decisive(), **fingerprints})
-        self.stored = {"command": settings.command, **self._compared}
-        """What `run.json` holds."""
-        if os.path.isdir(folder := os.path.expanduser(settings.model)):
-            with suppress(ValueError):  # On Windows, no path leads to another drive.
-                self.stored["model_from_out"] = os.path.relpath(
-                    os.path.realpath(folder), os.path.realpath(settings.out)
-                )
+        self._compared = _as_json({**settings.decisive(), **data})
+        self.uses: dict[str, Any] = {}
+        """Values that describe the model and its inputs, each under the words by which a message names it."""
 
-    def changes(self, theirs: Mapping[str, Any]) -> dict[str, str]:
+    def stored(self) -> dict[str, Any]:
+        """Its part of `run.json`."""
+        identity = {"command": self._settings.command, **self._compared}
+        return {"identity": identity, "uses": dict(_flat(self.uses)), "versions": versions()}
+
+    def changes(self, record: Mapping[str, Any]) -> dict[str, str]:
         """How this run differs from a stored one, in words, by the name of each setting."""
+        theirs, found = record["identity"], {}
         if theirs["command"] != self._settings.command:
             return {"command": f"it was made by `wholebatch {theirs['command']}`"}
-        found = {}
         for name, now in self._compared.items():
             before = theirs.get(name, self._defaults.get(name))  # A setting that is newer than the run was not set.
-            if before == now or (name == "model" and self._same_folder(theirs)):
-                continue
-            words = f"the content of {flag(name)} has changed"
-            found[name] = words if name.endswith("data") else f"{flag(name)} was {before} and is now {now}"
-        return found
+            if before != now and not (name == "model" and ("uses" in record or self.has_same_base(record))):
+                words = f"the content of {flag(name)} has changed"
+                found[name] = words if name.endswith("data") else f"{flag(name)} was {before} and is now {now}"
+        return found or self._changed_uses(record)
 
-    def _same_folder(self, theirs: Mapping[str, Any]) -> bool:
-        """The stored name is relative to a working folder that may have changed, so the way from --out counts too."""
-        places = [os.path.expanduser(theirs["model"])]
-        if "model_from_out" in theirs:
-            places.append(os.path.join(self._settings.out, theirs["model_from_out"]))
-        ours = os.path.expanduser(self._settings.model)
-        return os.path.isdir(ours) and any(os.path.isdir(place) and os.path.samefile(place, ours) for place in places)
+    def has_same_base(self, record: Mapping[str, Any]) -> bool:
+        """Whether `--model` names the stored run's. That name may be relative to another working folder."""
+        theirs, ours = record["identity"], self._settings.model
+        places = [theirs["model"], os.path.join(self._settings.out, theirs.get("model_from_out", theirs["model"]))]
+        for place in places:
+            with suppress(OSError):
+                if os.path.samefile(os.path.expanduser(place), os.path.expanduser(ours)):
+                    return True
+        return theirs["model"] == ours
+
+    def _changed_uses(self, record: Mapping[str, Any]) -> dict[str, str]:
+        before, now = record.get("uses", {}), dict(_flat(self.uses))
+        # Another version of a library describes the same model with other keys.
+        alike = before and now and record["versions"] == versions()
+        found = {}
+        for name in now | before if alike else [name for name in now if name in before]:
+            if (old := before.get(name)) != (new := now.get(name)):
+                hashed = isinstance(old, str) and len(old) > 30
+                found[name] = f"there is a change in {name}" if hashed else f"{name} was {old} and is now {new}"
+        return dict(list(found.items())[:5])
+
+
+def _flat(values: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in _as_json(values).items():
+        if isinstance(value, dict):
+            yield from _flat(value, f" of {name}{within}")
+        else:
+            yield name + within, value
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(values))
+    return json.loads(json.dumps(values, default=str), parse_constant=str)

@@ -5,17 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from wholebatch._errors import InputError, RunError
-from wholebatch.distributed import alarm, watchdog
+from wholebatch.distributed import alarm, roll_call, watchdog
 from wholebatch.distributed.communicator import Communicator, PeerError
 from wholebatch.distributed.launch import init
 from wholebatch.distributed.placement import placement
@@ -23,10 +22,12 @@ from wholebatch.distributed.rendezvous import AGENT_STORE, DEFAULT_TIMEOUT, Rend
 from wholebatch.distributed.watchdog import Watchdog
 from wholebatch.training import devices
 from wholebatch.training.settings import Settings, flag
+from wholebatch.training.signals import STOPPING, handled
 
 _PR_SET_PDEATHSIG = 1
 _LAUNCHED = "WHOLEBATCH_LAUNCHED"
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_STOPPED = [128 + number for number in STOPPING]
+_PATIENCE = 20.0  # Seconds after a signal, until the launcher says whom it waits for.
 
 
 def run(settings: Settings, arguments: list[str], work: Callable[[], int]) -> int:
@@ -78,7 +79,7 @@ def launch(count: int, arguments: list[str], timeout: float) -> int:
     if (place := placement()).size > 1:
         tasks = Rendezvous(place, timeout)
         Watchdog(tasks)
-        host, port, neighbours = tasks.host, tasks.port, tasks.local_ranks
+        store, host, port, neighbours = tasks.root, tasks.host, tasks.port, tasks.local_ranks
         counts = tasks.gather(count)
         if not all(isinstance(theirs, int) for theirs in counts):
             raise InputError(f"This task starts {count} processes, and another none. Give all the same --nproc.")
@@ -98,20 +99,28 @@ def launch(count: int, arguments: list[str], timeout: float) -> int:
                 env={name: str(value) for name, value in variables.items()},
                 start_new_session=True,  # Or they would get a Ctrl-C twice.
             )
-        return 128 + signals[0] if signals else _supervise(workers, signals)
+        return (
+            128 + signals[0] if signals else _supervise(workers, signals, partial(roll_call.call, store, sum(counts)))
+        )
 
 
-def _supervise(workers: dict[int, "subprocess.Popen[bytes]"], signals: list[int]) -> int:
+def _supervise(workers: dict[int, "subprocess.Popen[bytes]"], signals: list[int], stalled: Callable[[], str]) -> int:
     """Wait for as long as a save takes, but not for long once a process has failed."""
-    failed, deadline = None, float("inf")
+    failed, deadline, patience = None, float("inf"), _PATIENCE
     while True:
         codes = {rank: worker.poll() for rank, worker in workers.items()}
-        if failed is None and (
-            bad := [(code, rank) for rank, code in codes.items() if code not in (None, 0, *_STOPPED)]
-        ):
+        if failed is None and (bad := [(code, rank) for rank, code in codes.items() if code and code not in _STOPPED]):
             failed, deadline = min(bad), time.monotonic() + watchdog.STOP_SECONDS + alarm.GRACE_SECONDS
-        if None not in codes.values() or time.monotonic() > deadline or signals.count(signal.SIGINT) > 1:
+        if None not in codes.values() or time.monotonic() > deadline:
             break
+        if signals.count(signal.SIGINT) > 1:
+            _say(f"Stopping without a checkpoint. {stalled()}")
+            break
+        if signals:
+            _wake({rank: worker for rank, worker in workers.items() if codes[rank] is None})
+            if (patience := patience - 0.05) < 0:
+                _say(f"Still waiting to save. {stalled()}")
+                patience = float("inf")
         time.sleep(0.05)
     if failed is None:
         return max(128 + signal.SIGINT if code is None else code for code in codes.values())
@@ -125,27 +134,38 @@ def _supervise(workers: dict[int, "subprocess.Popen[bytes]"], signals: list[int]
     raise RunError(f"Rank {rank} died of {name}.{hint}")
 
 
+def _wake(workers: dict[int, "subprocess.Popen[bytes]"]) -> None:
+    """A suspended worker would keep the others from saving."""
+    for rank, worker in workers.items() if hasattr(os, "waitid") else ():
+        with suppress(ChildProcessError):
+            if os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG):
+                _say(f"Rank {rank} had stalled, because it was suspended. It now goes on, so that the run can save.")
+                worker.send_signal(signal.SIGCONT)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # After SIGHUP there may be no terminal.
+        print(text, file=sys.stderr, flush=True)
+
+
 @contextmanager
 def _forwarding(workers: dict[int, "subprocess.Popen[bytes]"]) -> Iterator[list[int]]:
     """Passes signals on to the workers, and lists them. No worker outlives the block."""
     signals: list[int] = []
 
     def forward(number: int, _: object) -> None:
-        signals.append(number)
-        for worker in workers.values() if os.name == "posix" else []:  # A Windows console tells every process.
+        # A Windows console tells every process. A second Ctrl-C would end them before they answer a roll call.
+        for worker in workers.values() if os.name == "posix" and number not in signals else []:
             worker.send_signal(number)
+        signals.append(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
-    may_handle = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, forward) for n in numbers if may_handle and signal.getsignal(n) != signal.SIG_IGN}
-    try:
-        yield signals
-    finally:
-        for worker in workers.values():
-            worker.kill()
-            worker.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with handled(forward):
+        try:
+            yield signals
+        finally:
+            for worker in workers.values():
+                worker.kill()
+                worker.wait()
 
 
 def _supervised() -> bool:
@@ -187,37 +207,15 @@ def _first_error() -> Iterator[None]:
 
 def _plain(error: BaseException) -> Exception | None:
     """The error in words that need no traceback, if there are such."""
-    rank = os.environ.get("RANK", "0")
+    rank, stalled = os.environ.get("RANK", "0"), Watchdog.running.stalled if Watchdog.running else str
     if isinstance(error, InputError | RunError):
         return error
     if isinstance(error, PeerError):
         return RunError(str(error))
     if alarm.lost_peer(error):
-        return RunError(f"Rank {rank} stops, because another process has ended.")
-    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
-        return RunError(f"Rank {rank} has waited too long for another process. If that is only slow, raise --timeout.")
+        return RunError(f"Rank {rank} stops, because another process has ended. {stalled()}".strip())
+    if alarm.timed_out(error):
+        return RunError(f"Rank {rank} has waited too long. {stalled()} If a process is only slow, raise --timeout.")
+    if isinstance(error, OSError) and error.filename:
+        return RunError(f"{error.filename}: {error.strerror}.")
     return None
-
-
-class Interruption:
-    """Inside, the first SIGTERM or Ctrl-C only sets `number`. A second Ctrl-C stops at once."""
-
-    def __init__(self) -> None:
-        self.number = 0
-        self._before: dict[int, Any] = {}
-
-    def __enter__(self) -> "Interruption":
-        if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        if self.number == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not self.number and number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nFinishing this step, then saving. Press Ctrl-C again to stop at once.\n")
-        self.number = self.number or number

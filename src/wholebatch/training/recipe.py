@@ -1,7 +1,7 @@
 """What a training command adds to the shared loop: its data, its model and its objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -39,6 +39,7 @@ class Evaluator:
 
     step: Step
     comm: Communicator
+    between_batches: Callable[[], None]
 
     def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
         """This process's part of `items`: a consecutive run, or else an equal part of `costs`."""
@@ -47,11 +48,13 @@ class Evaluator:
 
     def load(self, dataset: Any, rows: range, costs: Sequence[float] | None = None) -> list[Example]:
         """This process's part of those rows of a data set. It loads no others."""
+        self.between_batches()
         mine = self.mine(rows, costs)
         return dataset.__getitems__(mine) if mine else []
 
     def encode(self, callback: Callback, share: Rows) -> Any:
         """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
+        self.between_batches()
         device, mine = self.comm.model_device, Columns.of(self.step.map(callback, share))
         with self.comm.propagate_errors():
             return gather({"": mine.to(device)}, self.comm, lambda _: device)[""].columns.tree
@@ -78,15 +81,24 @@ class Recipe(ABC):
         self.eval_table = read_table(held_out, split="eval", columns=settings.columns) if held_out else None
         self.tables = {"data": self.table, "eval_data": self.eval_table}
         """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
-        self.require_same(*self.tables)
+        self.require_same_data()
+        self.evaluations: list[dict[str, Any]] = []
+        """The run's evaluations so far, each with its `step`."""
 
-    def require_same(self, *names: str) -> None:
-        """Processes divide the work on these `tables`, so all must have read the same rows."""
+    @property
+    def evaluates(self) -> bool:
+        return any(table is not None for name, table in self.tables.items() if name != "data")
+
+    def data_fingerprints(self) -> dict[str, str | None]:
+        return {name: table.fingerprint if table else None for name, table in self.tables.items()}
+
+    def require_same_data(self) -> None:
+        """Processes divide the work on the `tables`, so all must have read the same rows."""
         if self.comm.size == 1:  # A wrong column need not wait for a large file's hash.
             return
-        mine = [table.fingerprint if (table := self.tables[name]) else None for name in names]
-        for name, prints in zip(names, zip(*self.comm.all_gather_or_raise(mine), strict=True), strict=True):
-            if len(set(prints)) > 1:
+        everyone = self.comm.all_gather_or_raise(self.data_fingerprints())
+        for name in self.tables:
+            if len({theirs[name] for theirs in everyone}) > 1:
                 raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
 
     def gather(self, work: Callable[[int, int], Any]) -> list[Any]:
@@ -102,6 +114,10 @@ class Recipe(ABC):
         """The model, with `requires_grad` set. The loop places it on the devices."""
 
     @abstractmethod
+    def inputs(self) -> dict[str, Any]:
+        """Values or hashes that fix what the loaded model is given, by name. A run resumes only with the same."""
+
+    @abstractmethod
     def objective(self) -> Objective: ...
 
     @abstractmethod
@@ -113,16 +129,16 @@ class Recipe(ABC):
         """`loss` and the task's metrics on the evaluation data. The model is in evaluation mode."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
+    def save(self, export: str, folder: Path) -> None:
         """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
 
     @abstractmethod
     def usage(self, export: str) -> Usage:
         """What the model card in that folder says about loading it."""
 
-    def exports(self) -> dict[str, Callable[[Path], None]]:
-        """The folders that a finished run has, each with its `save`."""
-        return {"model": self.save}
+    def exports(self, written: Collection[str]) -> list[str]:
+        """The folders of models that a finished run has, given those that it has `written` before."""
+        return ["model"]
 
     def baseline(self, evaluator: Evaluator) -> None:  # noqa: B027
         """Look at the model as it was before training, for `sections`. A resumed run does so again."""

@@ -1,8 +1,10 @@
 """`report.html`: curves, evaluation before and after, where the time went, and the settings."""
 
-import dataclasses
+import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +13,9 @@ from jinja2 import PackageLoader
 from wholebatch.batching import memory
 from wholebatch.diagnose import pages
 from wholebatch.diagnose.summary import Phases, RankProfile, summarise
-from wholebatch.training import files
 from wholebatch.training.charts import chart
-from wholebatch.training.outputs import Outputs
-from wholebatch.training.settings import Settings, flag
+from wholebatch.training.run_folder import REPORT, RunFolder
+from wholebatch.training.settings import Settings, flag, is_local
 
 
 class Timings:
@@ -34,30 +35,33 @@ class Timings:
         self._seconds.update(seconds)
         self._counts.update(counts, rows=rows)
 
-    def profile(self, rank: int) -> RankProfile | None:
+    def mean(self) -> dict[str, Any] | None:
+        """For `profile`, in values that JSON can hold. None before the first step."""
         if not self._steps:
             return None
         steps = max(1, self._steps - 1)
-        counts: dict[str, Any] = {name: count / steps for name, count in self._counts.items()}
-        return RankProfile(
-            rank,
-            Phases(**{phase: seconds / steps for phase, seconds in self._seconds.items()}),
-            peak_memory=memory.peak(self._device),
-            device=self._device.type,
-            sharded=self._sharded,
-            gradient_bytes=self._gradient_bytes,
-            **counts,
-        )
+        return {name: count / steps for name, count in self._counts.items()} | {
+            "seconds": {phase: seconds / steps for phase, seconds in self._seconds.items()},
+            "peak_memory": memory.peak(self._device),
+            "device": self._device.type,
+            "sharded": self._sharded,
+            "gradient_bytes": self._gradient_bytes,
+        }
+
+
+def profile(rank: int, timings: Mapping[str, Any]) -> RankProfile:
+    return RankProfile(rank, **{**timings, "seconds": Phases(**timings["seconds"])})
 
 
 def write(
     settings: Settings,
-    outputs: Outputs,
-    profiles: Sequence[RankProfile | None],
+    folder: RunFolder,
+    inputs: Sequence[Path],
+    profiles: Sequence[RankProfile],
     notices: Sequence[str],
     sections: Sequence[tuple[str, dict[str, Any]]],
 ) -> None:
-    steps, evaluations = outputs.metrics.read(), outputs.evaluations.read()
+    steps, evaluations = folder.metrics.read(), folder.evaluations.read()
     curves = {
         "Loss": [(line["step"], line["loss"]) for line in steps],
         "Gradient norm": [(line["step"], line["grad_norm"]) for line in steps],
@@ -67,20 +71,34 @@ def write(
     metrics = [name for name in evaluations[0] if name != "step"] if evaluations else []
     if len(evaluations) > 2:
         curves |= {f"Evaluation: {name}": [(x["step"], x.get(name)) for x in evaluations] for name in metrics[:2]}
-    measured = [profile for profile in profiles if profile is not None]
     environment = pages.environment(PackageLoader("wholebatch.training"))
     environment.globals["chart"] = chart
+    redacted, folders = environment.finalize or str, _folders(settings, inputs)
+    environment.finalize = lambda x: redacted(folders.sub("", x) if type(x) is str else x)
     page = environment.get_template("report.html").render(
         settings=settings,
-        flags={flag(name): value for name, value in dataclasses.asdict(settings).items() if value is not None},
+        flags={flag(name): value for name, value in settings.public().items() if value is not None},
         steps=steps,
         totals={name: sum(line[name] for line in steps) for name in ("rows", "tokens", "seconds")},
         curves=curves,
         evaluations=evaluations,
         metrics=metrics,
-        breakdown=pages.fragment(summarise(measured)) if measured else "",
-        notices=notices,
+        breakdown=pages.fragment(summarise(profiles)) if profiles else "",
+        notices=[text.partition("\n")[0] for text in notices],  # Later lines may quote the data.
         sections=sections,
     )
-    with files.writing(settings.out / "report.html") as draft:
+    with folder.own.writing(folder.path / REPORT) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _folders(settings: Settings, inputs: Sequence[Path]) -> re.Pattern[str]:
+    """Matches the folders in the run's own paths. With spaces in them, they could not be told from other words."""
+    given = [part.strip() for value in settings.places().values() for part in [value, *value.split(",")]]
+    paths = [*filter(is_local, given), *map(str, inputs), str(settings.out / "checkpoints" / "step")]
+    found = {
+        os.path.dirname(spell(path).rstrip("/\\"))
+        for path in paths
+        for spell in (str, os.path.expanduser, os.path.abspath)
+    }
+    choices = "|".join(map(re.escape, sorted(found - {""}, key=len, reverse=True)))
+    return re.compile(rf"(?<![\w/+])(?:{choices})[/\\]")

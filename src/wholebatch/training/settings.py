@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from wholebatch._errors import InputError
+from wholebatch._redact import last_part, redact
 
 Optimizer = Literal["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"]
 
@@ -18,6 +19,16 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_local(name: str) -> bool:
+    """Whether it is a path or a glob, and no name on the hub."""
+    return os.path.exists(re.split(r"[/\\]", os.path.expanduser(name))[0] or os.sep)
+
+
+def _public(source: str) -> str:
+    names = [source] if os.path.exists(os.path.expanduser(source)) else map(str.strip, source.split(","))
+    return ",".join(last_part(os.path.abspath(os.path.expanduser(x))) if is_local(x) else redact(x) for x in names)
 
 
 def setting(default: Any, *, least: float | None = None, below: float = math.inf, free: bool = False) -> Any:
@@ -30,9 +41,13 @@ class Settings:
     command: ClassVar[str]
     full_lr: ClassVar[float] = 2e-5
     lora_lr: ClassVar[float] = 2e-4
+    date = ""
+    """The day on which the run began, which is today to a chat template. The loop sets it."""
 
     model: str
     """Hub name or folder."""
+    revision: str | None = setting(None, free=True)  # What it names is compared instead.
+    """Branch, tag or commit of a model on the hub. A run keeps to the commit with which it began."""
     data: str = field(metadata={"free": True})  # Its content is compared instead.
     """File, folder, glob or hub data set."""
     out: Path = field(metadata={"free": True})
@@ -146,10 +161,12 @@ class Settings:
             yield f"--optimizer {self.optimizer} cannot run on the shards of --engine {self.engine}. Use adamw or sgd."
         if self.memory is not None and not (self.memory_bytes or 0) >= 1e6:
             yield f"--memory must be a size such as 16GB or 800MB, not {self.memory!r}."
-        if self.out.exists() and not self.out.is_dir():
+        if os.path.isfile(self.out):
             yield f"--out {self.out} is a file. Name a folder."
-        if self.model.startswith((".", "/", "~")) and not Path(self.model).expanduser().is_dir():
+        if self.model.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(self.model)):
             yield f"--model {self.model} is not a folder."
+        if self.revision and os.path.isdir(os.path.expanduser(self.model)):
+            yield f"--revision is for a model on the hub, and {self.model} is a folder."
         for package in self.log_to:
             if find_spec(package) is None:
                 yield f"--log-to {package} needs the package {package}. Run `pip install {package}`."
@@ -168,6 +185,16 @@ class Settings:
 
     def total_steps(self, per_epoch: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * per_epoch, 9))
+
+    def places(self) -> dict[str, str]:
+        """The settings that name files, folders or things on the hub."""
+        names = [item.name for item in fields(self) if item.name in ("model", "out", "config") or "data" in item.name]
+        return {name: str(getattr(self, name)) for name in names if getattr(self, name)}
+
+    def public(self) -> dict[str, Any]:
+        """The settings for a page that is passed on: of a local path, only its last part."""
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        return values | {name: _public(value) for name, value in self.places().items()}
 
     def decisive(self) -> dict[str, Any]:
         """The settings that alter the result."""

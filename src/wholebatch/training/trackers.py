@@ -32,12 +32,12 @@ class Trackers:
         while self._open:
             self._open.pop().close(failed=error is not None)
 
-    def open(self, settings: Settings, start: int) -> None:
+    def open(self, settings: Settings, own: files.OwnFiles, start: int) -> None:
         """For a run whose next line is of step `start`. At 0 it is a new run."""
         if "tensorboard" in settings.log_to:
             self._open.append(_TensorBoard(settings, start))
         if "wandb" in settings.log_to:
-            self._open.append(_WeightsAndBiases(settings, start))
+            self._open.append(_WeightsAndBiases(settings, own, start))
 
     def log(self, group: str, line: Mapping[str, Any]) -> None:
         """Send the finite numbers in a line of `metrics.jsonl` or `eval.jsonl`."""
@@ -75,13 +75,13 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    def __init__(self, settings: Settings, start: int) -> None:
+    def __init__(self, settings: Settings, own: files.OwnFiles, start: int) -> None:
         import wandb
 
         stored = settings.out / "wandb" / "id"
         if not (start and stored.exists()):
             stored.parent.mkdir(exist_ok=True)
-            with files.writing(stored) as draft:
+            with own.writing(stored) as draft:
                 draft.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
         try:
             self._run = wandb.init(

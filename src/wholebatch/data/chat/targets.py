@@ -52,7 +52,9 @@ class Encoder:
     `render` works on one row, so that a `BadRow` can name it, and `encode` on many, which is faster.
     """
 
-    def __init__(self, tokenizer: Any, *, max_length: int, train_on_prompt: bool = False) -> None:
+    def __init__(self, tokenizer: Any, *, max_length: int, train_on_prompt: bool = False, today: str = "") -> None:
+        # Only where it matters, so that other rows are found in the cache on another day.
+        self._today = today or str(date.today()) if "strftime_now" in str(tokenizer.chat_template) else ""
         if max_length < 2:
             raise InputError(f"--max-length is {max_length}, but a row needs 2 tokens to have a target.")
         self._tokenizer, self._max_length, self._train_on_prompt = tokenizer, max_length, train_on_prompt
@@ -110,7 +112,7 @@ class Encoder:
         if not self._tokenizer.chat_template:
             end = self._tokenizer.convert_ids_to_tokens(self._end_of_text)
             notice(f"The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...{end}'.")
-        return Template(self._tokenizer, self.plain_template)
+        return Template(self._tokenizer, self.plain_template, self._today)
 
     def _tokenise(self, pieces: Sequence[Piece]) -> list[tuple[list[int], list[bool]]]:
         """Each piece's ids and mask, at least as far as `max_length`."""
@@ -147,10 +149,9 @@ class Encoder:
         return min(first, len(ids)), min(len(through), len(ids))
 
 
-def rendering_versions(tokenizer: Any) -> list[Any]:
-    """What its tokens depend on besides the tokenizer itself. Some templates write today's date."""
-    dated = "strftime_now" in str(tokenizer.chat_template)
-    return [*map(version, ["transformers", "tokenizers", "jinja2"]), dated and str(date.today())]
+def rendering_versions() -> list[Any]:
+    """What its tokens depend on besides the tokenizer itself."""
+    return [*map(version, ["transformers", "tokenizers", "jinja2"])]
 
 
 def _overlapping(offsets: list[Span], start: int, end: int) -> Span:

@@ -9,9 +9,15 @@ are not used, because most templates lack them and the rest disagree about what 
 import contextlib
 import json
 import re
+from datetime import datetime
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+from transformers.utils import chat_template_utils
+
 from wholebatch._errors import InputError, notice
+from wholebatch._patch import swapped
 from wholebatch.data.chat.formats import Chat, Message
 from wholebatch.data.tables import BadRow
 
@@ -23,10 +29,12 @@ _ANSWER = {"role": "assistant", "content": _MARKER}
 
 
 class Template:
-    """The tokenizer's chat template, or `source` in its place."""
+    """The tokenizer's chat template, or `source` in its place. `today` is the ISO date for one that writes it."""
 
-    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, source: str | None = None, today: str = "") -> None:
         self._tokenizer, self._source = tokenizer, source
+        clock = SimpleNamespace(now=partial(datetime.fromisoformat, today))
+        self._clock = [(chat_template_utils, "datetime", clock)] if today else []
         added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         tokens = "|".join(map(re.escape, sorted(filter(str.strip, added), key=len, reverse=True))) or "(?!)"
         self._token = re.compile(tokens)
@@ -126,9 +134,10 @@ class Template:
     def _render(self, messages: list[Message], tools: Any = None, **options: Any) -> str:
         options |= {"tools": tools, "chat_template": self._source, "tokenize": False}
         try:
-            with contextlib.suppress(TypeError):  # some templates take a call's arguments only as text
-                return self._tokenizer.apply_chat_template(messages, **options)
-            return self._tokenizer.apply_chat_template(list(map(_arguments_as_text, messages)), **options)
+            with swapped(self._clock):
+                with contextlib.suppress(TypeError):  # some templates take a call's arguments only as text
+                    return self._tokenizer.apply_chat_template(messages, **options)
+                return self._tokenizer.apply_chat_template(list(map(_arguments_as_text, messages)), **options)
         except Exception as error:  # a template is a program that came with the model, and may raise anything
             raise BadRow(f"the model's chat template refuses it: {error}") from None
 

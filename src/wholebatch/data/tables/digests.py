@@ -24,6 +24,11 @@ def digest(table: pa.Table) -> bytes:
     return hashlib.sha256(json.dumps(sorted((place, x.hexdigest()) for place, x in streams.items())).encode()).digest()
 
 
+def rows_hash(dataset: Any) -> str:
+    """Of the rows of a `datasets.Dataset`."""
+    return digest(dataset.with_format("arrow")[:]).hex()
+
+
 def _streams(array: pa.Array, place: _Place) -> Iterator[tuple[_Place, Any]]:
     """Flat pieces of the array. Those of two arrays, joined place by place, are those of the joined arrays."""
     kind, types = array.type, pa.types

@@ -41,7 +41,7 @@ class PairsRecipe(VisionRecipe):
         return loss(self.towers.encode_caption, self.towers.encode_image)
 
     def share(self, examples: list[Example], epoch: int) -> LocalBatch:
-        inputs = self.inputs(examples)
+        inputs = self.prepared(examples)
         return LocalBatch(inputs.streams(), inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
@@ -62,7 +62,7 @@ class PairsRecipe(VisionRecipe):
         back = ranking_metrics(pictures, texts, torch.stack([picture_at, text_at], 1))
         return {"loss": total / len(text_at), **forth, "image_to_text_mrr": back["mrr"]}
 
-    def save(self, folder: Path) -> None:
+    def save(self, export: str, folder: Path) -> None:
         self.towers.save(folder)
         _describe_for_sentence_transformers(folder, self.towers.kind)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from wholebatch._errors import InputError
 from wholebatch.data.pairs import costs, read_pairs, turn
+from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
@@ -27,17 +28,18 @@ from wholebatch.training.card import Usage
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
 _EVAL_CHUNK = 16_384  # Texts that all processes together tokenise at a time.
+_SAMPLED_ROWS = 256  # Whose tokens a resumed run compares.
 _LOADING = """from sentence_transformers import SentenceTransformer
 
 model = SentenceTransformer(folder)
 scores = model.similarity(model.encode_query(["a query"]), model.encode_document(["one text", "another text"]))"""
 
 
-def choose(settings: EmbedSettings) -> type[Recipe]:
+def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
+    kind = None
     with suppress(InputError):  # sentence-transformers knows other layouts, and says what is wrong with the rest.
-        if model_kind(settings.model) in KINDS:
-            return PairsRecipe
-    return EmbedRecipe
+        kind = model_kind(settings.model, settings.revision)
+    return (PairsRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 
 
 class EmbedRecipe(Recipe):
@@ -125,7 +127,11 @@ class EmbedRecipe(Recipe):
         metrics = {"loss": total / len(examples), **ranking_metrics(query_vectors, document_vectors, relevant)}
         return metrics | ({"scale": options["scale"]} if self.settings.learn_scale else {})
 
-    def save(self, folder: Path) -> None:
+    def inputs(self) -> dict[str, Any]:
+        texts = self.dataset[:_SAMPLED_ROWS]["query"]
+        return {"the rows of --data": rows_hash(self.dataset)} | self._encoder.describe(texts)
+
+    def save(self, export: str, folder: Path) -> None:
         self._encoder.save(folder)
 
     def usage(self, export: str) -> Usage:

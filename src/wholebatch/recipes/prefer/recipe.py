@@ -19,15 +19,9 @@ from wholebatch.objectives import Objective
 from wholebatch.recipes.prefer.accuracy import accuracy, best_threshold, margin, tie_aware_accuracy
 from wholebatch.recipes.prefer.settings import PreferSettings
 from wholebatch.recipes.vision.recipe import VisionRecipe
-from wholebatch.training.outputs import Outputs
-from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 
-_SHOWN_PAIRS = 6
 _THUMBNAIL = 320
-
-
-def choose(settings: PreferSettings) -> type[Recipe]:
-    return PreferRecipe
 
 
 class PreferRecipe(VisionRecipe):
@@ -52,7 +46,7 @@ class PreferRecipe(VisionRecipe):
         )
 
     def share(self, examples: list[Example], epoch: int) -> LocalBatch:
-        inputs, columns = self.inputs(examples), _judgements(examples)
+        inputs, columns = self.prepared(examples), _judgements(examples)
         batch = inputs.streams() | columns if self.settings.in_batch_negatives else inputs.rows(columns)
         return LocalBatch(batch, inputs.tokens)
 
@@ -64,14 +58,15 @@ class PreferRecipe(VisionRecipe):
         metrics = {"accuracy": accuracy(scores, label), "tie_aware_accuracy": tie_aware, "tie_threshold": threshold}
         return {"loss": loss, **metrics}
 
-    def save(self, folder: Path) -> None:
-        # From the log, since a run that resumes after its last evaluation does not repeat it.
-        evaluations = Outputs(self.settings.out).evaluations.read()
-        self.towers.model.config.tie_threshold = evaluations[-1]["tie_threshold"] if evaluations else None
+    def save(self, export: str, folder: Path) -> None:
+        self.towers.model.config.tie_threshold = self.evaluations[-1]["tie_threshold"] if self.evaluations else None
         self.towers.save(folder)
 
     def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
-        data = self.eval_data or Data(self.dataset.take(min(_SHOWN_PAIRS, len(self.dataset))), self.data.image_columns)
+        shown = self.settings.samples
+        if not (shown or self.eval_data):
+            return
+        data = self.eval_data or Data(self.dataset.take(min(shown, len(self.dataset))), self.data.image_columns)
         scores, label = self._judged or self._score(evaluator, data)[1:]
         section: dict[str, Any] = {"source": data.image_columns.table.source, "threshold": None}
         if self.eval_data:
@@ -79,7 +74,7 @@ class PreferRecipe(VisionRecipe):
             grid = torch.tensor(sorted({threshold, *(step / 200 for step in range(201))}), dtype=torch.float64)
             curve = zip(grid.tolist(), tie_aware_accuracy(scores, label, grid).tolist(), strict=True)
             section |= {"threshold": threshold, "accuracy": best, "curve": list(curve)}
-        section["pairs"] = self.comm.run_on_rank0(lambda: _pairs(data, scores, label, section["threshold"] or 0))
+        section["pairs"] = self.comm.run_on_rank0(lambda: _pairs(data, scores, label, section["threshold"] or 0, shown))
         yield "preferences.html", section
 
     def _score(self, evaluator: Evaluator, data: Data) -> tuple[float, Tensor, Tensor]:
@@ -103,9 +98,9 @@ def _judgements(examples: Sequence[Example]) -> dict[str, Tensor]:
     return {"label": label.view(-1, 2), "weight": weight}
 
 
-def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float) -> list[dict[str, Any]]:
+def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float, count: int) -> list[dict[str, Any]]:
     """Rows at even distances through the data, so that they are not chosen by how well they went."""
-    places = torch.linspace(0, len(scores) - 1, min(_SHOWN_PAIRS, len(scores))).round().long().tolist()
+    places = torch.linspace(0, len(scores) - 1, min(count, len(scores))).round().long().tolist()
     examples, thumbnails = [data.rows[place] for place in places], {}
 
     def keep(key: int, picture: Image.Image) -> None:
@@ -128,3 +123,6 @@ def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float) -> list[
         }
         for at, (place, example) in enumerate(zip(places, examples, strict=True))
     ]
+
+
+build = PreferRecipe

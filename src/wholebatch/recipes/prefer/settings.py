@@ -19,3 +19,5 @@ class PreferSettings(VisionSettings):
     """Rows in the global batch."""
     in_batch_negatives: bool = False
     """Also set each caption against the other rows' images, and each image against their captions."""
+    samples: int = setting(0, least=0, free=True)
+    """Pairs of the data that the report shows, with their captions, images and scores."""

@@ -1,6 +1,6 @@
 """`wholebatch sft`: next-token cross-entropy on the target tokens of conversations and texts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from wholebatch.data.chat.dataset import Tokenised, tokenise
 from wholebatch.data.chat.formats import detect
 from wholebatch.data.questions import read_questions, tokenise_questions
 from wholebatch.data.tables import Table
+from wholebatch.data.tables.digests import rows_hash
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.models.language_model import LanguageModel
@@ -36,10 +37,6 @@ model = AutoPeftModelForCausalLM.from_pretrained(folder)  # This adapter, on the
 tokenizer = AutoTokenizer.from_pretrained(folder)"""
 
 
-def choose(settings: SftSettings) -> type[Recipe]:
-    return SftRecipe
-
-
 class SftRecipe(Recipe):
     settings: SftSettings
 
@@ -49,7 +46,7 @@ class SftRecipe(Recipe):
         for table in tables:
             detect(table, settings.columns)  # A wrong file need not wait for the tokenizer to download.
         choices = self.tables["choice_data"] = read_questions(settings.choice_data) if settings.choice_data else None
-        self.require_same("choice_data")
+        self.require_same_data()
         model = self._model = LanguageModel(settings)
         self._sets = [(table, self._tokenise(table)) for table in tables]
         self.dataset = batches.arrays(self._sets[0][1].dataset)
@@ -85,18 +82,27 @@ class SftRecipe(Recipe):
             metrics = {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}
         return metrics | ({"accuracy": accuracy(self._questions, evaluator)} if self._questions else {})
 
-    def save(self, folder: Path) -> None:
-        self._model.save(folder)
+    def inputs(self) -> dict[str, Any]:
+        sets = zip(("--data", "--eval-data"), self._sets, strict=False)
+        return {
+            f"the tokens that the tokenizer and template make of {name}": rows_hash(x.dataset) for name, (_, x) in sets
+        }
+
+    def save(self, export: str, folder: Path) -> None:
+        (self._model.save_merged if export == "merged" else self._model.save)(folder)
 
     def usage(self, export: str) -> Usage:
         if self.settings.lora_rank and export != "merged":
             return Usage("peft", "text-generation", _ADAPTER)
         return Usage("transformers", "text-generation", _WHOLE)
 
-    def exports(self) -> dict[str, Callable[[Path], None]]:
+    def exports(self, written: Collection[str]) -> list[str]:
         # One that an earlier part of the run wrote must not fall behind the adapter.
-        merge = self.settings.merge or self.comm.run_on_rank0((self.settings.out / "merged").is_dir)
-        return super().exports() | ({"merged": self._model.save_merged} if merge and self.settings.lora_rank else {})
+        return (
+            ["model", "merged"]
+            if self.settings.merge or (self.settings.lora_rank and "merged" in written)
+            else ["model"]
+        )
 
     def baseline(self, evaluator: Evaluator) -> None:
         self._before = self._samples.generate(evaluator, self._device)
@@ -113,6 +119,10 @@ class SftRecipe(Recipe):
             columns=self.settings.columns,
             train_on_prompt=self.settings.train_on_prompt,
             skip_bad_rows=self.settings.skip_bad_rows,
+            today=self.settings.date,
         )
         self._model.admit(data, table.source)
         return data
+
+
+build = SftRecipe

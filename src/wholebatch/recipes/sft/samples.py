@@ -21,6 +21,7 @@ from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.training.recipe import Evaluator
 
 _ROWS_SEARCHED = 1000
+_LEAST_SEARCHED = 3  # Answers whose last tokens are looked at.
 _TEXT_PROMPT = 32  # A text has no prompt, so its first half serves as one, up to this many tokens.
 
 
@@ -37,9 +38,11 @@ class Samples:
 
     def __init__(self, settings: SftSettings, model: LanguageModel, table: Table, data: Tokenised) -> None:
         self._settings, self._tokenizer, self._positions = settings, model.tokenizer, model.positions
-        found = list(islice(self._find(table, data, model.max_length), max(1, settings.samples)))
+        found = list(islice(self._find(table, data, model.max_length), max(_LEAST_SEARCHED, settings.samples)))
         self._samples = found[: settings.samples]
-        self.stops = {sample.answer[-1] for sample in found if sample.whole} & {*self._tokenizer.added_tokens_decoder}
+        self.stops = {x.answer[-1] for x in found[:_LEAST_SEARCHED] if x.whole} & {
+            *self._tokenizer.added_tokens_decoder
+        }
         """The tokens that end an answer."""
 
     def generate(self, evaluator: Evaluator, device: torch.device) -> list[str]:

@@ -24,8 +24,8 @@ class SftSettings(Settings):
     """Make every token after the first a target, not only the answers."""
     choice_data: str | None = setting(None, free=True)  # Its content is compared instead.
     """Multiple-choice questions in MMLU's layout, whose accuracy is part of each evaluation."""
-    samples: int = setting(3, least=0, free=True)
-    """Prompts that the report shows answered, before and after training."""
+    samples: int = setting(0, least=0, free=True)
+    """Prompts of the data that the report shows answered, before and after training."""
     sample_tokens: int = setting(64, least=1, free=True)
     """Most tokens in each of those answers."""
     merge: bool = setting(False, free=True)

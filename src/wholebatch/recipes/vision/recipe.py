@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from wholebatch.data import images
 from wholebatch.data.captions import Data
 from wholebatch.data.tables import Table
+from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.towers import by_row
@@ -26,6 +27,7 @@ from wholebatch.training.card import Usage
 from wholebatch.training.recipe import Evaluator, Example, Recipe
 
 _MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
+_SAMPLED_ROWS = 256  # Whose tokens a resumed run compares.
 _LOADING = """from PIL import Image
 from transformers import AutoModel, AutoProcessor
 
@@ -75,13 +77,17 @@ class VisionRecipe(Recipe):
             count_truncated(data.rows, source, "captions", self.towers.max_length, self._count_cut, self.gather)
         return self.towers.model
 
+    def inputs(self) -> dict[str, Any]:
+        captions = self.dataset[:_SAMPLED_ROWS]["caption"]
+        return {"the rows and images of --data": rows_hash(self.dataset)} | self.towers.describe(captions)
+
     def usage(self, export: str) -> Usage:
         return Usage("transformers", "zero-shot-image-classification", _LOADING)
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
 
-    def inputs(self, examples: Sequence[Example]) -> Inputs:
+    def prepared(self, examples: Sequence[Example]) -> Inputs:
         """Of training rows."""
         return Inputs(examples, self.data.image_columns, self.towers, self._with_dropout)
 

@@ -1,0 +1,179 @@
+"""A recipe's model with its optimizer, and one update of it: all of training that does not touch the disk."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from wholebatch._errors import RunError, notice
+from wholebatch.batching.sampling import Batches
+from wholebatch.distributed.communicator import out_of_memory
+from wholebatch.models import loading
+from wholebatch.step import Step
+from wholebatch.terms import Result
+from wholebatch.training import capacity
+from wholebatch.training.optimizers import learning_rate, make_optimizer
+from wholebatch.training.prefetcher import Item, Prefetcher
+from wholebatch.training.recipe import Evaluator, Recipe
+from wholebatch.training.report import Timings
+
+_LEAST_SCALE = 2.0**-8  # Of the loss in fp16.
+_USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
+
+
+class SettingsFailed(RunError):
+    """The run needs other settings or data, which its folder must then accept."""
+
+
+class Learner:
+    """`between_batches` is called throughout an evaluation, by all processes together, and may raise to end it."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, between_batches: Callable[[], None]) -> None:
+        self.recipe, self._between_batches = recipe, between_batches
+        self._settings, self._comm = settings, comm = recipe.settings, recipe.comm
+        torch.manual_seed(settings.seed)
+        with comm.propagate_errors(), capacity.explained(settings, "the model's weights"):
+            model = recipe.load(device).train()
+            capacity.require_room(settings, model, device, comm.size)
+            comm.all_gather_or_raise(None)
+        self.stored_rates = loading.set_dropout(model, settings.dropout)
+        optimizer = partial(make_optimizer, settings)
+        with capacity.explained(settings, "the model's weights and gradients"):
+            self.strategy = loading.spread(settings).strategy(model, optimizer, device, settings.precision or "", comm)
+        self.step = Step(
+            self.strategy.model,
+            recipe.objective(),
+            micro_tokens=settings.micro_tokens,
+            memory=settings.memory_bytes,
+            scaler=self.strategy.scaler,
+            fast=settings.fast,
+        )
+        self._timer = comm.timer = self.step.timer
+        self.timings = Timings(device, model, sharded=self.step.lockstep)
+        order: dict[str, Any] = {"seed": settings.seed, "shuffle": settings.shuffle, "length": recipe.length}
+        self._batches = Batches(recipe.dataset, settings.batch_size, list, **order)
+        self.steps_done, self.total_steps = 0, settings.total_steps(len(self._batches))
+        self.skips = 0
+        """Steps in a row that were not finite."""
+        self._position = self._batches.state_dict()
+        self._may_recompute = settings.checkpointing != "off"
+        if settings.checkpointing == "on" and not self._start_recomputing():
+            notice("This model has no gradient checkpointing, so --checkpointing on does nothing.")
+
+    def progress(self) -> dict[str, Any]:
+        return {"batches": self._position, "skips": self.skips, "rows": len(self.recipe.dataset)}
+
+    def restore(self, step: int, progress: dict[str, Any]) -> None:
+        self.steps_done, self._position, self.skips = step, progress["batches"], progress["skips"]
+        self._batches.load_state_dict(self._position)
+
+    def batches(self) -> Generator[Item, None, None]:
+        """This process's part of each remaining batch. A step's time begins with the wait for it."""
+        left = self.total_steps - self.steps_done
+        with closing(Prefetcher(self.recipe, self._batches, left, self.step.prepare)) as prefetcher:
+            for _ in range(left):
+                self._began = time.perf_counter()
+                self._timer.start(self.strategy.device)
+                with self._comm.propagate_errors():
+                    with self._timer("data"):
+                        item = prefetcher.take()
+                    self._sizes = self._comm.all_gather_or_raise((len(item.examples), item.share.tokens))
+                yield item
+
+    def train_on(self, item: Item) -> dict[str, Any]:
+        """Take one step, and return its line of the log."""
+        number, comm = self.steps_done + 1, self._comm
+        rows, tokens = map(sum, zip(*self._sizes, strict=True))
+        result, norm = self._gradient(item.share.batch, f"{self._settings.seed} {number} {comm.rank}")
+        counted, lr = any(result.counts.values()), learning_rate(self._settings, number, self.total_steps)
+        if good := math.isfinite(norm + result.loss):
+            with self._timer("optimizer"), capacity.explained(self._settings, "the optimizer's state", SettingsFailed):
+                self.strategy.update(lr, norm, self._settings.max_grad_norm)
+        self.timings.add(*self._timer.take(), rows=len(item.examples))
+        if faulty := counted and not good:
+            notice(f"Step {number} is skipped: its loss or gradient is not finite, because of {self._blame(item)}.")
+        self.steps_done, self._position, self.skips = number, item.after, self.skips + 1 if faulty else 0
+        line = {"step": number, "loss": result.loss if counted else math.nan, "grad_norm": norm, "lr": lr}
+        line |= {"rows": rows, "tokens": tokens, "seconds": time.perf_counter() - self._began}
+        return line | ({"terms": result.terms} if len(result.terms) > 1 and good else {} if good else {"skipped": True})
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Evaluator]:
+        self.strategy.module.eval()
+        with self.strategy.autocast():
+            yield Evaluator(self.step, self._comm, self._between_batches)
+        self.strategy.module.train()
+
+    def _gradient(self, batch: Any, seed: str) -> tuple[Result, float]:
+        """The result and the gradient's norm. Unless both are finite, the gradient is discarded.
+
+        Where fp16 overflows depends on the layout, so the batch is run again at a lower loss scale, and not skipped.
+        """
+        strategy, scales = self.strategy, []
+        while True:
+            # Dropout then needs no saved state, and differs between processes.
+            torch.manual_seed(random.Random(seed).getrandbits(63))
+            result = self._backward(batch)
+            counted = any(result.counts.values())
+            with self._timer("optimizer"):
+                norm = strategy.gradient_norm() if counted else math.nan
+            if math.isfinite(norm + result.loss):
+                return result, norm
+            scales.append(strategy.loss_scale)
+            strategy.discard(measured=counted)
+            if not (counted and math.isfinite(result.loss) and _LEAST_SCALE <= strategy.loss_scale < scales[-1]):
+                strategy.loss_scale = scales[0]  # The scale was not to blame.
+                return result, norm
+
+    def _backward(self, batch: Any) -> Result:
+        if self._may_recompute:
+            is_memory_bound = self.step.is_memory_bound(_USEFUL_TOKENS)
+            if any(self._comm.all_gather_or_raise(is_memory_bound)) and self._start_recomputing():
+                notice("Gradient checkpointing is on, because a useful pass does not fit in memory without it.")
+        try:
+            with self.strategy.autocast():
+                return self.step.backward(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            if self.step.lockstep:
+                raise RunError(str(error)) from None
+            if not (self._may_recompute and self._start_recomputing()):
+                fixes = "a smaller --max-length, --lora-rank, --bits 4, --checkpointing on or --engine fsdp"
+                raise SettingsFailed(f"Out of memory, even with one row in a pass. Try {fixes}.") from None
+        notice("Gradient checkpointing is on, because one row does not fit in memory without it.")
+        return self._backward(batch)
+
+    def _start_recomputing(self) -> bool:
+        self._may_recompute = False
+        return loading.set_checkpointing(self.strategy.module)
+
+    def _blame(self, item: Item) -> str:
+        def fails(rows: Sequence[int]) -> bool:
+            wanted = set(rows)
+            share = self.recipe.share([example for example in item.examples if example["row"] in wanted], item.epoch)
+            result, norm = self._gradient(share.batch, "")
+            if finite := math.isfinite(result.loss + norm):
+                self.strategy.discard(measured=True)
+            return any(result.counts.values()) and not finite
+
+        everyone = self._comm.all_gather_or_raise([example["row"] for example in item.examples])
+        found = bisect_nonfinite_rows(sorted(row for rows in everyone for row in rows), fails)
+        places = "; ".join(self.recipe.table.where(row) for row in found[:3])
+        return places if len(found) < 3 else f"rows such as {places}"
+
+
+def bisect_nonfinite_rows(rows: Sequence[int], fails: Callable[[Sequence[int]], bool], most: int = 3) -> list[int]:
+    """Some rows that `fails` alone, or else a run of them that fails only together. All of `rows` is known to fail."""
+    if len(rows) == 1:
+        return list(rows)
+    found: list[int] = []
+    for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+        if len(found) < most and fails(half):
+            found += bisect_nonfinite_rows(half, fails, most - len(found))
+    return found or list(rows)

@@ -1,0 +1,222 @@
+"""What a run keeps in its folder, and how it goes on from there. Every process makes the same calls."""
+
+import math
+from contextlib import ExitStack
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wholebatch._errors import InputError, notice
+from wholebatch._patch import swapped
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.models import loading, pretrained
+from wholebatch.training import card, files, report
+from wholebatch.training.checkpoints import Checkpoint, Checkpoints
+from wholebatch.training.console import Console
+from wholebatch.training.fingerprint import RunFingerprint
+from wholebatch.training.learner import Learner, SettingsFailed
+from wholebatch.training.recipe import Recipe
+from wholebatch.training.run_folder import REPORT, RunFolder
+from wholebatch.training.settings import Settings
+from wholebatch.training.trackers import Trackers
+
+_MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
+
+
+class Run(ExitStack):
+    exports: list[str]
+    """The folders of models that are still to be written."""
+
+    def __init__(self, settings: Settings, comm: Communicator, console: Console) -> None:
+        super().__init__()
+        self._settings, self._comm, self._console = settings, comm, console
+        self._folder, self._on_rank0 = RunFolder(settings.out), comm.run_on_rank0
+        self._trackers = self.enter_context(Trackers())
+        self._saved_step, self._needs_report = 0, True
+        self._stored_timings: list[dict[str, Any]] = []
+        self._pinned = self._on_rank0(self._pin)
+        settings.revision, settings.date = self._pinned["revision"], self._pinned["date"]
+
+    def claim_folder(self, recipe: Recipe) -> None:
+        """Take the lock, and refuse what can be refused before the model has loaded."""
+        self._recipe = recipe
+        self._fingerprint = RunFingerprint(self._settings, recipe.data_fingerprints())
+        self._on_rank0(lambda: self.enter_context(self._folder.locked()))
+        if (earlier := self._on_rank0(self._folder.earlier)) and not earlier.get("failed"):
+            self._require_same(earlier)
+        self._earlier = earlier
+
+    def resume(self, learner: Learner) -> bool:
+        """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
+        self._learner, folder, recipe = learner, self._folder, self._recipe
+        self._checkpoints = Checkpoints(folder.path / "checkpoints", self._comm, folder.own)
+        self._fingerprint.uses = self._on_rank0(lambda: pretrained.describe(learner.strategy.module) | recipe.inputs())
+        earlier = self._on_rank0(self._start_again_after_failure)
+        written = self._on_rank0(folder.exported)
+        self.exports = list(recipe.exports(written))
+        if finished := bool(earlier and earlier["finished"] and earlier["steps"] == learner.total_steps):
+            self.exports = [name for name in self.exports if name not in written]
+            self._needs_report = "model" in self.exports or not self._on_rank0((folder.path / REPORT).exists)
+        checkpoint = self._checkpoints.newest() if self.exports else None
+        if earlier:
+            self._require_resumable(earlier, checkpoint)
+        if not self.exports:
+            self._console.say(f"This run has already finished. Its model is in {folder.path / 'model'}")
+            return False
+        best = ["best"] * bool(recipe.best and recipe.evaluates and not finished)
+        self._on_rank0(partial(folder.require_room, [*self.exports, *best, *[REPORT] * self._needs_report]))
+        self._on_rank0(folder.own.tidy)
+        self._record(finished=finished)
+        self.push(self._note_failure)
+        if self._needs_report:
+            with learner.evaluating() as evaluator:
+                recipe.baseline(evaluator)
+        if checkpoint:
+            self._restore(checkpoint)
+        for log in (folder.metrics, folder.evaluations):
+            self._on_rank0(partial(log.rewind, learner.steps_done, folder.own))
+        recipe.evaluations = self._on_rank0(folder.evaluations.read)
+        self._on_rank0(
+            partial(self._trackers.open, self._settings, folder.own, learner.steps_done + 1 if earlier else 0)
+        )
+        return True
+
+    def log(self, line: dict[str, Any]) -> None:
+        self._on_rank0(partial(self._folder.metrics.append, line))
+        self._console.step(line)
+        self._trackers.log("train", line)
+        if (skips := self._learner.skips) >= _MOST_SKIPS:
+            raise SettingsFailed(f"{skips} steps in a row were not finite. Mend those rows, or lower --lr.")
+
+    def checkpoint_if_due(self) -> None:
+        if self._settings.save_every and self._is_due(self._settings.save_every):
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        learner, step = self._learner, self._learner.steps_done
+        if step > self._saved_step:
+            self._on_rank0(partial(files.sync, self._folder.metrics.path))  # No checkpoint may be ahead of the log.
+            self._trackers.flush()
+            self._checkpoints.save(step, learner.strategy, learner.progress() | {"timings": self._timings()})
+            self._saved_step = step
+        self._checkpoints.prune(self._settings.keep_checkpoints, step, spare=self._best_step())
+
+    def evaluate_if_due(self) -> None:
+        recipe, step = self._recipe, self._learner.steps_done
+        done = step in [line["step"] for line in recipe.evaluations]
+        if done or not recipe.evaluates or not (step == 0 or self._is_due(self._settings.eval_every)):
+            return
+        with self._learner.evaluating() as evaluator:
+            metrics = recipe.evaluate(evaluator)
+        recipe.evaluations.append(line := {"step": step, **metrics})
+        self._console.evaluation(step, metrics)
+        if self._best_step() == step:  # Before the line, so that a run that is killed meanwhile does both again.
+            self.checkpoint()
+            self.export("best")
+        self._on_rank0(partial(self._folder.evaluations.append, line))
+        self._trackers.log("eval", line)
+
+    def export(self, name: str) -> None:
+        recipe, learner = self._recipe, self._learner
+        usage = recipe.usage(name)
+        text = card.text(self._settings, usage, len(recipe.dataset), learner.steps_done, recipe.evaluations)
+
+        def write() -> None:
+            with self._folder.exporting(name, text) as draft, swapped(learner.stored_rates):
+                recipe.save(name, draft)
+
+        with learner.strategy.whole(frozen=usage.library != "peft"):  # An adapter is saved without its base.
+            self._on_rank0(write)
+
+    def finish(self) -> None:
+        if self._needs_report:
+            with self._learner.evaluating() as evaluator:
+                sections = list(self._recipe.sections(evaluator))
+            profiles = [report.profile(rank, timings) for rank, timings in enumerate(self._timings())]
+            inputs = [file for table in self._recipe.tables.values() if table for file in table.files]
+            content = profiles, self._console.notices, sections
+            self._on_rank0(partial(report.write, self._settings, self._folder, inputs, *content))
+        self._record(finished=True)
+        for name in [*self.exports, REPORT]:
+            self._console.say(f"{Path(name).stem.capitalize() + ':':8}{self._folder.path / name}")
+
+    def _pin(self) -> dict[str, Any]:
+        """What would otherwise drift while a run rests: the commit behind a model's name, and the date."""
+        settings, record = self._settings, self._folder.record() or {}
+        asked = [settings.model, settings.revision]
+        pinned = record.get("pinned", {})
+        same_name = pinned.get("asked") == asked
+        commit = pinned["revision"] if same_name else loading.hub_commit(settings.model, settings.revision)
+        return {"asked": asked, "revision": commit, "date": pinned.get("date") or date.today().isoformat()}
+
+    def _start_again_after_failure(self) -> dict[str, Any] | None:
+        """The record of the run to go on with. One that failed makes way for a run with other settings."""
+        earlier = self._earlier
+        changes = self._fingerprint.changes(earlier) if earlier and earlier.get("failed") else {}
+        if earlier and changes and "command" not in changes and self._fingerprint.has_same_base(earlier):
+            self._folder.own.tidy()
+            place = self._folder.set_aside_failure()
+            notice(f"The run starts again, because {'; '.join(changes.values())}. Its failure is in {place}")
+            return None
+        return earlier
+
+    def _require_same(self, earlier: dict[str, Any], hint: str = "") -> None:
+        if changes := self._fingerprint.changes(earlier):
+            raise self._folder.refusal("; ".join(changes.values()), hint)
+
+    def _require_resumable(self, earlier: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        settings, total, rows = self._settings, self._learner.total_steps, len(self._recipe.dataset)
+        # The same files can give other rows, when an image has gone or a library reads them differently.
+        if checkpoint and (before := checkpoint.manifest["progress"]["rows"]) != rows:
+            raise InputError(
+                f"{checkpoint.folder} was trained on {before:,} usable rows of --data, and there are now {rows:,}, so "
+                f"its place in the data is lost.{checkpoint.upgrades()} Restore what changed, or choose another --out."
+            )
+        self._require_same(earlier, checkpoint.upgrades() if checkpoint else "")
+        step = checkpoint.step if checkpoint else 0
+        if earlier["steps"] != total and (checkpoint or earlier["finished"]):
+            change = f"it has {earlier['steps']} steps, and --steps or --epochs now give {total}"
+            if not 0 < step <= total:
+                raise self._folder.refusal(change)
+            if settings.schedule != "constant" and step > settings.warmup + 1:
+                raise self._folder.refusal(f"{change}, which changes every rate of its {settings.schedule} schedule")
+        elif earlier["finished"] and self.exports and "model" not in self.exports and step < total:
+            raise InputError(
+                f"The run in {settings.out} has finished without a checkpoint of its last step, which --merge "
+                "needs. Merge its adapter with PEFT's merge_and_unload(), or train again in another --out."
+            )
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.manifest["progress"]
+        self._checkpoints.load(checkpoint, self._learner.strategy)
+        self._learner.restore(checkpoint.step, progress)
+        self._saved_step, self._stored_timings = checkpoint.step, progress.get("timings", [])
+        self._console.say(f"Resuming after step {checkpoint.step}.")
+        if upgrades := checkpoint.upgrades():
+            notice(f"Later steps may differ from those of a run without a break, after {checkpoint.folder}.{upgrades}")
+
+    def _state(self, finished: bool, failed: bool) -> dict[str, Any]:
+        state = {"steps": self._learner.total_steps, "finished": finished, "failed": failed, "pinned": self._pinned}
+        return state | self._fingerprint.stored()
+
+    def _record(self, *, finished: bool) -> None:
+        self._on_rank0(lambda: self._folder.write_record(self._state(finished, failed=False)))
+
+    def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, SettingsFailed) and self._comm.rank == 0:
+            self._folder.write_record(self._state(finished=False, failed=True))
+
+    def _is_due(self, every: int) -> bool:
+        step = self._learner.steps_done
+        return step == self._learner.total_steps or (every > 0 and step % every == 0)
+
+    def _best_step(self) -> int | None:
+        """The step, after the start, with the best evaluation; the earliest of equals."""
+        scores = {line["step"]: line.get(self._recipe.best or "") for line in self._recipe.evaluations if line["step"]}
+        scored = [step for step, score in scores.items() if score is not None and not math.isnan(score)]
+        return max(scored, key=lambda step: scores[step] or 0, default=None)
+
+    def _timings(self) -> list[dict[str, Any]]:
+        """Each process's, from the steps of this launch, or else from those before it."""
+        return list(filter(None, self._comm.all_gather_or_raise(self._learner.timings.mean()))) or self._stored_timings
