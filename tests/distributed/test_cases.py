@@ -296,6 +296,18 @@ def an_encoder_that_returns_its_scale(engine):
     engines.assert_exact(engines.under(engine, toys.Towers()), wb.Coupled({"pair": encode}, loss), cases, micro_rows=2)
 
 
+@case
+def the_engines_own_doings_do_not_bind_again(engine):
+    class Counted(wb.Objective):
+        def bind(self, context):
+            binds.append(context.run(toys.tagging_total, context.sample("")))
+            return toys.tagging()
+
+    binds = []
+    engines.assert_exact(engines.under(engine, toys.Tagger()), Counted(), draws(toys.mean_case, 4))
+    assert len(binds) == 1
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_cases(engine):
     engines.run_each(engine, CASES)
