@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class Snapshot:
     ) -> None:
         self._devices, self._modules = list(devices), list(modules)
         self._random, self._autocast = RandomState(self._devices), autocast_state(self._devices)
-        self._attributes = [
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (owner, {name: value for name, value in owner.items() if isinstance(value, int | float | Tensor | None)})
             for module in self._modules
             for owner in (vars(module), module._buffers)

@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -71,7 +71,8 @@ class Binder:
         self._by_form: dict[Hashable, Bound] = {}
         self._watching = False
         self._structure: list[Any] = []
-        self._settings: dict[tuple[int, str], Any] = {}
+        self._settings = _Settings([])
+        self._stale = False
         self._changes = 0  # Calls in a row that found the model changed.
         self._lists: set[ListUse] = set()
 
@@ -93,8 +94,7 @@ class Binder:
 
     def settle(self) -> None:
         """After the model has run. The attributes that it changes by itself, such as counters, are not settings."""
-        if self._watching:
-            self._settings = _settings(_tree.modules(self._engine.module))
+        self._settings.changes()
 
     def _bind(self, batch: Any) -> Bound:
         context = model_context(self._engine, self._batcher, batch, self._fast)
@@ -106,23 +106,23 @@ class Binder:
             self._watching = type(self._objective).bind is not Bound.bind
         else:
             raise TypeError(f"bind must return a Mean, a Summed or a Coupled, not {bound!r}.")
-        self._structure = _structure(_tree.modules(self._engine.module)) if self._watching else []
-        self.settle()
+        if self._watching:
+            _tree.forget(self._engine.module)
+            modules = _tree.modules(self._engine.module)
+            self._structure, self._settings, self._stale = _structure(modules), _Settings(modules), False
         return bound
 
     def _model_changed(self) -> bool:
-        modules = _tree.modules(self._engine.module)
-        settings = _settings(modules)
-        changed = settings != self._settings or _structure(modules) != self._structure
-        self._changes = self._changes + 1 if changed else 0
+        names = self._settings.changes()
+        self._stale |= bool(names) or _structure(_tree.modules(self._engine.module)) != self._structure
+        self._changes = self._changes + 1 if self._stale else 0
         if self._changes == _RESTLESS:
-            names = [name for (_, name), _ in settings.items() ^ self._settings.items()]
             notice(
                 f"The model's {f'attribute `{min(names)}`' if names else 'hooks or modules'} changed before each of "
                 f"the last {_RESTLESS} steps, so its fast paths are verified again every time, which is slow. Register "
                 "hooks once, and keep a value that changes in a tensor or under a name that begins with an underscore."
             )
-        return changed
+        return self._stale
 
     def _plan(
         self, objective: Bound, batch: Any, devices: Sequence[torch.device], tentative: bool
@@ -167,21 +167,37 @@ def _structure(modules: list[nn.Module]) -> list[Any]:
     hooks = chain(*filter(None, tables), *(getattr(torch_module, f"_global{name}") for name in _HOOKS))
     parameters = [
         # Under ZeRO 3 a parameter's shape says only whether it is gathered just now.
-        (vars(p).get("ds_shape") or p.shape, p.dtype, p.device, p.requires_grad)
-        for module in modules
-        for p in module._parameters.values()
+        (p.__dict__.get("ds_shape") or p.shape, p.dtype, p.device, p.requires_grad)
+        for table in filter(None, map(attrgetter("_parameters"), modules))
+        for p in table.values()
         if p is not None
     ]
     return [modules, list(map(type, modules)), list(hooks), parameters]
 
 
-def _settings(modules: list[nn.Module]) -> dict[tuple[int, str], Any]:
-    """The numbers, texts and functions of the modules and their `config`, such as a norm's epsilon or a soft cap."""
-    found, configs = {}, {}
-    for own in map(vars, modules):
-        for name in own.keys() - _TORCHS_OWN if len(own) > len(_TORCHS_OWN) else ():
-            if type(own[name]) in _SETTINGS and name[0] != "_":
-                found[id(own), name] = own[name]
-            elif name == "config":
-                configs[id(own[name])] = getattr(own[name], "__dict__", {})
-    return found | {(key, name): x for key in configs for name, x in configs[key].items() if type(x) in _SETTINGS}
+class _Settings:
+    """The numbers, texts and functions of some modules and their `config`, such as a norm's epsilon or a soft cap."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._read()
+
+    def changes(self) -> set[str]:
+        """The names of those that have changed since the last call. It runs no Python for each unless one has."""
+        values = map(dict.get, self._owners, self._names)
+        if all(map(is_, values, self._found.values())) and list(map(len, self._tables)) == self._sizes:
+            return set()
+        before = self._found
+        self._read()
+        return {key[1] for key in before | self._found if before.get(key) != self._found.get(key)}
+
+    def _read(self) -> None:
+        own = list(map(vars, self._modules))
+        configs = {id(table["config"]): getattr(table["config"], "__dict__", {}) for table in own if "config" in table}
+        found = [(table, name) for table in own for name in table.keys() - _TORCHS_OWN if name[0] != "_"]
+        found += [(table, name) for table in configs.values() for name in table]
+        found = [(table, name) for table, name in found if type(table[name]) in _SETTINGS or name == "config"]
+        self._found = {(id(table), name): table[name] for table, name in found}
+        self._owners, self._names = [table for table, _ in found], [name for _, name in found]
+        self._tables = [*own, *configs.values()]
+        self._sizes = list(map(len, self._tables))

@@ -163,24 +163,16 @@ class Tape:
 
 
 def surrogate(outputs: Mapping[pytree.Path, Tensor], grads: Grads) -> Tensor | None:
-    """A scalar with the gradient of `sum((outputs[path] * grads[path]).sum() for path in grads)`, if that has one."""
-    paths = [path for path, output in outputs.items() if path in grads and output.requires_grad]
-    return _Surrogate.apply([grads[path] for path in paths], *(outputs[path] for path in paths)) if paths else None
-
-
-class _Surrogate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, grads: list[Tensor | float], *outputs: Tensor) -> Tensor:
-        ctx.grads, ctx.kinds = grads, [(output.shape, output.dtype, output.device) for output in outputs]
-        return outputs[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, gain: Tensor) -> tuple[Tensor | None, ...]:
-        grads = []
-        for grad, (shape, dtype, device) in zip(ctx.grads, ctx.kinds, strict=True):
-            unpadded = grad[pytree.corner(shape)].to(device) if isinstance(grad, Tensor) else grad
-            grads.append((gain.to(device, _wide(dtype)) * unpadded).to(dtype).expand(shape))
-        return None, *grads
+    """A scalar whose gradient by `outputs` is `grads`, or None if those have no graph."""
+    total = None
+    for path, output in outputs.items():
+        if path in grads and output.requires_grad:
+            if isinstance(grad := grads[path], Tensor):
+                grad = grad[pytree.corner(output.shape)].to(output.device).conj()
+            term = output.to(_wide(output.dtype)) * grad
+            term = term.real.sum() if term.ndim or term.is_complex() else term
+            total = term if total is None else total + term.to(total.device)
+    return total
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from wholebatch import _tree
 from wholebatch._patch import swapped
 from wholebatch._state import Snapshot, warn_of_batch_norm, with_buffers
 from wholebatch._timer import PhaseTimer
@@ -143,27 +144,30 @@ class Step:
 
     def _run(self, binder: Binder, batch: Any, train: bool) -> Any:
         """One step, begun again with smaller passes whenever a process runs out of memory."""
-        module, devices = self._engine.module, self._engine.devices
-        self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
-        start = Snapshot(devices, with_buffers(module))
-        while True:
-            self._budget.begin(devices)
-            plan = binder.plan(batch, devices)
-            try:
-                with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]):
-                    match plan.objective:
-                        case Mean() as mean:
-                            return self._mean(mean, plan)
-                        case Summed() as summed:
-                            return self._summed(summed, plan)
-                        case Coupled() as coupled:
-                            return self._coupled(coupled, plan)
-                        case Mapped(fn=fn):
-                            return self._map(fn, plan)
-            except Retry:
-                start.restore()
-            finally:
-                binder.settle()
+        with _tree.walked_once(module := self._engine.module):
+            self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
+            start = Snapshot(devices := self._engine.devices, with_buffers(module))
+            while True:
+                self._budget.begin(devices)
+                plan = binder.plan(batch, devices)
+                try:
+                    with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]):
+                        return self._in_order(plan)
+                except Retry:
+                    start.restore()
+                finally:
+                    binder.settle()
+
+    def _in_order(self, plan: Plan) -> Any:
+        match plan.objective:
+            case Mean() as mean:
+                return self._mean(mean, plan)
+            case Summed() as summed:
+                return self._summed(summed, plan)
+            case Coupled() as coupled:
+                return self._coupled(coupled, plan)
+            case Mapped(fn=fn):
+                return self._map(fn, plan)
 
     def _mean(self, objective: Mean, plan: Plan) -> Result:
         """Each pass's total over the global count is a part of the loss, so its backward can follow at once."""

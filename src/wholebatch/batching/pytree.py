@@ -79,7 +79,7 @@ def fresh(tree: Any, device: torch.device) -> Any:
     def move(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return moved(leaf, device, copy=True)
-        return copy.copy(leaf) if isinstance(leaf, list) or getattr(leaf, "ndim", 0) else leaf
+        return copy.copy(leaf) if isinstance(leaf, list) or hasattr(leaf, "ndim") else leaf
 
     return rebuild(tree, move)
 
