@@ -1,7 +1,7 @@
 """The algorithm: plan the passes, run them on a tape in the order that the loss needs, and reduce once."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from wholebatch.batching.budget import MemoryBudget
 from wholebatch.batching.gather import GlobalBatch, given_streams
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.outputs import PassOutputs
+from wholebatch.batching.shares import Rows
 from wholebatch.binding import Binder, Mapped, Plan
 from wholebatch.check import Report, check
 from wholebatch.distributed import engine_for
@@ -79,11 +80,13 @@ class Step:
 
     def backward(self, batch: Any) -> Result:
         """Equals `loss(model, global_batch).backward()`. After an error nothing was added to any `.grad`."""
-        return self._run(self._binder, batch, train=True)
+        with self._calling("backward", batch):
+            return self._run(self._binder, batch, train=True)
 
     def evaluate(self, batch: Any) -> Result:
         """Equals `loss(model, global_batch)` without gradients. The model stays in the mode that it is in."""
-        return self._run(self._binder, batch, train=False)
+        with self._calling("evaluate", batch):
+            return self._run(self._binder, batch, train=False)
 
     def map(self, fn: Callback, batch: Any) -> Any:
         """Equals `fn(model, batch)` without gradients, for this process's share, in planned passes.
@@ -97,7 +100,8 @@ class Step:
         """
         known = next((binder for theirs, binder in self._map_binders if theirs == fn), None)
         binder = known or Binder(self._objective, self._engine, self._batcher, self._fast, fn)
-        result = self._run(binder, batch, train=False)
+        with self._calling("map", batch):
+            result = self._run(binder, batch, train=False)
         if not known and isinstance(binder.current, Mapped) and binder.current.fn is not fn:
             self._map_binders.append((fn, binder))
         return result
@@ -141,6 +145,9 @@ class Step:
     def lockstep(self) -> bool:
         """Whether the processes run each pass together, as those of a sharded model do."""
         return self._engine.lockstep
+
+    def _calling(self, method: str, batch: Any) -> AbstractContextManager[None]:
+        return self._comm.calling(f"Step.{method}", batch.origin if isinstance(batch, Rows) else "")
 
     def _run(self, binder: Binder, batch: Any, train: bool) -> Any:
         """One step, begun again with smaller passes whenever a process runs out of memory."""

@@ -120,10 +120,13 @@ class Batches:
         batch = list(islice(items, self._size))
         while batch:
             following = list(islice(items, 1))
+            origin = f"the batch from row {self._position} of epoch {self._epoch}" if comm.size > 1 else ""
             self._position += len(batch)
             if not following:
                 self._epoch, self._position, self._started = self._epoch + 1, 0, False
-            yield self._share(batch, comm)
+            rows = self._share(batch, comm)
+            rows.origin = origin
+            yield rows
             batch = following + list(islice(items, self._size - 1))
 
     def state_dict(self) -> dict[str, int]:

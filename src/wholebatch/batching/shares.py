@@ -45,6 +45,8 @@ class Rows:
         self.group_size = require_groups(len(self), group_size)
         self.places: Sequence[int] = range(len(self))
         """Where its examples are in the global batch, if it comes from `Batches`."""
+        self.origin = ""
+        """Where that batch is in the data, in words, if `Batches` has divided it among processes."""
         self.length = length if callable(length) else None
         self._lengths = None if length is None or callable(length) else list(map(int, length))
         if self._lengths is not None and len(self._lengths) != len(self):

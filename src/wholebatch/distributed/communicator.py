@@ -1,12 +1,16 @@
 """The processes of a data-parallel group, and how they agree on values and on failure."""
 
+import os
 import pickle
+import sys
+import sysconfig
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -32,6 +36,10 @@ class PeerError(RuntimeError):
     """Another process raised the error that the message quotes."""
 
 
+class OutOfStepError(PeerError):
+    """The processes have made different calls. All of them raise it."""
+
+
 _PLAIN = (InputError, RunError)  # These speak to the user, and read the same on every process.
 
 
@@ -42,6 +50,18 @@ class _Failure:
     kind: type[Exception]
     message: str
     retry: bool
+
+
+class _Envelope(NamedTuple):
+    """Says which exchange a value is meant for."""
+
+    sender: str
+    """The function that makes the exchange."""
+    call: str
+    """The user's call that it is part of, with its number."""
+    batch: str
+    """That call's place in the data, where it is known."""
+    value: Any
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -69,7 +89,8 @@ class Communicator:
         self.model_device = torch.device("cpu")
         """The model's device, where it is known. A script need not have made it the current one."""
         self._told: BaseException | None = None
-        self._backend = ""
+        self._backend = self._call = self._batch = ""
+        self._calls: Counter[str] = Counter()
         if group is ALONE:
             return
         if dist.is_available() and dist.is_initialized():
@@ -95,14 +116,38 @@ class Communicator:
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     def all_gather_or_raise(self, value: T) -> list[T]:
-        """Every process's value, in rank order."""
+        """Every process's value, in rank order. It raises if one has failed, or is at another exchange than this.
+
+        The deadline is the process group's timeout.
+        """
         if self.size == 1:
             return [value]
-        values = self._gather_objects(value)
-        if failures := [item for item in values if isinstance(item, _Failure)]:
+        frame = sys._getframe(1)
+        while frame.f_code.co_filename == __file__ and frame.f_back:
+            frame = frame.f_back
+        mine = _Envelope(frame.f_code.co_qualname, self._call, self._batch, value)
+        try:
+            everyone = self._gather_objects(mine)
+        except RuntimeError as error:
+            error.add_note(f"Rank {self.rank} was waiting for the other processes {_describe(mine)}.")
+            raise
+        if failures := [item for item in everyone if isinstance(item, _Failure)]:
             self._told = _first(failures)
             raise self._told
-        return values
+        if len({item[:2] for item in everyone}) > 1 or len({item.batch for item in everyone} - {""}) > 1:
+            raise OutOfStepError(_out_of_step(self._gather_objects(_describe(mine))))
+        return [item.value for item in everyone]
+
+    @contextmanager
+    def calling(self, name: str, batch: str = "") -> Iterator[None]:
+        """Surrounds a call that all processes must make together, such as `Step.backward`, and on the same `batch`."""
+        self._calls[name] += 1
+        outer = self._call, self._batch
+        self._call, self._batch = f"call {self._calls[name]} of {name}", batch
+        try:
+            yield
+        finally:
+            self._call, self._batch = outer
 
     @contextmanager
     def propagate_errors(self, shrink: Callable[[], bool] = lambda: False) -> Iterator[None]:
@@ -112,6 +157,8 @@ class Communicator:
         """
         try:
             yield
+        except OutOfStepError:
+            raise
         except Exception as error:
             if error is self._told:
                 self._told = None
@@ -198,3 +245,25 @@ def _first(failures: list[_Failure]) -> Exception:
         return Retry()
     first = min(fatal, key=lambda failure: failure.when)
     return first.kind(first.message if first.kind in _PLAIN else f"Rank {first.rank} failed: {first.message}")
+
+
+def _describe(envelope: _Envelope) -> str:
+    """With the innermost line on the stack that is the user's own."""
+    libraries = (
+        os.path.dirname(os.path.dirname(__file__)),
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("stdlib"),
+        "<",
+    )
+    lines = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(libraries)]
+    line = f" ({os.path.basename(lines[-1].filename)}, line {lines[-1].lineno})" if lines else ""
+    return f"in {envelope.call or envelope.sender}{envelope.batch and f' on {envelope.batch}'}{line}"
+
+
+def _out_of_step(places: list[str]) -> str:
+    ranks = {place: [rank for rank, theirs in enumerate(places) if theirs == place] for place in places}
+    said = [f"rank {x[0]}{f' (and {len(x) - 1} more)' * (len(x) > 1)} is {place}" for place, x in ranks.items()]
+    return (
+        f"The processes are out of step: {'; '.join(said)}. Every process must make the same calls in the same order, "
+        "and take the same batches, even where only one of them uses the result."
+    )
