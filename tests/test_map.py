@@ -56,8 +56,12 @@ def test_the_objectives_encoder_runs_with_its_fast_paths():
 
 @pytest.mark.parametrize(
     ("fn", "message"),
-    [(lambda model, x: x.sum(), "0 rows for 2"), (lambda model, x: (x, x.mean()), "one number for all its rows")],
+    [
+        (lambda model, x: x.sum(), "0 rows for 2"),
+        (lambda model, x: (x, x.mean()), "one number for all its rows"),
+        (lambda model, x: {"x": x, "cache": iter(x)}, "no rows can be found"),
+    ],
 )
 def test_a_result_that_depends_on_the_cut_is_refused(fn, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         wb.Step(nn.Linear(1, 1), toys.tagging(), micro_rows=2).map(fn, torch.arange(4.0))

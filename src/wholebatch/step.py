@@ -124,7 +124,7 @@ class Step:
     def prepare(self, batch: Any) -> None:
         """Plan, collate and pack the batch of a later call. Another thread may do this while a step runs."""
         if bound := self._binder.current:
-            self._batcher.ahead(batch, bound.specs, self._comm.model_device)
+            self._batcher.ahead(batch, bound.specs, self.device)
 
     def is_memory_bound(self, tokens: int) -> bool:
         """Whether this process has no room for a pass of that many tokens, or for the longest row so far."""
@@ -140,6 +140,11 @@ class Step:
     def timer(self) -> PhaseTimer:
         """After `timer.start(device)`, `timer.take()` gives the seconds of each phase, and counts such as `passes`."""
         return self._comm.timer
+
+    @property
+    def device(self) -> torch.device:
+        """Where micro-batches go."""
+        return self._comm.model_device
 
     @property
     def lockstep(self) -> bool:

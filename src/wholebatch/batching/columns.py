@@ -65,6 +65,13 @@ class Columns:
             found = " and ".join(f"{pytree.name(path)} has {size}" for size, path in list(sizes.items())[:2])
             raise ValueError(f"{what} is not row-aligned: in the first dimension, {found}. {advice}")
 
+    def require_transparent(self, what: str) -> None:
+        """Refuse any other leaf that may hide rows, such as an iterator or a cache of keys and values."""
+        for path, leaf in pytree.leaves(self.tree).items():
+            if path not in self.per_row and not isinstance(leaf, Number | str | tuple | Tensor | None):
+                kind = type(leaf).__name__
+                raise TypeError(f"{what} has a {kind} in {pytree.name(path)}, in which no rows can be found.")
+
     def with_leaves(self, values: Mapping[Path, Any]) -> "Columns":
         per_row = {path: values.get(path, leaf) for path, leaf in self.per_row.items()}
         shared = {path: values.get(path, leaf) for path, leaf in self.shared.items()}

@@ -22,7 +22,7 @@ class PassOutputs:
         self._sending: set[torch.device] = set()
 
     def add(self, micro: MicroBatch, value: Any, to_host: bool = False) -> None:
-        """With `to_host`, the result begins to leave its GPU now, and `join` waits for that."""
+        """With `to_host`, the result is for the caller. It begins to leave its GPU now, and `join` waits for that."""
         if micro.is_dummy:
             return
         result = Columns.of(value)
@@ -32,7 +32,9 @@ class PassOutputs:
                 f"The result of {self._name} has {result.size} rows for {len(micro.rows)}. "
                 "It must return tensors with one entry in their first dimension for each row."
             )
-        if to_host and (leaving := {path: x for path, x in pytree.tensors(value).items() if x.is_cuda}):
+        if to_host:
+            result.require_transparent(f"The result of {self._name}")
+            leaving = {path: tensor for path, tensor in pytree.tensors(value).items() if tensor.is_cuda}
             result = result.with_leaves({path: tensor.to("cpu", non_blocking=True) for path, tensor in leaving.items()})
             self._sending |= {tensor.device for tensor in leaving.values()}
         self._results[micro] = result

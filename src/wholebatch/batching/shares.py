@@ -142,9 +142,7 @@ class Collated(Part):
         self.columns = Columns.of(batch)
         self._columns, self.size = self.columns.per_row, self.columns.size
         if self.cuttable and not self._columns:
-            for path, leaf in pytree.leaves(batch).items():
-                if not isinstance(leaf, Number | str | tuple | Tensor | None):
-                    raise TypeError(f"{pytree.name(path)} is a {type(leaf).__name__}, in which no rows can be found.")
+            self.columns.require_transparent("The batch")
         if self.cuttable:
             advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
             self.columns.require_aligned("The batch", advice)

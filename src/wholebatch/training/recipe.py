@@ -55,7 +55,7 @@ class Evaluator:
     def encode(self, callback: Callback, share: Rows) -> Any:
         """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
         self.between_batches()
-        device, mine = self.comm.model_device, Columns.of(self.step.map(callback, share))
+        device, mine = self.step.device, Columns.of(self.step.map(callback, share))
         with self.comm.propagate_errors():
             return gather({"": mine.to(device)}, self.comm, lambda _: device)[""].columns.tree
 

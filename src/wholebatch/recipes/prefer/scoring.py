@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from wholebatch._errors import InputError, notice
+from wholebatch.distributed.communicator import ALONE
+from wholebatch.losses import preference
 from wholebatch.losses.towers import logit_scale, unit
 from wholebatch.recipes.prefer.accuracy import margin
+from wholebatch.step import Step
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -56,26 +59,26 @@ class Scorer:
     def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
         from wholebatch.models.towers import Towers
 
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with _value_errors():
             self._towers = Towers(os.fspath(model), dtype=torch.float32)
-        self._model = self._towers.model.to(self._device).eval()
+        self._model = self._towers.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self._step = Step(self._model, preference(), micro_rows=_IMAGES_PER_PASS, group=ALONE)
 
-    @torch.no_grad()
     def __call__(self, caption: str, images: "Sequence[Source]") -> Scores:
         _check_arguments(caption, images)
         towers = self._towers
         if towers.count_cut([caption]):
             notice(f"The caption is longer than {towers.max_length} tokens, and is cut.")
-        tokens = {key: value.to(self._device) for key, value in towers.tokenise([caption])[0].items()}
-        text = unit(towers.encode_caption(self._model, {"tokens": tokens}))
-        cosines = []
-        for start in range(0, len(images), _IMAGES_PER_PASS):
-            pixels = towers.blank(min(_IMAGES_PER_PASS, len(images) - start))
-            for offset in range(len(pixels)):
-                pixels.numpy()[offset] = towers.pixels(_picture(images, start + offset))
-            cosines.append((unit(towers.encode_image(self._model, pixels.to(self._device))) * text).sum(1))
-        scores = (logit_scale(self._model) * torch.cat(cosines)).cpu().double()
+
+        def score_images(model: torch.nn.Module, indices: list[int]) -> torch.Tensor:
+            pixels = towers.blank(len(indices))  # Decoded here, so that only one pass's images are in memory.
+            for row, index in enumerate(indices):
+                pixels.numpy()[row] = towers.pixels(_picture(images, index))
+            return logit_scale(model) * (unit(towers.encode_image(model, pixels.to(text.device))) * text).sum(1)
+
+        text = unit(self._step.map(towers.encode_caption, {"tokens": towers.tokenise([caption])[0]}))
+        text = text.to(self._step.device)
+        scores = self._step.map(score_images, list(range(len(images)))).double()
         threshold = getattr(self._model.config, "tie_threshold", None) or 0.0
         tie = len(scores) > 1 and bool(margin(scores.topk(2).values[None]) <= threshold)
         return Scores(scores.tolist(), scores.softmax(0).tolist(), None if tie else int(scores.argmax()), threshold)
