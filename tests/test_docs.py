@@ -18,6 +18,12 @@ def code(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
+def test_the_tutorial_prints_what_it_says(capsys):
+    exec(script := code("docs/tutorial.md"), {})
+    said = re.findall(r"print.*# (.*)", script)
+    assert said == capsys.readouterr().out.splitlines()[:2] and said[0] != said[1] == "0% off"
+
+
 def test_the_library_page():
     names = {}
     exec(code("docs/library.md"), names)

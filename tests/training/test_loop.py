@@ -252,7 +252,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(job):
     assert job.run("--query-prompt", "<script>alert(1)</script>", "--steps", 1) == 0
     page = (job.out / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page and "://" not in page
-    assert page.count("<polyline") == 4 and "backward" in page
+    assert page.count("<polyline") == 4 and "backward" in page and "<h2>Fast paths</h2>" in page
 
 
 def test_a_file_name_stays_text_in_the_terminal_and_the_report(job, tmp_path, capsys):
