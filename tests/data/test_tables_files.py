@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from wholebatch._errors import InputError, Notice
+from wholebatch.data.questions import read_questions
 from wholebatch.data.tables import as_text, limits, read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
@@ -158,6 +159,14 @@ def test_the_first_accent_may_come_late(read, encoding):
     assert read("a.csv", ("text\n" + "plain words " * 200_000 + "\nA café’s “menu”").encode(encoding))[1] == {
         "text": "A café’s “menu”"
     }
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_questions_need_no_header(tmp_path, delimiter):
+    (tmp_path / "a.csv").write_text("2 + 2?,3,4,B\n".replace(",", delimiter))
+    assert list(read_questions(str(tmp_path / "a.csv"))) == [
+        {"question": "2 + 2?", "choices": ["3", "4"], "answer": "B"}
+    ]
 
 
 def test_the_columns_flag_finds_a_header_under_a_title(tmp_path):

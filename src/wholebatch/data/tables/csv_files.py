@@ -16,6 +16,7 @@ from wholebatch.data.tables.roles import plain
 from wholebatch.data.tables.text_files import Record, TextFile
 from wholebatch.data.tables.values import show
 
+_DELIMITERS = ",\t;|"
 _SEARCHED_ROWS = 200
 
 _Rows = Iterator[tuple[str, list[str] | str]]
@@ -24,10 +25,11 @@ _Rows = Iterator[tuple[str, list[str] | str]]
 def records(file: TextFile, wanted: Collection[str], headerless: Sequence[str]) -> Iterator[Record]:
     """`wanted` has plain names. See `read_table` for `headerless`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.ROW_SIZE))
-    first = next(iter(_sample(file, ",").values()), [""])
-    if headerless and re.fullmatch(r"\s*[A-Za-z]\s*", first[-1]) and not any(plain(x) in wanted for x in first):
-        yield from _headerless(_rows(file), headerless, len(first))
-        return
+    for delimiter in _DELIMITERS if headerless else "":
+        first = next(iter(_sample(file, delimiter).values()), [""])
+        if re.fullmatch(r"\s*[A-Za-z]\s*", first[-1]) and not any(plain(cell) in wanted for cell in first):
+            yield from _headerless(_rows(file, delimiter=delimiter), headerless, len(first))
+            return
     delimiter, titles, header = _header(file, wanted)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as `a, b`
     quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(file) else csv.QUOTE_MINIMAL
@@ -46,7 +48,7 @@ def _header(file: TextFile, wanted: Collection[str]) -> tuple[str, int, list[str
     The header is the first row that names a wanted column, or else the first row. A title such as "Conversations" names
     one too, so a row that reads like prose gives way to a next row that names more, or that is plainly a header.
     """
-    samples = {x: _sample(file, x) for x in ("\t,;|" if ".tsv" in file.path.name.lower() else ",\t;|")}
+    samples = {x: _sample(file, x) for x in "\t" * (".tsv" in file.path.name.lower()) + _DELIMITERS}
     readings: dict[int, list[tuple[int, bool, int, str]]] = defaultdict(list)
     for delimiter, rows in samples.items():
         for start, cells in rows.items():
