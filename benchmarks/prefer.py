@@ -125,7 +125,10 @@ def wholebatch(options, folder, size):
     out = folder / f"out-{options.child}"
     flags = {"model": folder / "model", "data": folder / f"{size}.parquet", "out": out, "batch-size": size}
     flags |= {"lr": RATE, "schedule": "constant", "micro-tokens": tokens, "workers": 1, "save-every": 0}
-    commands.prefer([*(f"--{name}={value}" for name, value in flags.items()), "--no-shuffle"])
+    arguments = [*(f"--{name}={value}" for name, value in flags.items()), "--no-shuffle"]
+    commands.run(
+        "wholebatch.recipes.prefer.settings:PreferSettings", "wholebatch.recipes.prefer.recipe:choose", arguments
+    )
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [line | {"waited": waited} for line, waited in zip(lines, waits, strict=True)]
 

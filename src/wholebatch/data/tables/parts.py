@@ -119,8 +119,9 @@ def _unpack_text(
     digest = hashlib.sha256()
 
     def read() -> Iterator[pa.Table]:
+        batch: list[Record] = []
         with _reading(path):
-            file, batch, size = TextFile(path), [], 0
+            file, size = TextFile(path), 0
             is_json = named_json or "".join(file.head[:4096].split()).startswith(('{"', '[{"'))
             records = json_files.records(file) if is_json else csv_files.records(file, wanted, headerless)
             for record in checked(records, columns, path):

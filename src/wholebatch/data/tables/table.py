@@ -97,9 +97,9 @@ class Table:
         The result is cached, so the functions may not run: what they count must go into a column. The cache knows them
         by their pickles and their modules' source. Whatever else they depend on belongs in `key`.
         """
-        features = Features({**features, "row": Value("int64")})
+        schema = Features({**features, "row": Value("int64")})
         sources = [_source(function) for function in (fn, finish) if function]
-        recipe = Hasher.hash([fn, finish, sources, str(features), skip_bad_rows, sorted(columns or ()), key])
+        recipe = Hasher.hash([fn, finish, sources, str(schema), skip_bad_rows, sorted(columns or ()), key])
         content = Hasher.hash(json.dumps([part.key for part in self._parts]))
 
         def build(indices: range, folder: Path) -> tuple[Dataset, Any]:
@@ -120,9 +120,9 @@ class Table:
                         bad.append((index, str(why)))
                 results = finish(list(kept.values())) if finish and kept else kept.values()
                 numbered = [{**x, "row": index} for index, x in zip(kept, results, strict=True) if x is not None]
-                return pa.Table.from_pylist(numbered, features.arrow_schema)
+                return pa.Table.from_pylist(numbered, schema.arrow_schema)
 
-            options = {"features": features, "cache_file_name": str(folder / "rows.arrow"), "new_fingerprint": recipe}
+            options = {"features": schema, "cache_file_name": str(folder / "rows.arrow"), "new_fingerprint": recipe}
             source = Dataset.from_dict({"row": np.array(indices)}).with_format("arrow")
             dataset = source.map(convert, batched=True, batch_size=self._batch_rows, desc="Preparing rows", **options)
             return dataset.with_format(None), [len(bad), bad[:BAD_ROWS_SHOWN]]
