@@ -130,6 +130,7 @@ class Binder:
         """Also whether a `tentative` binding is stale: on some process the model has changed, or it cannot plan."""
         batcher, comm, specs = self._batcher, self._engine.comm, objective.specs
         streams, drafts, counts = {}, {}, None
+        # A fault of the batch's own is raised when it is planned again. A process that fails goes on without rows.
         attempt = suppress(Exception) if tentative else nullcontext()
         with comm.propagate_errors():
             with attempt:
@@ -142,7 +143,8 @@ class Binder:
             stale = tentative and (self._model_changed() or not drafts or counts is None)
             keys = {key for micro in passes for key in micro.keys} if self._watching else set()
             uses = {use for micro in passes for use in micro.lists}
-            everyone = comm.all_gather_or_raise((stale, add_up((counts or {}).values()), set(streams), keys, uses))
+            counts = counts or {}
+            everyone = comm.all_gather_or_raise((stale, add_up(counts.values()), set(streams), keys, uses))
         stales, all_counts, *sets = zip(*everyone, strict=True)
         present, keys, uses = (set().union(*theirs) for theirs in sets)
         require_unambiguous(uses, self._lists)
@@ -153,7 +155,7 @@ class Binder:
         encoded = [name for name in specs if name in present]
         others = {name: share for name, share in streams.items() if name not in specs}
         form = frozenset(keys | present), autocast_state(devices)
-        return Plan(objective, form, devices[0], passes, encoded, others, counts or {}, add_up(all_counts)), any(stales)
+        return Plan(objective, form, devices[0], passes, encoded, others, counts, add_up(all_counts)), any(stales)
 
 
 def _counts(objective: Mean, passes: list[MicroBatch]) -> dict[MicroBatch, Mapping[str, float]]:

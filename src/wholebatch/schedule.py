@@ -107,7 +107,7 @@ class Tape:
     def given(self, stream: str, value: Any) -> Node:
         """A node for tensors that came with a graph of their own."""
         live = {path: tensor for path, tensor in pytree.tensors(value).items() if tensor.requires_grad}
-        return Node(lambda model, batch: value, MicroBatch(stream, None, [], -1, 0, 0), (), graph=live)
+        return Node(lambda model, batch: value, MicroBatch(stream, None), (), graph=live)
 
     def backward(self, node: Node, grads: Grads | None = None, *, last: bool = False) -> None:
         """Send `grads`, plus what the node's leaves have collected, into the parameters and the leaves that it read.

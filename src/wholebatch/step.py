@@ -84,7 +84,12 @@ class Step:
             return self._run(self._binder, batch, train=True)
 
     def evaluate(self, batch: Any) -> Result:
-        """Equals `loss(model, global_batch)` without gradients. The model stays in the mode that it is in."""
+        """Equals `loss(model, global_batch)` without gradients. The model stays in the mode that it is in.
+
+        >>> step = wb.Step(torch.nn.Linear(1, 1), wb.Mean(lambda model, x: x.sum(), count=len), micro_rows=2)
+        >>> step.evaluate(torch.tensor([1.0, 1.0, 7.0])).loss
+        3.0
+        """
         with self._calling("evaluate", batch):
             return self._run(self._binder, batch, train=False)
 
@@ -107,7 +112,11 @@ class Step:
         return result
 
     def call(self, fn: Callback, batch: Any = None) -> Any:
-        """Equals `fn(model, batch)` without gradients, in one piece. It is how to generate with a sharded model."""
+        """Equals `fn(model, batch)` without gradients, in one piece. It is how to generate with a sharded model.
+
+        >>> wb.Step(torch.nn.Linear(3, 1), wb.losses.clip()).call(lambda model, _: model.weight.shape)
+        torch.Size([1, 3])
+        """
         with torch.no_grad():
             return self._engine.call(fn, batch)
 

@@ -47,6 +47,8 @@ def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """The sum for each name. Tensors are summed in at least fp32 if they are of floating point."""
     total: dict[str, Any] = {}
     for part in parts:
+        if not isinstance(part, Mapping):
+            raise TypeError(f"total must return a dict of sums, not {_describe(part)}.")
         for name, value in part.items():
             if isinstance(value, Tensor) and value.is_floating_point():
                 value = value.detach().to(torch.promote_types(value.dtype, torch.float32))

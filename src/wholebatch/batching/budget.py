@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from wholebatch.batching.columns import ListUse
 from wholebatch.batching.plan import Limits
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
-_KEPT = 0.8  # The share of the room that kept graphs may take. The rest is for the loss and the backward passes.
+_KEPT = 0.8  # The part of the room that kept graphs may take. The rest is for the loss and the backward passes.
 _CACHED_WEIGHTS = 256 << 20  # Each pass fetches a larger model from the host's main memory, so it pays to have fewer.
 _PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
 
@@ -27,7 +27,7 @@ class _Fast:
     tokens: int
     graph_bytes: int
     padding: float
-    """The share of those tokens that is worth as much as the fixed cost of a pass."""
+    """The fraction of those tokens that is worth as much as the fixed cost of a pass."""
 
 
 # Past this size a CPU gains nothing in its matrix products, and loses by leaving its caches.
@@ -42,11 +42,11 @@ class MicroBatch:
 
     stream: str
     batch: Any
-    rows: list[int]
+    rows: list[int] = field(default_factory=list)
     """Where its rows are in their part of the share."""
-    part: int
-    tokens: int
-    longest: int
+    part: int = -1
+    tokens: int = 0
+    longest: int = 0
     cuttable: bool = True
     is_dummy: bool = False
     """Borrowed rows of no weight, which keep a process in step with the others."""

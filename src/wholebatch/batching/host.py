@@ -17,8 +17,8 @@ _HELD = {"cgroup2": ["anon", "shmem"], "cgroup": ["total_rss", "total_shmem"]}
 _UNLIMITED = 1 << 62  # Version 1 writes a number near the largest.
 
 
-def share() -> float:
-    """This process's part of the free bytes, which it shares with the job's other processes on this machine."""
+def available() -> float:
+    """The free bytes, divided among the job's processes on this machine."""
     return free() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 

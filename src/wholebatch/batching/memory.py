@@ -26,7 +26,7 @@ def _room(device: torch.device, limit: float | None) -> float:
         return _USABLE["cuda"] * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used)
     if limit is not None:
         return limit - heap.used()
-    return _USABLE["cpu"] * (host.share() + heap.idle())
+    return _USABLE["cpu"] * (host.available() + heap.idle())
 
 
 def peak(device: torch.device) -> int:

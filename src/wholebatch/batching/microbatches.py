@@ -76,10 +76,8 @@ class MicroBatcher:
             sizes = [draft.lengths[micro.part][row] for row in micro.rows]
             self.comm.timer.counts.update(padded_tokens=cost(sizes, spec.padding == "packed"), tokens=sum(sizes))
         if lockstep and wanted and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
-            borrowed = spec.prepare(self.sample(draft.share, spec.group_size))
-            micros += [
-                MicroBatch(draft.stream, borrowed, [], -1, 0, 0, is_dummy=True) for _ in range(wanted - len(micros))
-            ]
+            dummy = MicroBatch(draft.stream, spec.prepare(self.sample(draft.share, spec.group_size)), is_dummy=True)
+            micros += [replace(dummy) for _ in range(wanted - len(micros))]
         return micros
 
     def sample(self, share: Any, group_size: int = 1) -> Any:

@@ -50,7 +50,7 @@ class Step:
             raise TypeError(f"The first argument must be the LightningModule, not {type(module).__name__}.")
         self._module, self._objective = module, objective
         self._limits = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory, "fast": fast}
-        self._run: _Run | None = None
+        self._session: _Session | None = None
         self.result: Result | None = None
         """Of the latest whole training batch."""
 
@@ -60,18 +60,18 @@ class Step:
         The global batch is that of `accumulate_grad_batches` calls on all processes. Until the last of them, the
         value is the loss of the batch before, and has no gradient.
         """
-        run, trainer = self._current(), self._module.trainer
+        session, trainer = self._current(), self._module.trainer
         if not trainer.training:
             return scalar(self._module, self.evaluate(batch).loss)
-        if run.deferred is None:
+        if session.deferred is None:
             raise RuntimeError("Under manual optimisation, call `backward(batch)` and then step the optimizer.")
-        run.window.append(_unrepeated(trainer, batch))
-        skip_ddp_reduction(run.wrapper)  # The step reduces the gradient.
+        session.window.append(_unrepeated(trainer, batch))
+        skip_ddp_reduction(session.wrapper)  # The step reduces the gradient.
         if _accumulating(trainer):
             return scalar(self._module, self.result.loss if self.result else 0.0).requires_grad_()
-        window, run.window = run.window, Window()
+        window, session.window = session.window, Window()
         # Lightning divides whatever is returned by the number of accumulated batches.
-        loss, self.result = run.deferred.loss(window, factor=trainer.accumulate_grad_batches)
+        loss, self.result = session.deferred.loss(window, factor=trainer.accumulate_grad_batches)
         return loss
 
     def backward(self, batch: Any) -> Result:
@@ -97,7 +97,7 @@ class Step:
     @property
     def optimizations(self) -> dict[str, str]:
         """As `wholebatch.Step.optimizations`."""
-        return self._run.step.optimizations if self._run else {}
+        return self._session.step.optimizations if self._session else {}
 
     def check(self, batch: Any) -> Report:
         """As `wholebatch.Step.check`."""
@@ -105,17 +105,17 @@ class Step:
 
     def __getstate__(self) -> dict[str, Any]:
         """Modules get pickled and copied, which process groups cannot be."""
-        return vars(self) | {"_run": None}
+        return vars(self) | {"_session": None}
 
-    def _current(self) -> "_Run":
+    def _current(self) -> "_Session":
         """Only now is the module on its device and in its process group."""
-        trainer = self._module.trainer
-        if self._run is None or self._run.trainer is not trainer or self._run.wrapper is not trainer.strategy.model:
-            self._run = _Run(self._module, self._objective, self._limits)
-        return self._run
+        session, trainer = self._session, self._module.trainer
+        if session is None or session.trainer is not trainer or session.wrapper is not trainer.strategy.model:
+            session = self._session = _Session(self._module, self._objective, self._limits)
+        return session
 
 
-class _Run:
+class _Session:
     """What lasts as long as one trainer's set-up of the module."""
 
     def __init__(self, module: Any, objective: Objective, limits: dict[str, Any]) -> None:

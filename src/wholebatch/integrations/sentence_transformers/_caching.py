@@ -123,8 +123,8 @@ class _Embeddings(Objective):
     def _part(self, model: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor | float:
         """The loss of this process's rows among themselves, weighted by their number."""
         rows = own[self._names[0]]
-        share = (rows.stop - rows.start) / len(batch[self._names[0]]["embedding"])
-        return self._whole(model, batch, rows) * share if share else 0.0
+        fraction = (rows.stop - rows.start) / len(batch[self._names[0]]["embedding"])
+        return self._whole(model, batch, rows) * fraction if fraction else 0.0
 
     def _whole(self, _: nn.Module, batch: Mapping[str, Any], own: slice) -> Tensor:
         batch = pytree.rebuild(batch, lambda _, leaf: leaf[own] if isinstance(leaf, Tensor) and leaf.ndim else leaf)
