@@ -104,3 +104,12 @@ def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
             step.backward({"input_ids": torch.ones(1, length, dtype=torch.long)})
             peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[1] < 4.5 * peaks[0]
+
+
+def test_map_brings_its_rows_to_the_host_with_one_wait():
+    model, x = nn.Linear(4, 4).to(DEVICE), torch.randn(7, 4)
+    step = wb.Step(model, wb.losses.info_nce(embed), micro_rows=2)
+    with waits() as found:
+        mapped = step.map(tower, x)
+    assert len(found) == 1, found
+    torch.testing.assert_close(mapped, model(x.to(DEVICE)).cpu())
