@@ -15,7 +15,7 @@ from wholebatch.objectives import model_context
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
 PADDED = {"trim", "head"}
-KERNELS = {"attention", "tail", "norm", "rotary"}  # On wherever they apply. Which models get them is tested apart.
+KERNELS = {"attention", "tail", "rotary"}  # On wherever they apply. Which models get them is tested apart.
 
 _BASE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 _BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -114,13 +114,13 @@ def outcome(model, loss):
 
 
 def paths(step):
-    return {name for name, state in step.optimizations.items() if state == "on"}
+    return {name for name, state in step.optimizations.items() if state == "on"} - {"dropout", "onednn"}
 
 
 def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
-    return step.backward(batch).loss, take_gradients(model), paths(step) - KERNELS - {"gate"}
+    return step.backward(batch).loss, take_gradients(model), paths(step) - KERNELS - {"norm", "gate"}
 
 
 def probe_of(model, batch):

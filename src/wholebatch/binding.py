@@ -1,7 +1,7 @@
 """Planning a batch under the objective's binding, which is renewed whenever what it rests on has changed."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 
 from wholebatch import _tree
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch._state import autocast_state
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
@@ -91,6 +92,10 @@ class Binder:
             plan, _ = self._plan(self._by_form.get(plan.form) or self._bind(batch), batch, devices, tentative=False)
         self.current = self._by_form[plan.form] = plan.objective
         return plan
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """The batches inside are not the user's own, so they say nothing about which lists are columns."""
+        return swapped([(self, "_lists", set(self._lists))])
 
     def settle(self) -> None:
         """After the model has run. The attributes that it changes by itself, such as counters, are not settings."""

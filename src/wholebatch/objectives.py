@@ -63,6 +63,10 @@ class Objective:
     {'loss': 30}
     """
 
+    reference: Callback | None = None
+    """For `Step.check`: `reference(model, batches)`, the loss of some collated batches together, in plain PyTorch.
+    Default: the callbacks that `bind` gives without fast paths."""
+
     def bind(self, context: ModelContext) -> "Bound":
         """The `Mean`, `Summed` or `Coupled` that computes this loss on the model as it is now.
 

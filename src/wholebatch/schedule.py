@@ -15,15 +15,13 @@ from torch import Tensor
 from wholebatch._state import Snapshot, with_buffers
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
 
 Grads = Mapping[pytree.Path, Tensor | float]
 """The loss's gradient by some tensors of a nesting, without any loss scale. A number stands for every element, and a
 tensor may be padded on the right."""
 
-# Passes with and without a graph may use different kernels. A replay that drew other numbers is far beyond this.
-_REPLAY_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3}
-_HALF_REPLAY_TOLERANCE = 5e-2
 _SKETCH = 1021  # A prime, so that the elements which are added up come from different rows and features.
 
 
@@ -192,10 +190,8 @@ class _Sketch:
     def differs(self, tensor: Tensor | None) -> Tensor:
         if tensor is None or tensor.shape != self.shape:
             return torch.tensor(True)
-        tolerance = _REPLAY_TOLERANCE.get(tensor.dtype, _HALF_REPLAY_TOLERANCE)
-        if torch.is_autocast_enabled(tensor.device.type):
-            tolerance = _HALF_REPLAY_TOLERANCE
-        return (_Sketch.of(tensor).sums - self.sums).norm() > tolerance * self.norm.maximum(self.sums.norm())
+        bound = tolerance([torch.bfloat16 if torch.is_autocast_enabled(tensor.device.type) else tensor.dtype]).replay
+        return (_Sketch.of(tensor).sums - self.sums).norm() > bound * self.norm.maximum(self.sums.norm())
 
 
 def _rows(tensors: Mapping[pytree.Path, Tensor]) -> int:

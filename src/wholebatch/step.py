@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch.distributed as dist
 from torch import nn
 
 from wholebatch import _tree
-from wholebatch._patch import swapped
 from wholebatch._state import Snapshot, warn_of_batch_norm, with_buffers
 from wholebatch._timer import PhaseTimer
 from wholebatch.batching import pytree
@@ -22,9 +22,8 @@ from wholebatch.binding import Binder, Mapped, Plan
 from wholebatch.check import Report, check
 from wholebatch.distributed import engine_for
 from wholebatch.distributed.communicator import Retry
-from wholebatch.fast import flash
-from wholebatch.fast.cpu import dropout, products
-from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
+from wholebatch.fast import general
+from wholebatch.objectives import Callback, Coupled, Mean, Objective, Summed
 from wholebatch.schedule import Grads, Node, Tape, surrogate
 from wholebatch.terms import Result, Terms, add_up, read_counts
 
@@ -121,14 +120,10 @@ class Step:
             return self._engine.call(fn, batch)
 
     def check(self, batch: Any) -> Report:
-        """Compare the planned cut with one plain pass, on as many rows as fit. It leaves no trace."""
-
-        def run(bound: Bound, batch: Any, train: bool) -> Any:
-            return self._run(Binder(bound, self._engine, self._batcher, self._fast), batch, train)
-
-        self._budget.begin(devices := self._engine.devices)
-        plain = self._objective.bind(model_context(self._engine, self._batcher, batch, fast=False))
-        return check(run, self._binder.plan(batch, devices).objective, plain, batch, self._engine, self._batcher)
+        """Compare the step's gradient with plain autograd's, on the rows that fit in one pass. It leaves no trace."""
+        backward = partial(self._run, self._binder, train=True)
+        with self._calling("check", batch), self._binder.unchanged():
+            return check(backward, self._objective, batch, self._engine, self._batcher)
 
     def prepare(self, batch: Any) -> None:
         """Plan, collate and pack the batch of a later call. Another thread may do this while a step runs."""
@@ -142,8 +137,9 @@ class Step:
 
     @property
     def optimizations(self) -> dict[str, str]:
-        """Each fast path of the objective with `"on"`, or with why it is off. They are chosen at the first batch."""
-        return dict(self._binder.current.optimizations) if self._binder.current else {}
+        """Each fast path with `"on"`, or with why it is off. They are chosen at the first batch."""
+        bound, device = self._binder.current, self._comm.model_device
+        return {**bound.optimizations, **general.optimizations(device, self._fast)} if bound else {}
 
     @property
     def timer(self) -> PhaseTimer:
@@ -283,10 +279,9 @@ class Step:
     @contextmanager
     def _rewrites(self, device: torch.device) -> Iterator[None]:
         """The fast paths that serve any objective."""
-        swaps = [*dropout.swaps(self._engine.module), *products.swaps(device)] if self._fast else []
         torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
         try:
-            with swapped(swaps), flash.without_cudnn() if self._fast else nullcontext():
+            with general.applied(self._engine.module, device) if self._fast else nullcontext():
                 yield
         finally:
             torch.clear_autocast_cache()

@@ -48,10 +48,10 @@ def unsettled(model):
     [
         ("llama", KERNELS),
         ("gemma2", KERNELS - {"attention"}),  # It caps its scores.
-        ("cohere", {"attention", "tail"}),  # Its rotation pairs neighbours, and its norm subtracts the mean.
+        ("cohere", {"attention", "tail"}),  # Its rotation pairs neighbours.
         ("gpt2", {"attention", "tail"}),
         ("mixtral", KERNELS - {"tail"}),
-        ("lfm2", {"norm", "rotary"}),
+        ("lfm2", {"rotary"}),
     ],
 )
 def test_which_models_get_them(name, expected):
@@ -72,7 +72,7 @@ def graph_of(loss):
 
 @pytest.mark.parametrize(
     ("path", "node"),
-    [("attention", "_Causal"), ("tail", "IndexCopy"), ("norm", "_OnHost"), ("rotary", "_Rotation")],
+    [("attention", "_Causal"), ("tail", "IndexCopy"), ("rotary", "_Rotation")],
 )
 def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
     model, rotation = build("llama"), modeling_llama.apply_rotary_pos_emb
@@ -135,7 +135,7 @@ class GatedRMSNorm(modeling_llama.LlamaRMSNorm):
 
 @pytest.mark.parametrize("kind", [OutsideRMSNorm, SquaredRMSNorm, GatedRMSNorm])
 def test_norm_of_another_form_is_left_alone(kind):
-    assert norm.rewrite(modeling_llama.LlamaRMSNorm(8)).swaps() and not norm.rewrite(kind(8)).swaps()
+    assert norm._form(modeling_llama.LlamaRMSNorm(8)) == (1e-6, 0) and not norm._form(kind(8))
 
 
 def test_block_that_is_not_the_last_to_run_is_not_skipped():

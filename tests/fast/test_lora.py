@@ -50,7 +50,7 @@ def test_equals_peft(case):
     make, fuses = CASES[case]
     model, x = make(), torch.randn(5, 2, 6, dtype=torch.float64, requires_grad=True)
     inputs, results = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)], []
-    for context in (nullcontext(), swapped(lora.rewrite(model).swaps())):
+    for context in (nullcontext(), swapped(lora.find(model).apply(None, []))):
         torch.manual_seed(1)
         with context:
             output = model(x.transpose(0, 1))

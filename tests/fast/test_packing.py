@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from language_models import build, collate, error, examples, outcome, probe_of
 
 from wholebatch.batching.memory import graph_bytes
-from wholebatch.fast import attention
+from wholebatch.fast import attention, passes
 from wholebatch.fast.packing import pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten
-from wholebatch.fast.verify import Verifier
+from wholebatch.fast.paths import Choice
 
 BATCH = {key: value for key, value in collate(examples()).items() if key != "labels"}
 ATTENDED = BATCH["attention_mask"].bool()
@@ -54,14 +54,15 @@ def hidden(model, inputs):
     return model(**inputs).last_hidden_state
 
 
-def verified(model, **wanted):
-    return Verifier(probe_of(model, BATCH), hidden).packing(**wanted)
+def verified(model, *more):
+    return Choice(probe_of(model, BATCH), hidden, {"pack", *more}).on
 
 
-def packed_hidden(model, packing, inputs):
-    packed = packing.pack(inputs)
-    with rewritten(model, packing.swaps(packed)):
-        return packed.unpack(hidden(model, packed.inputs))
+def packed_hidden(model, on, inputs):
+    mask = inputs["attention_mask"].bool()
+    micro = passes.prepare(on, passes.Pass.of(inputs, mask, mask), "share" in on)
+    with rewritten(model, passes.apply(on, micro)):
+        return micro.pack.unpack(hidden(model, micro.inputs))
 
 
 def score(states):
@@ -74,8 +75,8 @@ def score(states):
 def test_encoders(name, first_position, implementation):
     model = build(name, transformers.AutoModel, attn_implementation=implementation)
     inputs = BATCH | ({"token_type_ids": BATCH["input_ids"] % 2} if name == "bert" else {})
-    packing = verified(model, share=True)
-    assert (packing.first_position, packing.share) == (first_position, False)
+    packing = verified(model, "share")
+    assert (packing["pack"].first_position, "share" in packing) == (first_position, False)
     got = outcome(model, score(packed_hidden(model, packing, inputs)))
     assert error(got, outcome(model, score(hidden(model, inputs)))) < 3e-5
 
@@ -96,7 +97,7 @@ def test_a_changed_token_moves_only_its_own_row(implementation):
 def test_long_rows_under_a_window_attend_in_tiles(monkeypatch, name, window, implementation):
     monkeypatch.setattr(attention, "_TILE", 4)
     model = build(name, transformers.AutoModel, attn_implementation=implementation, **window)
-    packing = verified(model, share=True)
+    packing = verified(model, "share")
     got = outcome(model, score(packed_hidden(model, packing, BATCH)))
     assert error(got, outcome(model, score(hidden(model, BATCH)))) < 3e-5
 
@@ -115,7 +116,7 @@ def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
 
 
 def test_a_kernel_that_would_not_run_is_not_listed():
-    assert verified(build("llama", transformers.AutoModel).bfloat16(), kernel=True).kernels is None
+    assert verified(build("llama", transformers.AutoModel).bfloat16(), "attention").keys() == {"pack"}
 
 
 def test_unknown_checkpointing_fails_instead_of_mixing_rows():

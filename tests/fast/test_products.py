@@ -53,6 +53,12 @@ def test_the_product_for_decoding(rows):
     torch.testing.assert_close(products._weight_first(*inputs), F.linear(*inputs))
 
 
+def test_its_trial_refuses_a_wrong_product(monkeypatch):
+    assert products._is_right()
+    monkeypatch.setattr(products, "_onednn_linear", lambda x, weight, bias: F.linear(x, weight))
+    assert not products._is_right()
+
+
 def test_transforms_and_tracers_still_work():
     x, weight = torch.randn(2, 64, 64)
     with forward_ad.dual_level():

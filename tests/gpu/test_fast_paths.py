@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch.fast import flash, fusion, lora
+from wholebatch.fast import flash, fusion, gate, lora, norm
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
 ALL = lm.FAST | {"attention", "tail", "norm", "rotary", "gate"}
@@ -154,6 +154,19 @@ def test_a_kernel_that_is_wrong_fails_its_trial(monkeypatch, fault):
     assert flash._passes.__wrapped__(*call)
     monkeypatch.setattr(flash, "attention", wrong)
     assert not flash._passes.__wrapped__(*call)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "path"),
+    [(norm._Compiled, 0, "norm"), (norm._Compiled, 1, "norm"), (gate._Gated, 1, "gate")],
+)
+def test_a_layer_whose_backward_alone_is_wrong_is_left_to_the_model(monkeypatch, function, argument, path):
+    def backward(*args, own=function.backward):
+        return tuple(1.1 * x if at == argument else x for at, x in enumerate(own(*args)))
+
+    monkeypatch.setattr(function, "backward", staticmethod(backward))
+    with bf16():
+        assert stepped(build("gemma3_text").to(DEVICE), wb.losses.causal_lm(), lm.collate(ROWS))[2] == ALL - {path}
 
 
 def _twice(x):

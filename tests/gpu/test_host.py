@@ -95,7 +95,7 @@ def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
     model, peaks = lm.build("mistral", max_position_embeddings=8192).to(DEVICE), []
     step = wb.Step(model, wb.losses.causal_lm())
     with torch.autocast("cuda", torch.bfloat16):
-        step.backward(lm.collate(ROWS))
+        step.backward({"input_ids": lm.collate(ROWS)["input_ids"]})
         if simulated_cuda.ACTIVE:
             monkeypatch.setattr("simulated_cuda.counts.dry", True)
         for length in (8192, 32_768):

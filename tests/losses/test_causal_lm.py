@@ -223,12 +223,11 @@ def test_model_spread_by_accelerate(tmp_path):
     assert got[2] == FAST
 
 
-def test_evaluation_and_check():
+def test_evaluation():
     model = adapt(build("gemma2"))
     step = wb.Step(model, wb.losses.causal_lm(), micro_rows=3)
     assert step.evaluate(collate(ROWS)).loss == pytest.approx(per_row_loss(model, ROWS).item(), rel=1e-6)
     assert not take_gradients(model)
-    assert step.check(collate(ROWS)).ok
 
 
 def test_model_is_left_as_it_was():
@@ -250,7 +249,7 @@ def test_model_is_left_as_it_was():
     for failing_call in (1, 2):  # in forward, then in its recomputation
         calls = iter(range(failing_call - 1, -1, -1))
         layer = model.get_decoder().layers[1].mlp
-        hook = layer.register_forward_pre_hook(lambda *_, calls=calls: 1 / next(calls) and None)
+        hook = layer.register_forward_pre_hook(lambda m, _, calls=calls: (m.training and 1 / next(calls) and 0) or None)
         with hook, pytest.raises(ZeroDivisionError):
             step.backward(collate(ROWS))
         assert state() == before

@@ -37,8 +37,8 @@ class MicroBatcher:
     budget: MemoryBudget
     comm: Communicator
     lockstep: bool
-    forced: int | None = None
-    """For `Step.check`: 1 leaves every part whole, and 2 cuts at least once."""
+    fewest: int = 1
+    """Passes for a share that can be cut. `Step.check` asks for 2."""
     _told_uncounted: bool = False
     _drafts: dict[tuple[str, int], Draft] = field(default_factory=dict)
 
@@ -60,7 +60,7 @@ class MicroBatcher:
     def passes(self, draft: Draft) -> list[MicroBatch]:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
         micros, spec, lockstep = draft.micros, draft.spec, self.lockstep or draft.spec.lockstep
-        wanted = max(len(micros), self.forced or 0) if micros else 0
+        wanted = max(len(micros), self.fewest) if micros else 0
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
         cut = [(micro.part, micro.rows) for micro in micros]
@@ -154,7 +154,7 @@ class MicroBatcher:
             return [rows.collate(rows.examples)]  # Such an objective knows its streams, and can cut them later.
         first = next(iter(specs), "")
         lengths, limits = self._measure(first, shares.Examples(rows), InputSpec(), tell=False)
-        pending = runs(len(rows), max(len(plan(lengths, limits)), self.forced or 1), rows.group_size)[::-1]
+        pending = runs(len(rows), max(len(plan(lengths, limits)), self.fewest), rows.group_size)[::-1]
         mappings = []
         while pending:
             if not (run := pending.pop()):
@@ -192,7 +192,7 @@ class MicroBatcher:
                         "micro_tokens counts each row as one token where rows have no attention_mask or input_ids. "
                         "Use micro_rows, or Rows(..., length=)."
                     )
-        return lengths, Limits() if self.forced == 1 else limits
+        return lengths, limits
 
 
 def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:

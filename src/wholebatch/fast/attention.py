@@ -29,7 +29,7 @@ _TILE = 1024
 
 @dataclass
 class Kernels:
-    """Lets plain attention run in FlashAttention on a GPU, and in `blocks` on a CPU."""
+    """Allows the kernels, and records whether a layer took one."""
 
     used: bool = False
 

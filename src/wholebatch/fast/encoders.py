@@ -7,7 +7,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,44 +15,44 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch import _tree
-from wholebatch._errors import notice
 from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast import trimming
-from wholebatch.fast.layers import REWRITES, Layers
-from wholebatch.fast.packing import Pack, packable
-from wholebatch.fast.patch import Unsupported, rewritten, trial
-from wholebatch.fast.verify import Packing, Verifier
+from wholebatch.fast import passes, trimming
+from wholebatch.fast.packing import packable
+from wholebatch.fast.passes import On, Pass
+from wholebatch.fast.patch import Unsupported, as_unsupported, is_hooked, rewritten
+from wholebatch.fast.paths import Choice
+from wholebatch.fast.trial import perturbed
 from wholebatch.objectives import Callback, ModelContext
 
+_PATHS = ("pack", "attention", "lora", "norm", "rotary", "gate")
 _NOISE = 1e4  # The states of padding in the trial, which a callback that reads them cannot hide.
 # These packages' hooks do not depend on the shape of a pass.
-_BLIND_HOOKS = ("wholebatch.", "torch.distributed.", "deepspeed.", "transformers.utils.", "transformers.modeling_utils")
+_BLIND_HOOKS = ("torch.distributed.", "deepspeed.", "transformers.utils.", "transformers.modeling_utils")
 
 
 class Prepared(NamedTuple):
     micro: Any
-    pack: Pack | None
+    packed: Pass | None
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """A transformers model that returns each token's states, with the rewrites that it allows."""
+    """A transformers model that returns each token's states, with the fast paths that it allows."""
 
     module: nn.Module
-    packing: Packing
-    layers: Layers
+    on: On
     noise: float | None = None
 
     @contextmanager
-    def packed(self, micro: Mapping[str, Any], pack: Pack) -> Iterator[None]:
+    def packed(self, micro: Mapping[str, Any], packed: Pass) -> Iterator[None]:
         inputs = {key: _identity(tensor) for key, tensor in trimming.per_token(micro).items()}
-        with swapped([(self.module, "forward", partial(self._forward, self.module.forward, inputs, pack))]):
+        with swapped([(self.module, "forward", partial(self._forward, self.module.forward, inputs, packed))]):
             yield
 
     def _forward(
-        self, own: Callable[..., Any], inputs: dict[str, Hashable], pack: Pack, /, *args: Any, **kwargs: Any
+        self, own: Callable[..., Any], inputs: dict[str, Hashable], packed: Pass, /, *args: Any, **kwargs: Any
     ) -> Any:
         named = dict(zip(["input_ids"], args, strict=False)) | kwargs
         given = {key: value for key, value in named.items() if isinstance(value, Tensor)}
@@ -62,6 +62,9 @@ class Backbone:
         if _is_watched(self.module) or _is_checkpointed():
             return own(*args, **kwargs)
 
+        pack = packed.pack
+        assert pack is not None
+
         def unpacked(states: Tensor) -> Tensor:
             if states.shape[:2] != (1, pack.size) or states.ndim != 3:
                 raise Unsupported("it pools its tokens by itself")
@@ -69,7 +72,7 @@ class Backbone:
             padding = given["attention_mask"][..., None].to(padded.device) == 0 if self.noise else None
             return padded if padding is None else padded.masked_fill(padding, self.noise or 0)
 
-        swaps = [*self.layers.swaps(), *self.packing.swaps(pack)]
+        swaps = passes.apply(self.on, packed)
         if pooler := getattr(self.module, "pooler", None):
             swaps.append((pooler, "forward", lambda states, pool=pooler.forward: pool(unpacked(states))))
         named |= {key: pack.inputs[key] for key in (*given, "position_ids")} | _without_cache(self.module)
@@ -89,6 +92,7 @@ class Encoder:
     backbone: Backbone | None = None
     left: bool = True
     """Whether passes with padding on the left may be packed too. Pooling the first column would read it."""
+    optimizations: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def spec(self) -> InputSpec:
@@ -101,52 +105,54 @@ class Encoder:
             return Prepared(micro, None)
         mask = inputs["attention_mask"] != 0
         fits = packable(mask) and (mask.any(1) if self.left else mask[:, 0]).all()
-        return Prepared(micro, self.backbone.packing.pack(inputs, share=False) if fits else None)
+        return Prepared(micro, passes.prepare(self.backbone.on, Pass.of(inputs, mask, mask)) if fits else None)
 
     @contextmanager
     def running(self, prepared: Prepared) -> Iterator[None]:
         # In inference mode, tensors do not show that they were edited.
-        if self.backbone and prepared.pack and not torch.is_inference_mode_enabled():
-            with self.backbone.packed(prepared.micro, prepared.pack):
+        if self.backbone and prepared.packed and not torch.is_inference_mode_enabled():
+            with self.backbone.packed(prepared.micro, prepared.packed):
                 yield
         else:
             yield
 
 
-def choose(probe: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str, Encoder]:
+def choose(context: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str, Encoder]:
     """For each stream, the fastest way of running it that gives its callback's own result."""
-    if not probe.fast:
-        return dict.fromkeys(callbacks, Encoder())
-    backbones: dict[nn.Module, Backbone] = {}
+    choices: dict[nn.Module, Choice] = {}
     found = {}
     for stream, encode in callbacks.items():
-        found[stream] = Encoder(trimming.can_trim(probe, stream, encode))
-        if found[stream].trimmed and probe.device.type == "cuda":
-            padded = trimming.padded_sample(probe, stream)
-            with suppress(Unsupported), trial():
-                module = _called(probe, encode, padded)
-                backbone = backbones[module] = backbones.get(module) or _verified(probe, module)
-                right, left = _trial_rows(padded)
-                _compare(probe, encode, right, backbone)
-                found[stream] = Encoder(trimmed=True, backbone=backbone, left=False)
-                _compare(probe, encode, left, backbone)
-                found[stream] = Encoder(trimmed=True, backbone=backbone)
-    if refusals := [refusal for backbone in backbones.values() for refusal in backbone.layers.refusals]:
-        notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
+        trimmed, backbone, left = trimming.can_trim(context, stream, encode), None, False
+        off = trimming.optimizations(context, trimmed)
+        try:
+            if not trimmed or context.device.type != "cuda":
+                raise Unsupported("it is not on a GPU" if trimmed else off["trim"])
+            with as_unsupported(), perturbed(context):
+                module = _called(context, encode, padded := trimming.padded_sample(context, stream))
+                choice = choices[module] = choices.get(module) or Choice(
+                    context, partial(_states, module), _PATHS, module
+                )
+                if "attention" not in choice.on:  # Sorted passes have too little padding to gain from packing alone.
+                    raise Unsupported(choice.off.get("pack") or choice.off["attention"])
+                padded_right, padded_left = _trial_rows(padded)
+                _compare(context, encode, padded_right, Backbone(module, choice.on))
+                backbone, off = Backbone(module, choice.on), off | choice.off
+                with suppress(Unsupported), as_unsupported():
+                    _compare(context, encode, padded_left, backbone)
+                    left = True
+        except Unsupported as reason:
+            off |= dict.fromkeys(_PATHS, str(reason))
+        found[stream] = Encoder(trimmed, backbone, left, {name: off.get(name, "on") for name in ("trim", *_PATHS)})
     return found
 
 
-def optimizations(context: ModelContext, chosen: Mapping[str, Encoder]) -> dict[str, str]:
-    """Each fast path with "on" if any stream has it, or with why it is off."""
-    backbones = [encoder.backbone for encoder in chosen.values() if encoder.backbone]
-    on = {name for backbone in backbones for name in ("pack", "attention", *backbone.layers.rewrites)}
-    why = dict.fromkeys(["pack", "attention", *REWRITES], "the encoder does not run packed, which needs a GPU's kernel")
-    why |= dict.fromkeys(REWRITES if backbones else (), "the model has no layer that it suits")
-    found = {name: "on" if name in on else why[name] if context.fast else "fast=False" for name in why}
-    return trimming.optimizations(context, any(encoder.trimmed for encoder in chosen.values())) | found
+def optimizations(chosen: Mapping[str, Encoder]) -> dict[str, str]:
+    """Each fast path with "on" if any stream has it, or with why the first has not."""
+    reports = [encoder.optimizations for encoder in chosen.values()]
+    return {name: "on" if any(x[name] == "on" for x in reports) else why for name, why in reports[0].items()}
 
 
-def _called(probe: ModelContext, encode: Callback, micro: Any) -> nn.Module:
+def _called(context: ModelContext, encode: Callback, micro: Any) -> nn.Module:
     """The innermost transformers model without a head that `encode` runs."""
     calls: list[nn.Module] = []
 
@@ -154,19 +160,16 @@ def _called(probe: ModelContext, encode: Callback, micro: Any) -> nn.Module:
         calls.append(module)
         return own(*args, **kwargs)
 
-    bare = [m for m in probe.model.modules() if hasattr(type(m), "get_output_embeddings") and m.base_model is m]
+    bare = [m for m in context.model.modules() if hasattr(type(m), "get_output_embeddings") and m.base_model is m]
     with swapped([(module, "forward", partial(record, module, module.forward)) for module in bare]):
-        probe.run(encode, micro)
+        context.run(encode, micro)
     if not calls:
         raise Unsupported("it is not a transformers model")
     return calls[-1]
 
 
-def _verified(probe: ModelContext, module: nn.Module) -> Backbone:
-    verifier = Verifier(probe, lambda _, inputs: module(**inputs, **_without_cache(module))[0], module)
-    if not (packing := verifier.packing(kernel=True)).kernels:
-        raise Unsupported("sorted passes have too little padding to gain from packing without the kernel")
-    return Backbone(module, packing, Layers(verifier, REWRITES))
+def _states(module: nn.Module, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+    return module(**inputs, **_without_cache(module))[0]
 
 
 def _trial_rows(padded: Any) -> tuple[Any, Any]:
@@ -178,22 +181,19 @@ def _trial_rows(padded: Any) -> tuple[Any, Any]:
     return pytree.fill(padded, right), pytree.fill(padded, {path: x.flip(1) for path, x in right.items()})
 
 
-def _compare(probe: ModelContext, encode: Callback, padded: Any, backbone: Backbone) -> None:
+def _compare(context: ModelContext, encode: Callback, padded: Any, backbone: Backbone) -> None:
     def run(model: nn.Module, prepared: Prepared) -> Any:
         with Encoder(backbone=replace(backbone, noise=_NOISE)).running(prepared):
             return encode(model, prepared.micro)
 
     prepared = Encoder(backbone=backbone).prepare(padded)
-    if not (prepared.pack and trimming.alike(probe.run(run, prepared), probe.run(encode, padded))):
+    if not (prepared.packed and trimming.alike(context.run(run, prepared), context.run(encode, padded))):
         raise Unsupported("its callback reads the states of padding")
 
 
 def _is_watched(model: nn.Module) -> bool:
     """Whether a hook of the user's would see the packed row in place of the rows that it expects."""
-    parts = (part for part in _tree.modules(model) if part is not model)
-    tables = (table for part in parts for table in (part._forward_hooks, part._forward_pre_hooks))
-    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
-    return not all((getattr(hook, "__module__", None) or "").startswith(_BLIND_HOOKS) for hook in hooks)
+    return any(is_hooked(part, _BLIND_HOOKS) for part in _tree.modules(model) if part is not model)
 
 
 def _is_checkpointed() -> bool:

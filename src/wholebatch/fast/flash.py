@@ -4,8 +4,6 @@
 grouped heads.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch._state import RandomState
-from wholebatch.fast.patch import Unsupported, trial
+from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import agree
 
 _TRIAL_WINDOW = 3
@@ -56,18 +54,6 @@ def attention(
     )[0]
 
 
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Leaves padded attention to other kernels. cuDNN builds a plan for each shape, and every pass has its own."""
-    kernels = torch.backends.cuda
-    before = kernels.cudnn_sdp_enabled()
-    kernels.enable_cudnn_sdp(before and not (kernels.flash_sdp_enabled() and kernels.mem_efficient_sdp_enabled()))
-    try:
-        yield
-    finally:
-        kernels.enable_cudnn_sdp(before)
-
-
 def takes(query: Tensor, key: Tensor, dtype: torch.dtype, band: Band, dropout: float, late: bool) -> bool:
     """Whether the kernel is right for such a call on this device. `late` says that rows have fewer queries than keys.
 
@@ -93,7 +79,8 @@ def _passes(
     try:
         # The first call may come inside a checkpointed layer, which must not count these tensors among its own.
         apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with trial(), apart, torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        wide_host = torch.autocast("cpu", enabled=False)
+        with as_unsupported(), apart, torch.inference_mode(False), torch.enable_grad(), wide_host:
             grad, *states = (torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes)
             moved = [x.to(device).requires_grad_() for x in states]
             ends = (torch.tensor([0, *accumulate(side)], dtype=torch.int32, device=device) for side in lengths)

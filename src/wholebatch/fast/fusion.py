@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from wholebatch._errors import notice
-from wholebatch.fast.patch import Unsupported, trial
+from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import agree
 
 _TRIAL_ROWS = 5
@@ -39,7 +39,7 @@ class Fused:
                 return self._unfused(*args)
             key = tuple((x.device, x.dtype, x.shape[x.ndim > 1 :]) if isinstance(x, Tensor) else x for x in args)
             try:
-                with trial():  # Any call may compile, since Dynamo does so again when a global setting has changed.
+                with as_unsupported():  # Any call may compile, as Dynamo does again when a global setting changes.
                     if key not in self._kernels:
                         self._kernels[key] = self._compiled(args)
                     return self._kernels[key](*args)

@@ -1,46 +1,58 @@
 """The gated activation of a feed-forward block as one kernel on a GPU, which saves its inputs alone for backward."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from wholebatch.fast.fusion import Fused
-from wholebatch.fast.patch import Rewrite, is_hooked
+from wholebatch.fast.layers import Rewrite, random_copy
+from wholebatch.fast.passes import On
+from wholebatch.fast.patch import Unsupported, is_hooked
+from wholebatch.fast.trial import Trial
 
 _PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _KINDS = ("silu", "tanh", "none")  # The last two are approximations of GELU.
 
 
-def rewrite(model: nn.Module) -> Rewrite:
-    """Of each block that is shown to be `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
-    found = ((module, _kind(module)) for module in model.modules() if module._modules.keys() == _PARTS)
-    stand_ins = [(block, "forward", partial(_forward, block, block.act_fn, kind)) for block, kind in found if kind]
-    return Rewrite(stand_ins, _product)
+def verify(trial: Trial, on: On) -> Rewrite:
+    """Takes each block that is shown to be `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+    if trial.context.device.type != "cuda":
+        raise Unsupported("it is not on a GPU")
+    found = ((module, _kind(module)) for module in trial.model.modules() if module._modules.keys() == _PARTS)
+    stand_ins = [(block, "forward", partial(_forward, kind)) for block, kind in found if kind]
+    rewrite = Rewrite(stand_ins).verified(trial, lambda block: _with(block, torch.sin, torch.cos))
+    if _product.failed:
+        raise Unsupported("its kernel does not compile")
+    return rewrite
+
+
+def _with(block: Any, gate: Callable[[Tensor], Tensor], up: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a block with functions in place of its projections, which may be large or sharded."""
+    copy = object.__new__(type(block))
+    vars(copy).update(vars(block), _modules={}, act_fn=random_copy(block.act_fn))
+    vars(copy).update(gate_proj=gate, up_proj=up, down_proj=lambda x: x + 1)
+    return copy
 
 
 def _kind(module: Any) -> str | None:
     owns = [*module.parameters(recurse=False), *module.buffers(recurse=False), *module.act_fn.parameters()]
-    if owns or any("drop" in name for name in vars(module)):
+    if owns or "forward" in vars(module.act_fn) or any("drop" in name for name in vars(module)):
         return None
     values = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
     gate, up = (values * values.new_tensor([[1], [4], [1e4]]))[:, None]  # The large row shows any clamping.
-    trial = copy.copy(module)
-    parts: dict[str, Callable[[Tensor], Tensor]] = {"gate_proj": lambda _: gate, "up_proj": lambda _: up}
-    trial._modules = parts | {"down_proj": lambda x: x + 1, "act_fn": module.act_fn.forward}
     try:
-        own = type(module).forward(trial, gate)
+        own = type(module).forward(_with(module, lambda _: gate, lambda _: up), gate)
         return next((kind for kind in _KINDS if torch.allclose(own, _gated(gate, up, kind) + 1, 1e-7, 1e-7)), None)
     except Exception:  # It takes other arguments or other shapes.
         return None
 
 
-def _forward(module: Any, activation: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs or not args[0].is_cuda or module.act_fn is not activation or is_hooked(activation):
+def _forward(kind: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs or not args[0].is_cuda or is_hooked(module.act_fn, ("deepspeed.",)):
         return NotImplemented
     return module.down_proj(_Gated.apply(module.gate_proj(args[0]), module.up_proj(args[0]), kind))
 

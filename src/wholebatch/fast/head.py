@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from wholebatch._patch import swapped
 from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.fusion import Fused
+from wholebatch.fast.passes import FastPath, On, Pass, select
 from wholebatch.fast.patch import Unsupported
-from wholebatch.fast.precision import compute_dtype
+from wholebatch.fast.precision import compute_dtype, dtypes_of, random_like, require_same
+from wholebatch.fast.trial import Trial
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
 CHUNK = {"cpu": 2**24, "other": 2**28}
+_TRIAL_TARGETS = 6
 _TILE = 128  # A GPU's matrix products pay for a whole tile of this many rows.
 
 # These leave the values as they are. ZeRO 3 detaches every module's output, inside a function that has a gradient.
@@ -29,21 +33,48 @@ def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
     return -F.cross_entropy(_widen(logits), targets.to(logits.device), reduction="none")
 
 
-def select(states: Tensor, width: int, reads: Tensor) -> Tensor:
-    """`states[:, -width:].flatten(0, 1)[reads]`. Counting from the right skips the tokens of a tuned prompt."""
-    reads = reads.to(states.device)
-    added = states.shape[1] - width
-    return states.flatten(0, 1).index_select(0, reads + added * (reads // width + 1) if added else reads)
-
-
 @dataclass(frozen=True)
-class Head:
+class Head(FastPath):
     """A model's output layer, and what the model does to that layer's result, such as scaling or soft-capping."""
 
     module: nn.Module
     vocabulary: int
     steps: tuple[Callable[[Tensor], Tensor], ...]
     lockstep: bool
+
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Head":
+        if (module := trial.core.get_output_embeddings()) is None:
+            raise Unsupported("it names no output layer")
+
+        def traced(model: nn.Module, micro: Pass) -> Head:
+            logits = partial(trial.forward, model, micro.inputs)
+            head = cls.trace(module, logits, lockstep=trial.context.lockstep)
+            targets = micro.inputs["input_ids"].flatten()[micro.reads].roll(1)
+            got = head.logprobs(lambda: (logits(), None), micro.width, micro.reads, targets)[0]
+            if trial.error(got, log_probabilities(trial.expected, targets)) > trial.tolerance:
+                raise Unsupported("its output layer does not treat each position alone")
+            head._require_gradients(targets[:_TRIAL_TARGETS].to(got.device))
+            return head
+
+        return trial.context.run(traced, trial.rows)
+
+    def _require_gradients(self, targets: Tensor) -> None:
+        """On a narrow linear layer with random weights, in two chunks, and in both forms."""
+        if type(self.module) is not nn.Linear:
+            return
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(len(targets), 8), (self.vocabulary, 8), (self.vocabulary,)]
+        empty = (targets.new_empty(shape, dtype=self.module.weight.dtype) for shape in shapes)
+        inputs = [random_like(tensor, generator).div(2).requires_grad_() for tensor in empty]
+        chunks = _Chunks(self, targets, len(targets) // 2, compute_dtype(inputs[0]))
+
+        def plain() -> Tensor:
+            return log_probabilities(self.finish(F.linear(*inputs)[None])[0], targets)
+
+        dtypes = dtypes_of(self.module)
+        require_same(lambda: _LinearLogprobs.apply(*inputs, chunks, False), plain, inputs, dtypes)
+        require_same(lambda: _LinearLogprobs.apply(*inputs, chunks, True).sum(), lambda: plain().sum(), inputs, dtypes)
 
     @classmethod
     def trace(cls, module: nn.Module, logits: Callable[[], Tensor], *, lockstep: bool = False) -> "Head":
@@ -154,7 +185,8 @@ class _Chunks:
         wide = torch.promote_types(self.dtype, torch.float32)
         grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]
         d_hidden, d_weight, d_bias = grads
-        hidden, weight, bias = (x if x is None else x.to(self.dtype) for x in inputs)
+        hidden, weight = (x.to(self.dtype) for x in inputs[:2])
+        bias = None if inputs[2] is None else inputs[2].to(self.dtype)
         logprobs = hidden.new_empty(len(hidden), dtype=wide)
         for start in range(0, len(hidden), self.size):
             rows = slice(start, start + self.size)

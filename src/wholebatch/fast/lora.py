@@ -1,23 +1,29 @@
 """PEFT's LoRA layers with the adapter added inside the matrix products, which saves four passes over memory."""
 
 import sys
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wholebatch.fast.cpu.products import linear
-from wholebatch.fast.patch import Rewrite, is_hooked
+from wholebatch.fast.layers import Rewrite
+from wholebatch.fast.passes import On
+from wholebatch.fast.patch import is_hooked
 from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.quantised import Code, QuantisedLinear
+from wholebatch.fast.trial import Trial
 
 
-def rewrite(model: nn.Module) -> Rewrite:
-    """Of the LoRA layers that sit on a linear layer, plain or quantised."""
+def verify(trial: Trial, on: On) -> Rewrite:
+    return find(trial.model).verified(trial)
+
+
+def find(model: nn.Module) -> Rewrite:
+    """The LoRA layers that sit on a linear layer, plain or quantised."""
     plain, packed = (sys.modules.get(f"peft.tuners.lora.{name}") for name in ("layer", "bnb"))
     kinds = (getattr(plain, "Linear", None), getattr(packed, "Linear4bit", None))
-    return Rewrite([(layer, "forward", partial(_forward, layer)) for layer in model.modules() if type(layer) in kinds])
+    return Rewrite([(layer, "forward", _forward) for layer in model.modules() if type(layer) in kinds])
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +43,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not alike or any(part is not None and part.requires_grad for part in (base.weight, base.bias)):
         return NotImplemented
     idle = not dropout.training or isinstance(dropout, nn.Identity)
-    dropped = None if idle and not (dropout._forward_hooks or dropout._forward_pre_hooks) else dropout(x.to(dtype))
+    dropped = None if idle and not is_hooked(dropout, ("deepspeed.",)) else dropout(x.to(dtype))
     return _Adapted.apply(
         x.to(dtype), dropped, base.weight, base.bias, down.weight, up.weight, layer.scaling[name], code
     )
@@ -46,7 +52,9 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _is_bare(module: nn.Module) -> bool:
     """Whether calling `module` is nothing but `F.linear` with its dense weight, so that nobody misses the call."""
     four_bits = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)
-    return type(module) in (nn.Linear, QuantisedLinear, four_bits) and not is_hooked(module)
+    return type(module) in (nn.Linear, QuantisedLinear, four_bits) and not (
+        "forward" in vars(module) or is_hooked(module)
+    )
 
 
 def _dense(weight: Tensor, code: Code | None, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
-"""RMS norms as one operation in place of six, which also saves a third as much for backward."""
+"""RMS norms as one operation on a GPU in place of six, which also saves a third as much for backward."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -9,17 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wholebatch.fast.fusion import Fused
-from wholebatch.fast.patch import Rewrite
+from wholebatch.fast.layers import Rewrite
+from wholebatch.fast.passes import On
+from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.trial import Trial
 
 
-def rewrite(model: nn.Module) -> Rewrite:
-    """Of each norm that is shown to be `x / rms(x) * (offset + weight)`."""
-    found = ((module, _form(module)) for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
-    return Rewrite([(module, "forward", partial(_forward, module, *form)) for module, form in found if form])
+def verify(trial: Trial, on: On) -> Rewrite:
+    """Takes each norm that is shown to be `x / rms(x) * (offset + weight)`."""
+    if trial.context.device.type != "cuda":
+        raise Unsupported("it is not on a GPU")
+    found = ((module, _form(module)) for module in trial.model.modules() if type(module).__name__.endswith("RMSNorm"))
+    return Rewrite([(module, "forward", partial(_forward, *form)) for module, form in found if form]).verified(trial)
 
 
 def _form(module: nn.Module) -> tuple[float, int] | None:
-    """Its epsilon and offset. The trial has a random weight, since the real one may be all ones, or sharded."""
+    """Its epsilon and offset. The copy has a random weight, since the real one may be all ones, or sharded."""
     weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     alone = len([*module.parameters(), *module.buffers()]) == 1
     if not (alone and isinstance(weight, Tensor) and weight.ndim == 1 and len(weight) and isinstance(eps, float)):
@@ -27,26 +31,25 @@ def _form(module: nn.Module) -> tuple[float, int] | None:
     values = torch.randn(4, len(weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     # The small row shows where epsilon goes, and the large one any clamping.
     x = (values[1:] * values.new_tensor([[eps**0.5], [1], [1e4]]))[None]
-    trial = copy.copy(module)
-    trial._parameters = {"weight": nn.Parameter(values[0], requires_grad=False)}
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    copy._parameters = {"weight": nn.Parameter(values[0], requires_grad=False)}
     with torch.autocast("cpu", enabled=False):
         try:
-            own = type(module).forward(trial, x)
+            own = type(module).forward(copy, x)
         except Exception:  # It takes other arguments or other shapes.
             return None
         for offset in (0, 1):
-            fused = _OnHost.apply(x, values[0] + offset, eps)
+            fused = _normed(x, values[0], eps, offset)
             if isinstance(own, Tensor) and own.shape == x.shape and torch.allclose(fused, own.float(), 1e-5, 1e-6):
                 return eps, offset
     return None
 
 
-def _forward(module: Any, eps: float, offset: int, *args: Any, **kwargs: Any) -> Any:
+def _forward(eps: float, offset: int, module: Any, *args: Any, **kwargs: Any) -> Any:
     x, weight = args[0] if len(args) == 1 and not kwargs else None, module.weight
     if type(x) is not Tensor or x.device != weight.device or x.shape[-1:] != weight.shape or x.dtype == torch.float64:
         return NotImplemented
-    if x.is_cpu and x.dtype == weight.dtype == torch.float32:
-        return _OnHost.apply(x, weight + offset if offset else weight, eps)
     # Models differ in the type that they return for mixed arguments, which only autocast makes up for.
     if not x.is_cuda or (x.dtype != weight.dtype and not torch.is_autocast_enabled("cuda")):
         return NotImplemented
@@ -88,24 +91,3 @@ class _Compiled(torch.autograd.Function):
         rows = (tensor.reshape(-1, len(weight)) for tensor in (grad, x))
         d_x, d_weight = _gradients(*rows, weight, *ctx.form, ctx.needs_input_grad[1])
         return d_x.view(x.shape), d_weight, None, None
-
-
-class _OnHost(torch.autograd.Function):
-    """`F.rms_norm`, which torch fuses only on a GPU."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, inverse)
-        return (x * inverse).mul_(weight)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, inverse = ctx.saved_tensors
-        with torch.autocast("cpu", enabled=False):
-            d_x = grad_output * inverse
-            products = (d_x * x).reshape(-1, len(weight))
-            d_weight = products.sum(0) if ctx.needs_input_grad[1] else None
-            along = (products @ weight).view_as(inverse).mul_(inverse).mul_(inverse)
-            return d_x.mul_(weight).addcmul_(x, along, value=-1 / len(weight)), d_weight, None

@@ -16,11 +16,11 @@ _CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 class Unsupported(Exception):
-    """A rewrite would change what this model computes. The message says why."""
+    """A fast path would change what this model computes. The message says why."""
 
 
 @contextmanager
-def trial() -> Iterator[None]:
+def as_unsupported() -> Iterator[None]:
     """Inside, any failure of the model means that it does not support what is being tried."""
     try:
         yield
@@ -31,38 +31,13 @@ def trial() -> Iterator[None]:
         raise Unsupported(f"a trial raised {type(error).__name__}: {reason}") from error
 
 
-class Rewrite:
-    """Faster stand-ins for some functions. One that returns `NotImplemented` leaves that call to the original."""
-
-    def __init__(self, stand_ins: Sequence[Swap], needs: Any = None) -> None:
-        """`needs` is a fused kernel without which the stand-ins gain nothing."""
-        self._stand_ins, self._needs, self._ran = stand_ins, needs, False
-
-    @property
-    def used(self) -> bool:
-        return self._ran and not (self._needs and self._needs.failed)
-
-    def swaps(self) -> list[Swap]:
-        """A layer whose `forward` someone else has replaced is left alone."""
-        return [
-            (owner, name, partial(self._call, stand_in, getattr(owner, name)))
-            for owner, name, stand_in in self._stand_ins
-            if not (name == "forward" and name in vars(owner))
-        ]
-
-    def _call(self, stand_in: Callable[..., Any], own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (result := stand_in(*args, **kwargs)) is NotImplemented:
-            return own(*args, **kwargs)
-        self._ran = True
-        return result
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether anyone would miss a call of `module`. Engines that only follow the order of calls do not."""
-    followers = ("wholebatch.distributed.",) if module._parameters else ("wholebatch.distributed.", "deepspeed.")
-    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
-    return "forward" in vars(module) or not all(home.startswith(followers) for home in homes)
+def is_hooked(module: nn.Module, ignoring: tuple[str, ...] = ()) -> bool:
+    """Whether a hook sees the calls of `module`, other than our own and those of the packages in `ignoring`."""
+    everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    hooks = (getattr(hook, "func", hook) for table in (*own, *everywhere) for hook in table.values())
+    harmless = ("wholebatch.", "torch.utils.module_tracker", *ignoring)
+    return not all((getattr(hook, "__module__", None) or "").startswith(harmless) for hook in hooks)
 
 
 @contextmanager

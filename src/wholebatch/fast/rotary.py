@@ -1,37 +1,26 @@
 """Rotary position embeddings without the negated and concatenated copies of queries and keys."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wholebatch.fast.fusion import Fused
-from wholebatch.fast.patch import Rewrite
+from wholebatch.fast.layers import Rewrite
+from wholebatch.fast.passes import On
+from wholebatch.fast.trial import Trial
 
 _NAME = "apply_rotary_pos_emb"
 
 
-def rewrite(model: nn.Module) -> Rewrite:
-    """Of the rotation in each source file of `model` where it is shown to be Llama's."""
-    files = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    found = ((file, getattr(file, "__dict__", {}).get(_NAME)) for file in files)
-    return Rewrite([(file, _NAME, _apply) for file, own in found if own and _is_usual(own)])
+def verify(trial: Trial, on: On) -> Rewrite:
+    """Takes the rotation in each of the model's source files where it is shown to be Llama's."""
+    files = dict.fromkeys(sys.modules.get(type(module).__module__) for module in trial.model.modules())
+    return Rewrite([(file, _NAME, _apply) for file in files if _NAME in getattr(file, "__dict__", ())]).verified(trial)
 
 
-def _is_usual(own: Callable[..., Any]) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    query, key = torch.randn(2, 2, 3, 5, 8, generator=generator, dtype=torch.float32, device="cpu")
-    cos, sin = torch.randn(2, 2, 5, 8, generator=generator, dtype=torch.float32, device="cpu")
-    try:
-        pairs = zip(own(query, key, cos, sin), _apply(query, key, cos, sin), strict=True)
-        return all(torch.allclose(theirs, ours, 1e-5, 1e-6) for theirs, ours in pairs)
-    except Exception:  # It takes other arguments or other shapes.
-        return False
-
-
-def _apply(*args: Any, **kwargs: Any) -> Any:
+def _apply(file: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 4 or kwargs or not all(type(arg) is Tensor and arg.dtype != torch.float64 for arg in args):
         return NotImplemented
     query, key, cos, sin = args

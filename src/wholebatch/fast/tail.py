@@ -1,29 +1,51 @@
 """The last layer's feed-forward block, run only at the positions that the loss reads."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
 
 from wholebatch._patch import Swap
+from wholebatch.fast.passes import FastPath, On, Pass
 from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.rows import packing
+from wholebatch.fast.trial import Trial
+
+_WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
 
 
-def find(model: nn.Module) -> nn.Module:
-    """The block that may be the last. Only a trial shows that no token sees another's result of it."""
-    blocks = [module for name, module in model.named_modules() if name.endswith(".mlp")]
-    if not blocks or any("expert" in name for name, _ in blocks[-1].named_modules()):
-        raise Unsupported("it has no dense block named mlp")
-    return blocks[-1]
+@dataclass(frozen=True)
+class Tail(FastPath):
+    block: nn.Module
+    fill: float = 0.0
+    """The block's result at the other positions."""
 
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Tail":
+        """No token may see another's result of the block: NaN at the skipped positions must spoil none of the rest."""
+        if trial.context.lockstep:
+            # Only some passes take it, and it moves the point at which a checkpoint's recomputation stops.
+            raise Unsupported("it is sharded, and processes would gather different parameters")
+        blocks = [module for name, module in trial.core.named_modules() if name.endswith(".mlp")]
+        if not blocks or any("expert" in name for name, _ in blocks[-1].named_modules()):
+            raise Unsupported("it has no dense block named mlp")
+        trial.require_outputs(trial.run({"pack": packing(on), "tail": cls(blocks[-1], math.nan)}))
+        return cls(blocks[-1])
 
-def swaps(block: nn.Module, kept: Tensor, others: Sequence[Swap] = (), fill: float = 0.0) -> list[Swap]:
-    """What makes `block`, as the `others` leave it, give `fill` for all but the distinct `kept` tokens of a pack."""
-    own = next((value for owner, name, value in others if owner is block and name == "forward"), block.forward)
-    return [(block, "forward", partial(_forward, own, kept, fill))]
+    def prepare(self, micro: Pass, share: bool) -> Pass:
+        reads = micro.reads.unique()
+        worthwhile = micro.pack and 0 < len(reads) <= _WORTH_SKIPPING * micro.pack.size
+        return micro._replace(distinct_reads=reads) if worthwhile else micro
 
+    def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
+        if micro.distinct_reads is None:
+            return []
+        own = next((value for owner, _, value in earlier if owner is self.block), self.block.forward)
+        return [(self.block, "forward", partial(self._forward, own, micro.distinct_reads))]
 
-def _forward(own: Callable[[Tensor], Tensor], kept: Tensor, fill: float, states: Tensor) -> Tensor:
-    kept = kept.to(states.device)
-    result = own(states.index_select(1, kept))
-    return result.new_full((*states.shape[:2], *result.shape[2:]), fill).index_copy_(1, kept.to(result.device), result)
+    def _forward(self, own: Callable[[Tensor], Tensor], reads: Tensor, states: Tensor) -> Tensor:
+        result = own(states.index_select(1, reads.to(states.device)))
+        whole = result.new_full((*states.shape[:2], *result.shape[2:]), self.fill)
+        return whole.index_copy_(1, reads.to(result.device), result)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from wholebatch._errors import notice
 from wholebatch.batching import pytree
+from wholebatch.check import tolerance
+from wholebatch.fast.precision import compute_dtype
+from wholebatch.fast.trial import perturbed
 from wholebatch.objectives import Callback, ModelContext
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -35,24 +38,25 @@ def per_token(micro: Any) -> dict[str, Tensor]:
     return {key: x for key, x in found.items() if isinstance(x, Tensor) and x.shape == micro["attention_mask"].shape}
 
 
-def padded_sample(probe: ModelContext, stream: str) -> Any:
+def padded_sample(context: ModelContext, stream: str) -> Any:
     """A few rows of a stream, all with padding on the right. None if the stream has no mask."""
-    sample = probe.sample(stream)
+    sample = context.sample(stream)
     mask = _mask(sample)
     if mask is None or not mask[:, -1].any():
         return None if mask is None else sample
     # More columns might be more than the model takes, and on a GPU that error cannot be caught.
-    if (half := mask.shape[1] // 2) < (32 if probe.device.type == "cpu" else 1):
+    if (half := mask.shape[1] // 2) < (32 if context.device.type == "cpu" else 1):
         return pytree.fill(sample, {(key,): F.pad(tensor, (0, 4)) for key, tensor in per_token(sample).items()})
     return pytree.fill(sample, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
 
 
-def can_trim(probe: ModelContext, stream: str, encode: Callback) -> bool:
+def can_trim(context: ModelContext, stream: str, encode: Callback) -> bool:
     """Whether `encode` gives the same result with and without padding on the right."""
-    if not probe.fast or (padded := padded_sample(probe, stream)) is None:
+    if not context.fast or (padded := padded_sample(context, stream)) is None:
         return False
     try:
-        same = alike(probe.run(encode, trim(padded)), probe.run(encode, padded))
+        with perturbed(context):
+            same = alike(context.run(encode, trim(padded)), context.run(encode, padded))
     except (RuntimeError, ValueError, IndexError):  # The encoder needs a fixed width, or another input of that width.
         same = False
     if not same:
@@ -72,7 +76,5 @@ def alike(found: Any, expected: Any) -> bool:
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
-    halved = torch.is_autocast_enabled(found.device.type) or found.element_size() < 4
-    tolerance = 3e-2 if halved else 1e-5
     error = (found.cpu().double() - expected.cpu().double()).norm() if found.shape == expected.shape else torch.inf
-    return bool(error <= tolerance * expected.cpu().double().norm())
+    return bool(error <= tolerance([found.dtype, compute_dtype(found)]).padding * expected.cpu().double().norm())

@@ -1,269 +1,187 @@
 """Next-token cross-entropy for Hugging Face causal language models, with or without PEFT."""
 
 import inspect
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
+from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast import noise, tail
-from wholebatch.fast.head import Head, log_probabilities, select
-from wholebatch.fast.layers import REWRITES, Layers
-from wholebatch.fast.packing import Pack, packable
-from wholebatch.fast.patch import Unsupported, rewritten, trial
-from wholebatch.fast.verify import Packing, Verifier, transformer
-from wholebatch.losses._balance import LoadBalancingLoss, setting
-from wholebatch.losses._tokens import IGNORE, Tokens, read
+from wholebatch.fast import noise, passes
+from wholebatch.fast.head import Head, log_probabilities
+from wholebatch.fast.passes import Pass
+from wholebatch.fast.patch import rewritten
+from wholebatch.fast.paths import PATHS, Choice
+from wholebatch.fast.rows import Packing
+from wholebatch.losses.balance import LoadBalancingLoss
+from wholebatch.losses.tokens import IGNORE, Tokens, read
 from wholebatch.objectives import Mean, ModelContext, Objective, Summed
 
-PATHS = frozenset({"trim", "pack", "share", "attention", "tail", "head", *REWRITES})
-_WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
+_COSTS = {"trim": "keeps all padding", "pack": "runs padded rows", "head": "computes full logits"}
 
 
 def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
-    """Cross-entropy of the next token, averaged over the targets of the global batch.
+    """Equals `model(**batch).loss` on the global batch: the next token's cross-entropy, averaged over all targets.
 
-    Equals `model(**batch).loss` on the whole batch. Without `labels`, every attended token after the first is a
-    target. Where `position_ids` restart inside a row, a new document begins. A mixture of experts with
-    `output_router_logits` set adds the term `balance`, weighted by the model's own coefficient.
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    >>> model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)), torch.randint(32, (6, 10))
+    >>> step = wb.Step(model, wb.losses.causal_lm(), micro_rows=2)
+    >>> loss = step.backward({"input_ids": ids, "labels": ids}).loss
+    >>> abs(loss - model(input_ids=ids, labels=ids).loss.item()) < 1e-5
+    True
+    >>> step.optimizations["pack"], step.optimizations["lora"]
+    ('on', 'it has no layer of that form')
 
-    `fast` is True, False, or the rewrites to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`,
-    `lora`, `norm`, `rotary` and `gate`. Each is used only if it gives the model's own outputs in a trial.
+    Without `labels`, every attended token after the first is a target. Where `position_ids` restart inside a row, a new
+    document begins. A mixture of experts with `output_router_logits` set adds the term `balance`, weighted by the
+    model's own coefficient.
+
+    Args:
+        fast: True, False, or the fast paths to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`,
+            `lora`, `norm`, `rotary` and `gate`. Each is on only if it gives the model's own results in a trial.
     """
-    allowed = (PATHS if fast else frozenset()) if isinstance(fast, bool) else frozenset(fast)
-    if not allowed <= PATHS:
+    allowed = frozenset(PATHS if fast else ()) if isinstance(fast, bool) else frozenset(fast)
+    if not allowed <= PATHS.keys():
         raise ValueError(f"fast must be True, False or a set of names out of {sorted(PATHS)}, not {fast!r}.")
     return _CausalLM(allowed)
 
 
 class _CausalLM(Objective):
     def __init__(self, allowed: frozenset[str]) -> None:
-        self.allowed = allowed
+        self._allowed, self.reference = allowed, _own_loss
 
     def bind(self, context: ModelContext) -> Mean | Summed:
-        runner = _Runner(context, self.allowed if context.fast else frozenset())
-        report = {name: "on" if name in runner.paths else runner.why_off for name in sorted(PATHS)}
-        if not runner.coefficient:
-            return Mean(runner.total, _targets, spec=runner.spec, finite=True, optimizations=report)
-        # The balance loss multiplies two means over the global batch.
-        weights = {"balance": runner.coefficient}
-        return Summed(runner.sums, runner.balanced, _counts, weights=weights, spec=runner.spec, optimizations=report)
+        runner = _Runner(context, self._allowed if context.fast else frozenset())
+        common: dict[str, Any] = {"spec": runner.spec, "optimizations": runner.optimizations}
+        if not (balance := runner.balance):
+            return Mean(lambda *call: runner.run(*call)[0], lambda micro: len(micro.targets), finite=True, **common)
+
+        def total(model: nn.Module, micro: _Prepared) -> dict[str, Any]:
+            loss, output = runner.run(model, micro)
+            sums = {"loss": loss, "targets": len(micro.targets), "tokens": len(micro.tokens.attended)}
+            return sums | balance.sums(output, micro.tokens)
+
+        def loss(model: nn.Module, sums: Mapping[str, Any]) -> dict[str, Tensor]:
+            return {"loss": sums["loss"] / sums["targets"], "balance": balance.loss(sums)}
+
+        def count(sums: Mapping[str, Any]) -> dict[str, int]:
+            return {"loss": sums["targets"], "balance": sums["tokens"] if sums["targets"] else 0}
+
+        return Summed(total, loss, count, weights={"balance": balance.coefficient}, **common)
 
 
-def _targets(micro: "_Pass") -> int:
-    return len(micro.targets)
-
-
-def _counts(sums: Mapping[str, Any]) -> dict[str, int]:
-    return {"loss": sums["targets"], "balance": sums["tokens"] if sums["targets"] else 0}
-
-
-class _Pass(NamedTuple):
-    """A micro-batch as it will run. Positions index its (rows, width) inputs, flattened."""
-
-    inputs: dict[str, Any]
-    pack: Pack | None
-    reads: Tensor
-    """The position that predicts each of `targets`."""
+class _Prepared(NamedTuple):
+    tokens: Pass
     targets: Tensor
-    kept: Tensor | None
-    """The distinct `reads`, where the last block may skip the other positions."""
-    attended: Tensor
+    """What each of the positions `tokens.reads` must predict."""
 
 
 class _Runner:
-    """Prepares and runs passes by the rewrites that one model allows."""
+    """Prepares and runs passes on the fast paths that one model allows."""
 
-    def __init__(self, probe: ModelContext, allowed: frozenset[str]) -> None:
-        self.trim = False
-        self.packing: Packing | None = None
-        self.head: Head | None = None
-        self.tail: nn.Module | None = None
-        self.layers: Layers | None = None
-        self.longest = math.inf
-        self.noisy: Callable[[], bool] = noise.watch(probe.model)
-        self.accepted, self.options = _signature(probe.model)
-        self.coefficient = 0.0
-        self.why_off = "it was not asked for, or does not suit this model and device"
-        self.balance: LoadBalancingLoss | None = None
+    def __init__(self, context: ModelContext, allowed: frozenset[str]) -> None:
+        self._accepted, self._options = _signature(context.model)
+        sample = context.sample("")
+        self.balance = LoadBalancingLoss.of(context, sample, self._options)
+        self._options |= {"output_router_logits": True} if self.balance else {}
 
-        sample = probe.sample("")
-        with suppress(Unsupported):
-            self._find_balance(probe, sample)
-        if allowed:
-            self._choose(probe, allowed, sample)
+        off = dict.fromkeys(PATHS.keys() - allowed, "fast= leaves it out" if allowed else "fast=False")
+        if sample is not None and (reason := read(sample, self._accepted).irregular()):
+            off = dict.fromkeys(["trim", "pack"], reason) | off
+        if self.balance and not self.balance.top:
+            off.setdefault("share", "its own balance loss would count a shared token once")
+        self._choice = Choice(context, lambda *call: self._call(*call)[0], PATHS.keys() - off)
+        self._on, off = self._choice.on, off | self._choice.off
+        self.optimizations = {name: off.get(name, "on") for name in PATHS}
 
-        padding: Literal["packed", "trimmed", "kept"] = "packed" if self.packing else "trimmed" if self.trim else "kept"
-        sharing = partial(self.prepare, share=True) if self.packing and self.packing.share else None
+        costs: dict[str, list[str]] = {}
+        for name in (name for name in _COSTS if name in allowed and name in off):
+            costs.setdefault(off[name], []).append(_COSTS[name])
+        if said := [f"{' and '.join(effects)}, because {reason}" for reason, effects in costs.items()]:
+            notice(f"This model {'; and it '.join(said)}. That costs time or memory, not accuracy.")
+
+        noisy, sharing = noise.watch(context.model), partial(self._prepare, share=True)
         self.spec = InputSpec(
-            padding,
-            self.prepare,
-            sharing=lambda: None if sharing is None or self.noisy() else sharing,
-            width=lambda micro: micro.inputs["input_ids"].numel(),
+            "packed" if "pack" in self._on else "trimmed" if "trim" in self._on else "kept",
+            self._prepare,
+            sharing=lambda: sharing if "share" in self._on and not noisy() else None,
+            width=lambda micro: micro.tokens.inputs["input_ids"].numel(),
         )
-        used = {"trim": self.trim, "pack": self.packing, "head": self.head}
-        used |= dict.fromkeys(self.layers.rewrites if self.layers else (), True)
-        if self.packing:
-            used |= {"share": self.packing.share, "attention": self.packing.kernels, "tail": self.tail is not None}
-        self.paths = frozenset(name for name, on in used.items() if on)
 
-    def prepare(self, micro: Any, share: bool = False) -> _Pass:
-        tokens = read(micro, self.accepted)
-        packed = None
-        if self.packing and self.packing.absolute and tokens.shifted():
+    def run(self, model: nn.Module, micro: _Prepared) -> tuple[Tensor, Any]:
+        """The summed cross-entropy of a pass, and the model's output."""
+        tokens, targets = micro
+        swaps, call = passes.apply(self._on, tokens), partial(self._call, model, tokens.inputs)
+        with rewritten(model, swaps, keep_graph=bool(self.balance)) if swaps or self.balance else nullcontext():
+            if isinstance(head := self._on.get("head"), Head):
+                logprobs, output = head.logprobs(call, tokens.width, tokens.reads, targets, summed=True)
+            else:
+                logits, output = call()
+                logprobs = log_probabilities(passes.select(logits, tokens.width, tokens.reads), targets)
+        return -logprobs.sum(), output
+
+    def _prepare(self, batch: Any, share: bool = False) -> _Prepared:
+        tokens = read(batch, self._accepted)
+        targets = tokens.targets[wanted := tokens.targets != IGNORE]
+        if (targets < 0).any():  # A compiled kernel would count it from the end of the vocabulary.
+            raise ValueError(f"A label is negative. Only {IGNORE} marks a position without a target.")
+        if isinstance(packing := self._on.get("pack"), Packing) and packing.absolute and tokens.shifted():
             notice(
                 "Padding on the left shifts this model's positions, so a row's loss depends on the rows that it was "
                 "collated with, and with Rows on the cut. Pad on the right, or give position_ids.",
                 once=True,
             )
-        if (self.packing or self.trim) and tokens.mask.any():
+        micro = Pass.of(tokens.inputs, tokens.mask, wanted)
+        if self.spec.padding != "kept" and tokens.mask.any():
             if reason := tokens.irregular() or self._too_long(tokens):
                 notice(f"Some passes keep their padding, and may exceed micro_tokens, because {reason}.", once=True)
-            elif self.packing and packable(tokens.mask):
-                packed = self.packing.pack(tokens.inputs | {"attention_mask": tokens.mask}, share=share)
             else:
-                tokens = tokens.trimmed()
-
-        wanted = tokens.targets != IGNORE
-        if (tokens.targets[wanted] < 0).any():  # A compiled kernel would count it from the end of the vocabulary.
-            raise ValueError(f"A label is negative. Only {IGNORE} marks a position without a target.")
-        where = packed.where if packed else torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-        inputs, reads = packed.inputs if packed else tokens.inputs, where[wanted]
-        kept = reads.unique() if packed and self.tail is not None and len(reads) else None
-        if packed and kept is not None and len(kept) > _WORTH_SKIPPING * packed.size:
-            kept = None
-        return _Pass(inputs, packed, reads, tokens.targets[wanted], kept, where[tokens.mask])
-
-    def run(self, model: nn.Module, micro: _Pass) -> tuple[Tensor, Any]:
-        """The summed cross-entropy of a pass, and the model's output."""
-        swaps = self.layers.swaps() if self.layers else []
-        if self.packing and micro.pack:
-            swaps += self.packing.swaps(micro.pack)
-        if self.tail is not None and micro.kept is not None:
-            swaps += tail.swaps(self.tail, micro.kept, swaps)
-        width, routed = micro.inputs["input_ids"].shape[1], bool(self.coefficient)
-        with rewritten(model, swaps, keep_graph=routed) if swaps or routed else nullcontext():
-            if self.head:
-                call = partial(self._call, model, micro.inputs)
-                logprobs, output = self.head.logprobs(call, width, micro.reads, micro.targets, summed=True)
-                return -logprobs.sum(), output
-            logits, output = self._call(model, micro.inputs)
-        return -log_probabilities(select(logits, width, micro.reads), micro.targets).sum(), output
-
-    def total(self, model: nn.Module, micro: _Pass) -> Tensor:
-        return self.run(model, micro)[0]
-
-    def sums(self, model: nn.Module, micro: _Pass) -> dict[str, Any]:
-        total, output = self.run(model, micro)
-        sums = {"loss": total, "targets": len(micro.targets), "tokens": len(micro.attended)}
-        if self.balance:
-            return sums | self.balance.sums(output.router_logits, micro.inputs["input_ids"].shape, micro.attended)
-        return sums | {"own": output.aux_loss.nan_to_num() * len(micro.attended)}
-
-    def balanced(self, model: nn.Module, sums: Mapping[str, Any]) -> dict[str, Tensor]:
-        term = self.balance.loss(sums["routed"], sums["probability"]) if self.balance else sums["own"] / sums["tokens"]
-        return {"loss": sums["loss"] / sums["targets"], "balance": term}
+                micro = passes.prepare(self._on, micro, share)
+        return _Prepared(micro, targets)
 
     def _too_long(self, tokens: Tokens) -> str | None:
-        positions = tokens.inputs.get("position_ids")
-        if (tokens.mask.shape[1] if positions is None else int(positions.max()) + 1) <= self.longest:
+        positions, longest = tokens.inputs.get("position_ids"), self._choice.longest
+        if (tokens.mask.shape[1] if positions is None else int(positions.max()) + 1) <= longest:
             return None
         return (
-            f"beyond {self.longest} positions the model changes the rotary frequencies of every row in a pass. The "
+            f"beyond {longest} positions the model changes the rotary frequencies of every row in a pass. The "
             "result then depends on the cut, unless all rows are padded to one width and have no position_ids"
         )
 
     def _call(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        output = model(**inputs, **self.options)
+        output = model(**inputs, **self._options)
         return output if isinstance(output, Tensor) else output["logits"], output
 
-    def _logits(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        return self._call(model, inputs)[0][:, -inputs["input_ids"].shape[1] :]
 
-    def _choose(self, probe: ModelContext, allowed: frozenset[str], sample: Any) -> None:
-        # A balance loss that the model computes itself would count a shared token once.
-        share = "share" in allowed and (self.balance is not None or not self.coefficient)
-        refusals: list[str] = []
-
-        @contextmanager
-        def attempt(otherwise: str) -> Iterator[None]:
-            try:
-                with trial():
-                    yield
-            except Unsupported as reason:
-                refusals.append(f"{otherwise}, because {reason}")
-
-        with attempt("runs unchanged"):
-            verifier = Verifier(probe, self._logits)
-            if allowed & {"trim", "pack"}:
-                with attempt("keeps all padding"):
-                    if sample is not None and (reason := read(sample, self.accepted).irregular()):
-                        raise Unsupported(reason)
-                    self.longest = verifier.longest()
-                    verifier.trimming()
-                    self.trim = "trim" in allowed
-                    if "pack" in allowed:
-                        with attempt("runs padded rows"):
-                            self.packing = verifier.packing(share=share, kernel="attention" in allowed)
-            # Only some passes take it, and it moves the point at which a checkpoint's recomputation stops. Processes
-            # would then gather different parameters.
-            if "tail" in allowed and self.packing and not probe.lockstep:
-                with suppress(Unsupported):
-                    self.tail = verifier.last_block(self.packing)
-            self.layers = Layers(verifier, allowed)
-            refusals += self.layers.refusals
-            if "head" in allowed:
-                with attempt("computes full logits"):
-                    self.head = self._traced_head(probe, verifier)
-        if refusals:
-            notice(f"This model {'; and it '.join(refusals)}. That costs time or memory, not accuracy.")
-
-    def _traced_head(self, probe: ModelContext, verifier: Verifier) -> Head:
-        def trace(model: nn.Module, inputs: dict[str, Tensor]) -> Head:
-            module = verifier.core.get_output_embeddings()
-            if module is None:
-                raise Unsupported("it names no output layer")
-            head = Head.trace(module, lambda: self._call(model, inputs)[0], lockstep=probe.lockstep)
-            width, reads = inputs["input_ids"].shape[1], inputs["attention_mask"].flatten().nonzero()[:, 0]
-            targets = inputs["input_ids"].flatten()[reads].roll(1)
-            got, _ = head.logprobs(lambda: self._call(model, inputs), width, reads, targets)
-            expected = log_probabilities(select(verifier.expected, width, reads), targets)
-            if not math.isclose(got.sum(), expected.sum(), rel_tol=verifier.tolerance):
-                raise Unsupported("its output layer does not treat each position alone")
-            return head
-
-        return probe.run(trace, verifier.inputs)
-
-    def _find_balance(self, probe: ModelContext, sample: Any) -> None:
-        core = transformer(probe.model)
-        asked = sample.get("output_router_logits") if isinstance(sample, Mapping) else None
-        if not (setting(core, "output_router_logits") if asked is None else asked):
-            return
-        self.coefficient = setting(core, "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight") or 0.0
-        if not self.coefficient:
-            return
-        self.options["output_router_logits"] = True
-        verifier = Verifier(probe, self._logits)
-        output = probe.run(lambda model, inputs: dict(self._call(model, inputs)[1]), verifier.inputs)
-        if not isinstance(output.get("aux_loss"), Tensor):
-            self.coefficient = 0.0
-            return
-        with suppress(Unsupported), trial():
-            balance = LoadBalancingLoss(setting(core, "num_experts_per_tok", "moe_topk", "top_k"))
-            sums = balance.sums(output["router_logits"], verifier.mask.shape, verifier.mask.flatten().nonzero()[:, 0])
-            if math.isclose(balance.loss(**sums), output["aux_loss"], rel_tol=1e-5):
-                self.balance = balance
-        if not self.balance:
-            notice(
-                "This model's balance loss is not the usual one, so it is averaged over passes by their tokens. "
-                "That term depends on how the batch is cut."
-            )
+def _own_loss(model: nn.Module, batches: Sequence[Any]) -> Tensor | float:
+    """`model(**batch).loss` on all the batches as one, or the logits' cross-entropy where labels cannot say it."""
+    accepted, options = _signature(model)
+    parts = []
+    for batch in batches:
+        tokens = read(batch, accepted)
+        inputs = {"attention_mask": tokens.mask.long()} | tokens.inputs if len(batches) > 1 else tokens.inputs
+        labels = F.pad(tokens.targets, (1, 0), value=IGNORE)
+        if batch.keys() & {"labels", "shift_labels", "position_ids"} == {"labels"}:
+            labels = batch["labels"]
+        parts.append(Columns.of(inputs | {"labels": labels - IGNORE}))  # Joining pads with zeros.
+    inputs = concat(parts).tree
+    width = inputs["input_ids"].shape[1]
+    labels = F.pad(inputs.pop("labels") + IGNORE, (0, 1), value=IGNORE)[:, : width + 1]
+    if (labels[:, 1:] == IGNORE).all():
+        return 0.0
+    if (routed := batches[0].get("output_router_logits")) is not None:
+        options |= {"output_router_logits": routed}
+    if "labels" in (accepted or ()) and (labels[:, -1] == IGNORE).all():
+        return model(**inputs, labels=labels[:, :-1].contiguous(), **options)["loss"]
+    output = model(**inputs, **options)
+    logits = (output if isinstance(output, Tensor) else output["logits"])[:, -width:]
+    return F.cross_entropy(logits.flatten(0, 1).double(), labels[:, 1:].flatten().to(logits.device))
 
 
 def _signature(model: nn.Module) -> tuple[frozenset[str] | None, dict[str, Any]]:

@@ -32,3 +32,12 @@ def row_ids(micro: Any) -> Tensor | None:
         mixed = mixed * odd
         mixed = mixed ^ ((mixed >> 32) & 0xFFFFFFFF)
     return (mixed * mask).sum(1)
+
+
+def find(ids: Tensor, wanted: Tensor, missing: str) -> Tensor:
+    """Where each of `wanted` first is in `ids`. If one is not there, `missing` is the error's message."""
+    ordered, order = ids.sort(stable=True)
+    at = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ids) - 1)
+    if not len(ids) or not torch.equal(ordered[at], wanted):
+        raise ValueError(missing)
+    return order[at]

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch.losses.tiles import tiled_sum
+from wholebatch.losses.tiles import cosine_loss, cross_entropy, sigmoid
 from wholebatch.losses.towers import (
     Learned,
     Matching,
@@ -87,25 +86,12 @@ def _count(batch: Mapping[str, Any]) -> int:
 
 def clip_total(captions: Tensor, images: Tensor, scale: Tensor | float, mine: slice = slice(None)) -> Tensor:
     """The summed loss of the pairs `mine`, from the unit vectors of all pairs."""
-    targets = torch.arange(len(captions), device=captions.device)[mine]
-
-    def picks(tile: slice, anchors: Tensor, options: Tensor) -> Tensor:
-        return F.cross_entropy(anchors @ options.T, targets[tile], reduction="sum")
-
-    of_captions = tiled_sum(picks, len(images), scale * captions[mine], images)
-    return (of_captions + tiled_sum(picks, len(captions), scale * images[mine], captions)) / 2
+    rule = cross_entropy(torch.arange(len(captions), device=captions.device)[mine, None])
+    return (cosine_loss(captions[mine], images, rule, scale) + cosine_loss(images[mine], captions, rule, scale)) / 2
 
 
 def siglip_total(
     captions: Tensor, images: Tensor, scale: Tensor | float, bias: Tensor | float, mine: slice = slice(None)
 ) -> Tensor:
     """The summed loss of the captions `mine` with every image, from the unit vectors of all pairs."""
-    first = mine.start or 0
-
-    def judge(tile: slice, anchors: Tensor, options: Tensor, bias: Tensor) -> Tensor:
-        against = -bias - anchors @ options.T
-        against.diagonal(first + tile.start).neg_()
-        return -F.logsigmoid(against).sum()
-
-    shift = bias.to(captions) if isinstance(bias, Tensor) else captions.new_full((), bias)
-    return tiled_sum(judge, len(images), scale * captions[mine], images, shift)
+    return cosine_loss(captions[mine], images, sigmoid(mine.start or 0), scale, bias)

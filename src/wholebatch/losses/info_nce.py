@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import encoders
-from wholebatch.losses.cosine import cosine_picks
-from wholebatch.losses.identity import row_ids
+from wholebatch.losses.identity import find, row_ids
+from wholebatch.losses.tiles import cosine_loss, cross_entropy
 from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
 _CANDIDATES = ("positive", "negative", "document")
@@ -69,7 +68,7 @@ class _InfoNCE(Objective):
             optional=_CANDIDATES,
             on_host=[f"{name}_id" for name in chosen],
             split=True,
-            optimizations=encoders.optimizations(context, chosen),
+            optimizations=encoders.optimizations(chosen),
         )
 
     def bind_map(self, fn: Callback, context: ModelContext) -> tuple[Callback, InputSpec]:
@@ -155,13 +154,10 @@ def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Ten
 
 def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The first vector with each id, and where among those the `wanted` ids are."""
-    ordered, order = ids.sort(stable=True)
-    first = F.pad(ordered[1:] != ordered[:-1], (1, 0), value=True)
-    ordered, order = ordered[first], order[first]
-    places = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ordered) - 1)
-    if not torch.equal(ordered[places], wanted):
-        raise ValueError("positive_id names a text that is not in document_id.")
-    return (vectors, order[places]) if len(order) == len(ids) else (_rows(vectors, order), places)
+    missing = "positive_id names a text that is not in document_id."
+    if len(distinct := ids.unique()) == len(ids):
+        return vectors, find(ids, wanted, missing)
+    return _rows(vectors, find(ids, distinct, missing)), find(distinct, wanted, missing)
 
 
 def _rows(vectors: Tensor, index: Tensor) -> Tensor:
@@ -194,4 +190,6 @@ def _picks(
         counts = torch.zeros(len(related), len(options), device=related.device)
         return counts.index_add_(1, their_targets, related.to(counts.dtype)) > 0
 
-    return cosine_picks(anchors, options, scale, targets, hidden if len(repeated) else None)
+    return cosine_loss(
+        anchors, options, cross_entropy(targets[:, None], hidden=hidden if len(repeated) else None), scale
+    )

@@ -12,7 +12,7 @@ from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast.trimming import can_trim, optimizations, trim
-from wholebatch.losses.tiles import tiled_sum
+from wholebatch.losses.tiles import cosine_loss, cross_entropy
 from wholebatch.losses.towers import (
     Learned,
     Matching,
@@ -137,15 +137,7 @@ def in_batch_total(
     rows = torch.arange(len(captions), device=captions.device)[mine, None]
     own_images = torch.cat([2 * rows, 2 * rows + 1], 1)
     mass = weight * label
-    of_captions = _picks(scale * captions[mine], images.flatten(0, 1), own_images, mass)
-    of_images = _picks(scale * images[mine].flatten(0, 1), captions, rows.repeat_interleave(2, 0), mass.reshape(-1, 1))
+    of_captions = cosine_loss(captions[mine], images.flatten(0, 1), cross_entropy(own_images, mass), scale)
+    own_caption = cross_entropy(rows.repeat_interleave(2, 0), mass.reshape(-1, 1))
+    of_images = cosine_loss(images[mine].flatten(0, 1), captions, own_caption, scale)
     return ((weight * label.xlogy(label)).sum() + of_captions + of_images) / 2
-
-
-def _picks(anchors: Tensor, options: Tensor, targets: Tensor, mass: Tensor) -> Tensor:
-    """Equals `-(mass * log_softmax(anchors @ options.T).gather(targets)).sum()`."""
-
-    def tile_loss(tile: slice, anchors: Tensor, options: Tensor) -> Tensor:
-        return -(mass[tile] * (anchors @ options.T).log_softmax(1).gather(1, targets[tile])).sum()
-
-    return tiled_sum(tile_loss, len(options), anchors, options)

@@ -10,6 +10,7 @@ from torch import Tensor
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast.trimming import can_trim, optimizations, trim
+from wholebatch.losses.identity import find
 from wholebatch.losses.tiles import wide
 from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
@@ -59,15 +60,8 @@ def places(batch: Mapping[str, Any], images: int) -> tuple[Tensor, Tensor]:
     require(batch, ["caption", "image", "caption_id", "image_id", "row_ids"])
     if (wanted := batch["row_ids"]).shape[1:] != (1 + images,):
         raise ValueError(f"row_ids must have shape [rows, {1 + images}], not {list(wanted.shape)}.")
-    return _find(batch["caption_id"], wanted[:, 0]), _find(batch["image_id"], wanted[:, 1:])
-
-
-def _find(ids: Tensor, wanted: Tensor) -> Tensor:
-    ordered, order = ids.sort(stable=True)
-    at = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(ids) - 1)
-    if not len(ids) or not torch.equal(ordered[at], wanted):
-        raise ValueError("row_ids names a caption or an image that is not in caption_id or image_id.")
-    return order[at]
+    missing = "row_ids names a caption or an image that is not in caption_id or image_id."
+    return find(batch["caption_id"], wanted[:, 0], missing), find(batch["image_id"], wanted[:, 1:], missing)
 
 
 def by_row(batch: Mapping[str, Any], images: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ torch gives them to MKL, which on some processors leaves the widest instructions
 
 import time
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from wholebatch._patch import Swap
+from wholebatch.fast.patch import Unsupported, as_unsupported
+from wholebatch.fast.precision import require_same
 
 _WORTHWHILE = 1.3  # Far from both a tie and the gain where there is one, so that a machine always chooses alike.
 _NARROWEST = 64  # For thinner matrices, preparing oneDNN's kernel costs more than it saves.
@@ -56,7 +59,17 @@ def onednn_is_faster() -> bool:
         return time.perf_counter() - start
 
     torchs, onednns = zip(*((seconds(_torch_linear), seconds(_onednn_linear)) for _ in range(5)), strict=True)
-    return min(torchs) > _WORTHWHILE * min(onednns)
+    return min(torchs) > _WORTHWHILE * min(onednns) and _is_right()
+
+
+def _is_right() -> bool:
+    generator, shapes = torch.Generator().manual_seed(0), [(70, 65), (72, 65), (72,)]
+    with suppress(Unsupported), as_unsupported(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        inputs = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        require_same(partial(_Linear.apply, *inputs), partial(_torch_linear, *inputs), inputs, [torch.float32])
+        return True
+    return False
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,8 +89,11 @@ def _are_plain(x: Tensor, weight: Tensor) -> bool:
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    wide = _are_plain(x, weight) and min(*weight.shape, x.shape[:-1].numel()) >= _NARROWEST
-    return wide and bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
+    return _fits(x, weight) and bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
+
+
+def _fits(x: Tensor, weight: Tensor) -> bool:
+    return _are_plain(x, weight) and min(*weight.shape, x.shape[:-1].numel()) >= _NARROWEST
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -99,9 +115,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        product, rows = _torch_linear if torch.is_grad_enabled() else linear, grad.reshape(-1, len(weight))
+        product, rows = (
+            _torch_linear if torch.is_grad_enabled() or not _fits(grad, weight.T) else _onednn_linear,
+            grad.reshape(-1, len(weight)),
+        )
         return (
-            product(grad, weight.T) if needs_x else None,
-            product(rows.T, x.flatten(0, -2).T) if needs_weight else None,
+            product(grad, weight.T, None) if needs_x else None,
+            product(rows.T, x.flatten(0, -2).T, None) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
         )

@@ -21,7 +21,7 @@ from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, own_loss
 from wholebatch.integrations.transformers._verify import verified
 from wholebatch.losses import causal_lm
-from wholebatch.losses._balance import setting
+from wholebatch.losses.balance import setting
 from wholebatch.losses.tiles import wide
 from wholebatch.objectives import Bound, Coupled, Mean, ModelContext, Objective
 

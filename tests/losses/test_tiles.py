@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from wholebatch.losses import tiles
-from wholebatch.losses.cosine import cosine_picks
+from wholebatch.losses.tiles import cosine_loss, cross_entropy
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -18,7 +18,7 @@ def test_gradients_equal_autograds_for_any_length_of_vector(seed, monkeypatch):
 
     scores = inputs[2] * F.normalize(inputs[0]) @ F.normalize(inputs[1]).T
     plain = F.cross_entropy(scores.masked_fill(hidden, -torch.inf), targets, reduction="sum")
-    tiled = cosine_picks(*inputs, targets, hidden.__getitem__)
+    tiled = cosine_loss(*inputs[:2], cross_entropy(targets[:, None], hidden=hidden.__getitem__), inputs[2])
     torch.testing.assert_close(tiled, plain)
     torch.testing.assert_close(torch.autograd.grad(0.3 * tiled, inputs), torch.autograd.grad(0.3 * plain, inputs))
 
@@ -26,5 +26,5 @@ def test_gradients_equal_autograds_for_any_length_of_vector(seed, monkeypatch):
 def test_half_precision_vectors_are_scored_in_fp32():
     vectors, targets = torch.randn(2, 9, 8, generator=torch.Generator().manual_seed(0)).bfloat16(), torch.arange(9)
     with torch.autocast("cpu"):
-        loss = cosine_picks(*vectors, 100.0, targets, None)
-    assert loss == cosine_picks(*vectors.float(), 100.0, targets, None)
+        loss = cosine_loss(*vectors, cross_entropy(targets[:, None]), 100.0)
+    assert loss == cosine_loss(*vectors.float(), cross_entropy(targets[:, None]), 100.0)

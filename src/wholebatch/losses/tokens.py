@@ -43,13 +43,6 @@ class Tokens(NamedTuple):
         """Whether a row starts after padding, with nothing to say where its positions begin."""
         return "position_ids" not in self.inputs and bool((self.mask.any(1) & ~self.mask[:, 0]).any())
 
-    def trimmed(self) -> "Tokens":
-        """Without the columns after the last attended one."""
-        used = self.mask.any(0).nonzero()
-        width = int(used[-1]) + 1 if len(used) else self.mask.shape[1]
-        inputs = {key: value[:, :width] for key, value in self.inputs.items()}
-        return Tokens(inputs, self.mask[:, :width], self.targets[:, :width])
-
 
 def read(batch: Any, accepted: Collection[str] | None) -> Tokens:
     """Read a collated batch. Keys outside `accepted` are not for the model; None accepts all."""

@@ -14,21 +14,24 @@ from language_models import (
     examples,
     notices,
     outcome,
+    per_row_loss,
     probe_of,
     shapes,
     stepped,
+    take_gradients,
 )
 
 import wholebatch as wb
-from wholebatch.fast.verify import Verifier
+from wholebatch.fast import attention, head, lora, rotary
+from wholebatch.fast.cpu import blocks
+from wholebatch.fast.paths import PATHS, Choice
 
 ROUNDING = 3e-5
 ROWS = examples()
 
 
-def verifier(model):
-    probe = probe_of(model, collate(ROWS))
-    return Verifier(probe, lambda model, inputs: model(**inputs, use_cache=False).logits)
+def chosen(model):
+    return Choice(probe_of(model, collate(ROWS)), lambda model, x: model(**x, use_cache=False).logits, {"pack"})
 
 
 def paths(model):
@@ -53,7 +56,7 @@ def test_ignored_positions_that_bf16_would_hide():
 def test_numbering_that_bf16_would_hide():
     model = build("opt")
     model.model.decoder.embed_positions.weight.data *= 2e-2
-    assert verifier(model.bfloat16()).packing().first_position == 0
+    assert chosen(model.bfloat16()).on["pack"].first_position == 0
 
 
 def test_soft_cap_far_above_the_logits():
@@ -63,7 +66,7 @@ def test_soft_cap_far_above_the_logits():
     model.model.norm.weight.data += 2000  # as if training had made the logits large
     expected = outcome(model, model(**batch).loss)
     got = step.backward(batch).loss, {name: parameter.grad for name, parameter in model.named_parameters()}
-    assert error(got, expected) < ROUNDING and all(step.optimizations[name] == "on" for name in FAST)
+    assert error(got, expected) < ROUNDING and step.optimizations["head"] == "on"
 
 
 def test_logits_combined_with_a_tensor():
@@ -106,7 +109,7 @@ ROPES = {
 
 @pytest.mark.parametrize("kind", ROPES)
 def test_rotary_frequencies_that_depend_on_length(kind):
-    assert verifier(build("llama", **ROPES[kind])).longest() == 20
+    assert chosen(build("llama", **ROPES[kind])).longest == 20
     for rows, widths in ((ROWS, [30] * 4), ([row for row in ROWS if len(row["labels"]) <= 20], [15, 19])):
         model = build("llama", **ROPES[kind])
         with notices() as said, shapes(model) as passes:
@@ -117,4 +120,77 @@ def test_rotary_frequencies_that_depend_on_length(kind):
 
 
 def test_fixed_rotary_scaling_has_no_limit():
-    assert verifier(build("llama", rope_parameters={"rope_type": "linear", "factor": 2.0})).longest() == math.inf
+    assert chosen(build("llama", rope_parameters={"rope_type": "linear", "factor": 2.0})).longest == math.inf
+
+
+def young_adapter():
+    """As PEFT starts one, with B at zero."""
+    model = adapt(build("llama"))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.zeros_(parameter)
+    return model
+
+
+def require_only_off(model, *names):
+    expected = outcome(model, per_row_loss(model, ROWS))
+    step = wb.Step(model, wb.losses.causal_lm())
+    with notices():
+        assert error((step.backward(collate(ROWS)).loss, take_gradients(model)), expected) < ROUNDING
+    off = {name: why for name, why in step.optimizations.items() if name in PATHS and why != "on"}
+    assert off.keys() - {"norm", "gate"} == set(names) and "would change" in off[names[0]]
+
+
+def test_a_fused_lora_whose_scale_is_too_large(monkeypatch):
+    own = lora._Adapted.apply
+    monkeypatch.setattr(lora._Adapted, "apply", lambda *args: own(*args[:6], 100 * args[6], args[7]))
+    require_only_off(young_adapter(), "lora")
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "off"),
+    [
+        (lora._Adapted, 0, ["lora"]),
+        (lora._Adapted, 4, ["lora"]),
+        (lora._Adapted, 5, ["lora"]),
+        (rotary._Rotation, 0, ["rotary"]),
+        (head._LinearLogprobs, 0, ["head"]),
+        (head._LinearLogprobs, 1, ["head"]),
+        (blocks._Causal, 1, ["attention"]),
+        (attention._Repeated, 0, ["pack", "share", "attention", "tail"]),
+    ],
+)
+def test_a_path_whose_backward_alone_is_wrong(monkeypatch, function, argument, off):
+    def backward(*args, own=function.backward):
+        return tuple(1.1 * x if at == argument and x is not None else x for at, x in enumerate(own(*args)))
+
+    monkeypatch.setattr(function, "backward", staticmethod(backward))
+    require_only_off(young_adapter(), *off)
+
+
+def test_a_use_of_padding_whose_weight_is_still_zero():
+    model = build("llama")
+    model.gain = torch.nn.Parameter(torch.zeros(()))
+    model.model.norm.register_forward_hook(lambda module, args, x: x + 100 * model.gain * x.mean(1, keepdim=True))
+    assert not paths(model)[0] & {"trim", "pack"}
+
+
+def test_the_trials_leave_weights_gradients_and_generators_alone():
+    model, reached = young_adapter(), []
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.register_hook(reached.append)
+
+    def state():
+        return [(p.tolist(), p._version, p.grad) for p in model.parameters()], torch.get_rng_state().tolist()
+
+    before = state()
+    assert wb.losses.causal_lm().bind(probe_of(model, collate(ROWS))).optimizations["lora"] == "on"
+    assert state() == before and not reached
+
+
+def test_each_path_that_is_off_says_why():
+    step = wb.Step(build("lfm2"), wb.losses.causal_lm(fast=PATHS.keys() - {"head"}))
+    with notices():
+        step.evaluate(collate(ROWS))
+    reasons = {"trim": "on", "pack": "outside attention", "share": "not packed", "head": "fast=", "gate": "GPU"}
+    assert all(words in step.optimizations[name] for name, words in reasons.items())

@@ -1,0 +1,80 @@
+"""Which fast paths a transformers model allows."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from torch import nn
+
+from wholebatch.fast import gate, lora, norm, rotary
+from wholebatch.fast.frequencies import stable_length
+from wholebatch.fast.head import Head
+from wholebatch.fast.layers import Rewrite
+from wholebatch.fast.passes import FastPath, On
+from wholebatch.fast.patch import Unsupported, as_unsupported
+from wholebatch.fast.rows import Attention, Packing, Share, Trim
+from wholebatch.fast.tail import Tail
+from wholebatch.fast.trial import Forward, Trial, perturbed
+from wholebatch.objectives import ModelContext
+
+PATHS: dict[str, Callable[[Trial, On], FastPath]] = {
+    "trim": Trim.verify,
+    "pack": Packing.verify,
+    "share": Share.verify,
+    "attention": Attention.verify,
+    "lora": lora.verify,
+    "norm": norm.verify,
+    "rotary": rotary.verify,
+    "gate": gate.verify,
+    "tail": Tail.verify,
+    "head": Head.verify,
+}
+
+
+class Choice:
+    """Keeps each allowed path that passes its own checks, and with the others gives the model's own results."""
+
+    def __init__(
+        self, context: ModelContext, forward: Forward, allowed: Collection[str], part: nn.Module | None = None
+    ) -> None:
+        self.on: dict[str, FastPath] = {}
+        self.off: dict[str, str] = {}
+        """Why each other allowed path is off."""
+        self.longest = math.inf
+        """Passes that span more positions must keep their padding."""
+        names = [name for name in PATHS if name in allowed]
+        if not names:
+            return
+        with self._attempt(*names), perturbed(context):
+            trial = Trial(context, forward, part)
+            with self._attempt("trim", "pack"):
+                self.longest = stable_length(trial) if {"trim", "pack"} & {*names} else math.inf
+            for name in names:
+                self._add(name, trial)
+            with suppress(Unsupported), as_unsupported():
+                trial.require(_without_layers(self.on))
+                return
+            suspects, self.on = self.on, {}
+            for name in suspects:
+                self._add(name, trial, compare=True)
+
+    def _add(self, name: str, trial: Trial, compare: bool = False) -> None:
+        if name not in self.off:
+            with self._attempt(name):
+                path = PATHS[name](trial, self.on)
+                if compare and not isinstance(path, Rewrite):
+                    trial.require(_without_layers(self.on | {name: path}))
+                self.on[name] = path
+
+    @contextmanager
+    def _attempt(self, *names: str) -> Iterator[None]:
+        try:
+            with as_unsupported():
+                yield
+        except Unsupported as reason:
+            self.off |= dict.fromkeys(names, str(reason))
+
+
+def _without_layers(on: On) -> On:
+    """Those were compared alone, and more closely. In bf16, a deep model magnifies their rounding too much."""
+    return {name: path for name, path in on.items() if not isinstance(path, Rewrite)}

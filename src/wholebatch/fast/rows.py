@@ -1,0 +1,125 @@
+"""The fast paths that rearrange a pass's rows: `trim`, `pack`, `share` and `attention`."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._patch import Swap
+from wholebatch.fast import attention, passes
+from wholebatch.fast.packing import pack, packable
+from wholebatch.fast.passes import FastPath, On, Pass
+from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.trial import Trial
+
+# These depend on the rest of the packed row, but only after thousands of tokens or after particular ones.
+_UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens", "token_dropout")
+
+
+class Trim(FastPath):
+    """Drops the columns after the last attended one."""
+
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Trim":
+        return cls()
+
+    def prepare(self, micro: Pass, share: bool) -> Pass:
+        width = int((micro.attended % micro.width).max()) + 1
+        where = torch.arange(micro.inputs["input_ids"].numel(), device=micro.attended.device)
+        inputs = {key: value[:, :width] for key, value in micro.inputs.items()}
+        return micro.moved(inputs, where // micro.width * width + where % micro.width)
+
+
+@dataclass(frozen=True)
+class Packing(FastPath):
+    """Runs the rows as one, without padding."""
+
+    configs: list[Any]
+    first_position: int | None = None
+    absolute: bool = False
+    """Without `position_ids`, padding on the left changes the model's outputs."""
+
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Packing":
+        packing = cls(attention.configs(trial.model))
+        adapters = getattr(trial.core, "peft_config", {}).values()
+        for setting in _UNSEEN:
+            if any(getattr(config, setting, None) for config in (*packing.configs, *adapters)):
+                raise Unsupported(f"it uses {setting}")
+        packing._require_isolation(trial)
+        return packing._numbered(trial)
+
+    def prepare(self, micro: Pass, share: bool) -> Pass:
+        if not packable(mask := micro.mask()):
+            return micro
+        packed = pack(micro.inputs | {"attention_mask": mask}, first_position=self.first_position, share=share)
+        return micro.moved(packed.inputs, packed.where)._replace(pack=packed)
+
+    def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
+        return attention.swaps(self.configs, micro.pack) if micro.pack else []
+
+    def _require_isolation(self, trial: Trial) -> None:
+        """Fill one row with NaN. It crosses a leak of any weight, even 0, where a comparison would see rounding."""
+        on = {"pack": self}
+        poisoned = passes.prepare(on, trial.rows).attended[trial.rows.attended // trial.rows.width == 1]
+
+        def poison(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, poisoned.to(embeddings.device), math.nan)
+
+        with trial.core.get_input_embeddings().register_forward_hook(poison):
+            spoiled = [math.isinf(error) for error in trial.errors(trial.run(on))]
+        if not spoiled.pop(1):
+            raise Unsupported("its rows cannot be shown to stay apart")
+        if any(spoiled):
+            raise Unsupported("its tokens meet outside attention, as in a convolution or a recurrence")
+
+    def _numbered(self, trial: Trial) -> "Packing":
+        """Find how the model numbers its tokens. In half precision, a wrong numbering can be within the tolerance."""
+        # Llama takes the column, OPT counts attended tokens, and RoBERTa starts that count after its padding index.
+        tables = (part for name, part in trial.core.named_modules() if "position" in name)
+        offsets = (getattr(table, "padding_idx", None) for table in tables)
+        firsts = [None, 0, *(offset + 1 for offset in offsets if offset is not None)]
+        rules = [replace(self, first_position=first) for first in firsts]
+        outputs = [trial.run({"pack": rule}) for rule in rules]
+        inputs = trial.rows.inputs | {"position_ids": torch.zeros_like(trial.rows.inputs["input_ids"])}
+        if torch.equal(outputs[0], trial.run({"pack": self}, trial.rows._replace(inputs=inputs))):
+            raise Unsupported("it ignores position_ids")
+        errors = [max(trial.errors(output)) for output in outputs]
+        best = next(rule for rule, error in enumerate(errors) if error <= 2 * min(errors) + 1e-5)
+        return replace(rules[best], absolute=best == 0 and errors[1] > trial.tolerance)
+
+
+class Share(FastPath):
+    """Lets `pack` store once the tokens that rows begin with in common."""
+
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Share":
+        packing(on)
+        return cls()
+
+
+@dataclass(frozen=True)
+class Attention(FastPath):
+    """Runs a pack's plain attention in FlashAttention on a GPU, and in `cpu.blocks` on a CPU."""
+
+    configs: list[Any]
+    kernels: attention.Kernels = field(default_factory=attention.Kernels)
+
+    @classmethod
+    def verify(cls, trial: Trial, on: On) -> "Attention":
+        path = cls(packing(on).configs)
+        trial.run({"pack": packing(on), "attention": path})
+        if not path.kernels.used:
+            raise Unsupported("no kernel takes its kind of attention on this device and in this precision")
+        return path
+
+    def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
+        return attention.swaps(self.configs, micro.pack, self.kernels) if micro.pack else []
+
+
+def packing(on: On) -> Packing:
+    if not isinstance(found := on.get("pack"), Packing):
+        raise Unsupported("its rows are not packed")
+    return found

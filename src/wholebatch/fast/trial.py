@@ -1,0 +1,145 @@
+"""Fast paths on a few rows of made-up tokens, against the model's own outputs and gradients."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._patch import swapped
+from wholebatch.check import tolerance
+from wholebatch.fast import passes
+from wholebatch.fast.passes import On, Pass
+from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.precision import dtypes_of, random_like
+from wholebatch.objectives import ModelContext
+
+Forward = Callable[[Any, dict[str, Tensor]], Tensor]
+"""`forward(model, inputs)`: an output of shape (rows, tokens, features)."""
+
+# (first column, length): a long row, a short one, one that attends in the first one's group, and a left-padded one.
+_SPANS, _WIDTH = ((0, 12), (0, 5), (0, 10), (5, 7)), 14
+_COMMON = 4  # Rows 0 and 2 begin with this many equal tokens.
+_OFFSETS = 61  # Rows of the table that stands in for the embeddings' gradient.
+_NOISE = 2e-3  # Ten times this makes a trained model chaotic in bf16.
+_BACKWARD = 5  # Rounding moves a gradient up to this many times as far as an output.
+
+
+def transformer(model: nn.Module) -> Any:
+    """The outermost transformers model in a module tree."""
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            return module
+    raise Unsupported("it is not a transformers model")
+
+
+def made_up_rows(core: Any) -> Pass:
+    """For a transformers model. Every fourth position is not read."""
+    config = core.config.get_text_config()
+    starts, lengths = torch.tensor(_SPANS).T[..., None]
+    columns = torch.arange(_WIDTH)
+    mask = (starts <= columns) & (columns < starts + lengths)
+    # Special tokens sit at either end of a vocabulary.
+    low, high = config.vocab_size // 4, config.vocab_size // 2 + 1
+    ids = torch.randint(low, high, mask.shape, generator=torch.Generator().manual_seed(0))
+    ids[2, :_COMMON] = ids[0, :_COMMON]
+    pad = getattr(config, "pad_token_id", None) or 0
+    inputs = {"input_ids": ids.where(mask, pad if 0 <= pad < config.vocab_size else 0)}
+    return Pass.of(inputs | {"attention_mask": mask.long()}, mask, mask & (columns % 4 != 2))
+
+
+@contextmanager
+def perturbed(context: ModelContext) -> Iterator[None]:
+    """Fill the trainable parameters that are all zeros, such as LoRA's B, with noise. A zero hides what it multiplies.
+
+    Zeros can be put back without a copy. ZeRO 3's parameters are left out, since it may keep what it has gathered.
+    """
+    context.run(lambda *_: None, None)  # FSDP2 then has its shards in place.
+    own = (p for p in context.model.parameters() if p.requires_grad and not (p.is_meta or hasattr(p, "ds_id")))
+    local = (p.to_local().data if hasattr(p, "to_local") else p.data for p in own)
+    zeros, generator = [tensor for tensor in local if not tensor.any()], torch.Generator().manual_seed(0)
+    try:
+        for tensor in zeros:
+            tensor.copy_(_NOISE * random_like(tensor, generator))
+        torch.clear_autocast_cache()
+        yield
+    finally:
+        for tensor in zeros:
+            tensor.zero_()
+        torch.clear_autocast_cache()
+
+
+class Trial:
+    """Holds the rows and the model's own results for them.
+
+    The gradient is that of the input embeddings. It crosses every layer, and needs no memory for any parameter's.
+    A sharded model gives none, since its backward pass belongs to its engine.
+    """
+
+    def __init__(self, context: ModelContext, forward: Forward, part: nn.Module | None = None) -> None:
+        """`part` is the module that `forward` runs, if that is not the whole model."""
+        self.context, self.forward, self.model = context, forward, context.model if part is None else part
+        self.core, self.tolerance = transformer(self.model), 0.0
+        self.rows = made_up_rows(self.core)
+        self._sizes = (self.rows.reads // self.rows.width).bincount().tolist()
+        self.expected, self._gradient = self._differentiated({}, not context.lockstep)
+
+    def run(self, on: On, rows: Pass | None = None) -> Tensor:
+        """The outputs that are read, without gradients."""
+
+        def call(model: nn.Module, micro: Pass) -> Tensor:
+            with swapped(passes.apply(on, micro)):
+                return passes.select(self.forward(model, micro.inputs), micro.width, micro.reads)
+
+        return self.context.run(call, passes.prepare(on, rows or self.rows, "share" in on))
+
+    @staticmethod
+    def error(got: Tensor, expected: Tensor) -> float:
+        """The relative distance, or infinity for NaN."""
+        got, expected = got.cpu().double(), expected.cpu().double()
+        return float(((got - expected).norm() / expected.norm().clamp(min=1e-300)).nan_to_num(math.inf))
+
+    def errors(self, output: Tensor) -> list[float]:
+        """Each row's distance from the model's own output."""
+        return [*map(self.error, output.split(self._sizes), self.expected.split(self._sizes))]
+
+    def require_outputs(self, output: Tensor) -> None:
+        if (error := max(self.errors(output))) > self.tolerance:
+            raise Unsupported(f"its outputs would change by {error:.1e} of their size")
+
+    def require(self, on: On) -> None:
+        """These paths together must give the model's own outputs and gradient, up to rounding."""
+        output, gradient = self._differentiated(on, self._gradient is not None)
+        self.require_outputs(output)
+        if self._gradient is not None:
+            error = math.inf if gradient is None else self.error(gradient, self._gradient)
+            if error > _BACKWARD * self.tolerance:
+                raise Unsupported(f"its gradient would change by {error:.1e} of its size")
+
+    def _differentiated(self, on: On, wanted: bool) -> tuple[Tensor, Tensor | None]:
+        offsets: list[Tensor] = []
+
+        def tap(module: nn.Module, args: Any, kwargs: Any, embeddings: Tensor) -> Tensor:
+            # From inside the call, where a wrapper may have switched to mixed precision.
+            self.tolerance = tolerance(dtypes_of(self.model)).output
+            if not wanted:
+                return embeddings
+            torch.set_grad_enabled(True)  # The graph starts here.
+            offsets.append(embeddings.new_zeros(_OFFSETS, embeddings.shape[-1], dtype=torch.float32).requires_grad_())
+            rows = next(iter((*args, *kwargs.values()))).cpu() % _OFFSETS
+            return embeddings.detach() + offsets[-1][rows.to(embeddings.device)].to(embeddings.dtype)
+
+        def call(model: nn.Module, micro: Pass) -> tuple[Tensor, Tensor | None]:
+            hook = self.core.get_input_embeddings().register_forward_hook(torch.compiler.disable(tap), with_kwargs=True)
+            with hook, swapped(passes.apply(on, micro)), torch.no_grad():
+                output = passes.select(self.forward(model, micro.inputs), micro.width, micro.reads)
+                # Small enough for fp16. Under re-entrant checkpointing, or without a graph, there is no gradient.
+                upstream = random_like(output, torch.Generator().manual_seed(0)) / math.sqrt(output.shape[1])
+                with suppress(RuntimeError), torch.autocast(output.device.type, enabled=False):
+                    gradient = torch.autograd.grad(output, offsets[0], upstream)[0] if offsets else None
+                    return output.detach(), gradient if gradient is not None and gradient.isfinite().all() else None
+                return output.detach(), None
+
+        return self.context.run(call, passes.prepare(on, self.rows, "share" in on))
