@@ -107,7 +107,7 @@ def plain_ddp(options, folder, size):
 def wholebatch(options, folder, size):
     import transformers
 
-    from wholebatch.recipes import commands
+    from wholebatch import cli
     from wholebatch.training import prefetcher
 
     waits, take = [], prefetcher.Prefetcher.take
@@ -125,10 +125,11 @@ def wholebatch(options, folder, size):
     out = folder / f"out-{options.child}"
     flags = {"model": folder / "model", "data": folder / f"{size}.parquet", "out": out, "batch-size": size}
     flags |= {"lr": RATE, "schedule": "constant", "micro-tokens": tokens, "workers": 1, "save-every": 0}
-    arguments = [*(f"--{name}={value}" for name, value in flags.items()), "--no-shuffle"]
-    commands.run(
-        "wholebatch.recipes.prefer.settings:PreferSettings", "wholebatch.recipes.prefer.recipe:choose", arguments
-    )
+    try:
+        cli.main(["prefer", *(f"--{name}={value}" for name, value in flags.items()), "--no-shuffle"])
+    except SystemExit as stop:
+        if stop.code:
+            raise
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [line | {"waited": waited} for line, waited in zip(lines, waits, strict=True)]
 

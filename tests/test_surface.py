@@ -16,12 +16,24 @@ from pathlib import Path
 import pytest
 
 import wholebatch as wb
-from wholebatch import cli, integrations
+from wholebatch import cli, integrations, training
 from wholebatch.check import Report
-from wholebatch.recipes.prefer.scoring import Scores
+from wholebatch.models.scorer import Scores
 from wholebatch.terms import Result
 
 COMMANDS = ["embed", "sft", "prefer", "score", "doctor", "compare"]
+RECIPE = [
+    "best",
+    "collate",
+    "columns",
+    "convert",
+    "export",
+    "fill",
+    "load",
+    "load_pretrained",
+    "objective",
+    "tokenizer",
+]
 
 
 def signature(function):
@@ -60,6 +72,11 @@ def surface():
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield from describe("wholebatch.cli.main", cli.main)
+    yield from describe("wholebatch.training.main", training.main)
+    yield f"wholebatch.training: {' '.join(training.__all__)}"
+    for name in RECIPE:
+        member = getattr(training.Recipe, name)
+        yield f"wholebatch.training.Recipe.{name}{signature(member) if inspect.isfunction(member) else ''}"
     for returned in (Result, Report, Scores):
         names = {field.name for field in dataclasses.fields(returned)} | set(vars(returned))
         yield f"returned {returned.__name__}: {' '.join(sorted(name for name in names if name[0] != '_'))}"

@@ -93,3 +93,12 @@ def preference_loss(scores, label, weight, in_batch_negatives):
             loss = (loss - (label[row] * scores[:, own].log_softmax(0)[row]).sum()) / 2
         losses.append(loss)
     return (torch.stack(losses) * weight).sum() / weight.sum()
+
+
+def naive_tie_aware(scores, label, threshold):
+    total = 0
+    for (first, second), (wanted, other) in zip(scores.double().softmax(1).tolist(), label.tolist(), strict=True):
+        predicted = "tie" if abs(first - second) <= threshold else first > second
+        chosen = "tie" if wanted == other else wanted > other
+        total += 1 if predicted == chosen else 0.5 if "tie" in (predicted, chosen) else 0
+    return total / len(label)

@@ -69,17 +69,18 @@ def wholebatch(work, **options):
     import wholebatch as wb
     from wholebatch.batching.plan import divide
     from wholebatch.distributed.communicator import Communicator
-    from wholebatch.models.encoder import Encoder
-    from wholebatch.recipes.embed.settings import EmbedSettings
+    from wholebatch.models.config import ModelConfig
+    from wholebatch.models.embedding_model import EmbeddingModel
 
-    settings = EmbedSettings(model=work.model, data="", out=work.data.parent, max_length=work.max_length)
-    encoder, comm = Encoder(settings, device := wb.init()), Communicator()
+    config = ModelConfig(work.model, max_length=work.max_length)
+    encoder, comm = EmbeddingModel(config, device := wb.init()), Communicator()
     step = wb.Step(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)
 
     def tokenise(rows):
         costs = [sum(min(len(text) // 4, work.max_length) for text in row) for row in rows]
         queries, positives = zip(*(rows[row] for row in divide(costs, comm.size)[comm.rank]), strict=True)
-        return {"query": encoder.rows(queries, "query"), "positive": encoder.rows(positives, "document")}
+        tokens = encoder.tokenizer.tokenise
+        return {"query": tokens(queries, "query").rows(), "positive": tokens(positives, "document").rows()}
 
     def backward(batch):
         with work.autocast(device):

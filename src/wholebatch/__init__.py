@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from wholebatch.batching.sampling import Batches, windows
     from wholebatch.batching.shares import Rows
     from wholebatch.distributed.launch import init
+    from wholebatch.models.scorer import Scorer, score
     from wholebatch.objectives import Coupled, Mean, ModelContext, Objective, Summed
-    from wholebatch.recipes.prefer.scoring import Scorer, score
     from wholebatch.step import Step
 
 __all__ = ["Batches", "Coupled", "InputSpec", "Mean", "ModelContext", "Notice", "Objective", "Rows", "Scorer", "Step"]
@@ -27,11 +27,11 @@ _HOMES = {
     "Notice": "_errors",
     "Objective": "objectives",
     "Rows": "batching.shares",
-    "Scorer": "recipes.prefer.scoring",
+    "Scorer": "models.scorer",
     "Step": "step",
     "Summed": "objectives",
     "init": "distributed.launch",
-    "score": "recipes.prefer.scoring",
+    "score": "models.scorer",
     "windows": "batching.sampling",
 }
 

@@ -1,6 +1,11 @@
 """What wholebatch tells its user: errors in their input, and notices."""
 
+import os
+import sys
+import time
 import warnings
+from collections.abc import Callable
+from typing import NoReturn
 
 _said: set[str] = set()
 
@@ -39,3 +44,17 @@ def require_text(*arguments: str) -> None:
 def printable(text: str) -> str:
     """Messages quote the user's files, whose control characters must not reach the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    """Exit with the command's code: 2 for bad input, and 1 for a run that could not go on."""
+    try:
+        code = command()
+    except (InputError, RunError) as error:
+        code = 2 if isinstance(error, InputError) else 1
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # If the first process has this error too, it says so and the launcher ends this one.
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+    except KeyboardInterrupt:
+        code = 130
+    sys.exit(code)

@@ -1,9 +1,7 @@
 """The command line. It imports nothing heavy until the flags are known to be good."""
 
 import difflib
-import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -11,7 +9,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from wholebatch._errors import InputError, RunError, printable
+from wholebatch._errors import InputError, run_and_exit
 
 
 class _Command(NamedTuple):
@@ -23,18 +21,18 @@ class _Command(NamedTuple):
     """What the function gets before the command line."""
 
 
-def _training(purpose: str, folder: str, settings: str, *needs: str) -> _Command:
-    names = f"wholebatch.{folder}.settings:{settings}", f"wholebatch.{folder}.recipe:build"
-    return _Command(purpose, [*_MODEL_NEEDS, "rich", "jinja2", "datasets", *needs], "recipes.commands:run", names)
+def _training(purpose: str, settings: str, recipe: str, *needs: str) -> _Command:
+    names = f"wholebatch.recipes.flags:{settings}", f"wholebatch.recipes.{recipe}"
+    return _Command(purpose, [*_MODEL_NEEDS, "rich", "jinja2", "datasets", *needs], "training.command:run", names)
 
 
 _MODEL_NEEDS = ["tyro", "yaml", "chardet", "safetensors", "transformers"]
 _TRACE_NEEDS = ["tyro", "rich", "jinja2", "psutil"]
 _COMMANDS = {
-    "sft": _training("Fine-tune a language model", "recipes.sft", "SftSettings"),
-    "embed": _training("Train an embedding model", "recipes.embed", "EmbedSettings", "sentence_transformers"),
-    "prefer": _training("Train a model of which image people prefer", "recipes.prefer", "PreferSettings", "PIL"),
-    "score": _Command("Score images for a caption", [*_MODEL_NEEDS, "PIL"], "recipes.prefer.command:score"),
+    "sft": _training("Fine-tune a language model", "SftSettings", "sft:SftRecipe"),
+    "embed": _training("Train an embedding model", "EmbedSettings", "embed:build", "sentence_transformers"),
+    "prefer": _training("Train a model of which image people prefer", "PreferSettings", "prefer:PreferRecipe", "PIL"),
+    "score": _Command("Score images for a caption", [*_MODEL_NEEDS, "PIL"], "recipes.score:score"),
     "doctor": _Command("Find out why a training script is slow or wrong", _TRACE_NEEDS, "diagnose.commands:doctor"),
     "compare": _Command("Compare the gradients of two layouts of a script", _TRACE_NEEDS, "diagnose.commands:compare"),
 }
@@ -43,16 +41,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 for bad input, and with 1 for a run that could not go on."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    try:
-        code = _command(arguments[0])(arguments[1:]) if arguments else _usage(2)
-    except (InputError, RunError) as error:
-        code = 2 if isinstance(error, InputError) else 1
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(10)  # If the first process has this error too, it says so and the launcher ends this one.
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-    except KeyboardInterrupt:
-        code = 130
-    sys.exit(code)
+    run_and_exit(lambda: _command(arguments[0])(arguments[1:]) if arguments else _usage(2))
 
 
 def _command(name: str) -> Callable[[list[str]], int]:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import wholebatch as wb
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.experts import autocast_experts
-from wholebatch.training.strategies.base import DTYPES
+from wholebatch.models.loading import DTYPES
 from wholebatch.training.strategies.config import ParallelConfig
 
 HOST = torch.device("cpu")

@@ -45,7 +45,7 @@ def home(tmp_path_factory):
 
 def load(folder, bits=None, parts=HOST, dtype=torch.float32):
     torch.manual_seed(0)
-    placement = pretrained.Placement(HOST, bits and Quantiser(bits, "nf4", True), parts)
+    placement = pretrained.Destination(HOST, bits and Quantiser(bits, "nf4", True), parts)
     return pretrained.load(partial(AutoModelForCausalLM.from_pretrained, folder), placement, dtype=dtype)
 
 

@@ -1,7 +1,5 @@
 """`wholebatch embed`, against sentence-transformers and a plain loop."""
 
-import csv
-import json
 import math
 import random
 import runpy
@@ -13,10 +11,6 @@ import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
-
-from wholebatch.data.pairs import read_pairs, turn
-from wholebatch.data.tables import read_table
-from wholebatch.recipes.embed.ranking import ranking_metrics
 
 EXACT = ["--dropout", 0, "--no-shuffle", "--optimizer", "sgd", "--lr", 0.05, "--max-grad-norm", 0]
 
@@ -121,48 +115,6 @@ def test_a_learned_scale_symmetry_and_matryoshka_agree_between_training_and_eval
     (before, after), first = tiny.lines(out / "eval.jsonl"), tiny.lines(out / "metrics.jsonl")[0]
     assert before["loss"] == pytest.approx(first["terms"]["dim_16"] + first["terms"]["dim_4"], rel=1e-5)
     assert before["scale"] == pytest.approx(20) != after["scale"]
-
-
-@pytest.mark.parametrize(
-    ("row", "columns"),
-    [
-        ({"anchor": "q", "positive": "a b", "negative_1": "n", "negative_2": "m"}, None),
-        ({"query": "q", "pos": ["a b"], "neg": ["n", "m", "a b"]}, None),
-        (
-            {
-                "query": "q",
-                "positive_passages": [{"docid": "1", "title": "a", "text": "b"}],
-                "negative_passages": [{"title": "", "text": "n"}, {"text": "m"}],
-            },
-            None,
-        ),
-        ({"title": "q", "body": "a b", "Negatives": ["n", "m"]}, "query=title,positive=body"),
-    ],
-)
-@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
-def test_every_layout_of_data_gives_the_same_row(tmp_path, row, columns, suffix):
-    tiny.write(path := tmp_path / f"rows.{suffix}", [row])
-    if suffix == "csv":
-        with path.open("w", newline="") as file:
-            csv.writer(file).writerows([row, [x if isinstance(x, str) else json.dumps(x) for x in row.values()]])
-    found = read_pairs(read_table(str(path)), columns, skip_bad_rows=False)
-    assert list(found) == [{"query": "q", "positives": ["a b"], "negatives": ["n", "m"], "row": 0}]
-
-
-def test_an_answer_that_looks_like_a_list_stays_text(tmp_path):
-    table = read_table(tiny.write(tmp_path / "rows.jsonl", [{"question": "q", "answer": "[1, 2]"}]))
-    assert read_pairs(table, None, skip_bad_rows=False)[0]["positives"] == ["[1, 2]"]
-
-
-def test_epochs_take_turns_through_the_texts():
-    assert ["".join(turn(list("abc"), 2, epoch)) for epoch in range(3)] == ["ab", "ca", "bc"]
-
-
-def test_ranking_metrics_on_worked_values():
-    queries = torch.tensor([[3.0, 2, 1], [1, 1, 1]])
-    found = ranking_metrics(queries, torch.eye(3), torch.tensor([[0, 0], [0, 2], [1, 0]]))
-    ndcg = ((1 + 1 / 2) / (1 + 1 / math.log2(3)) + 1 / 2) / 2
-    assert found == pytest.approx({"mrr": (1 + 1 / 3) / 2, "ndcg@10": ndcg, "recall@1": 0.25, "recall@10": 1})
 
 
 def test_the_demo_runs_and_holds_out_whole_files(bert, tmp_path, capsys):

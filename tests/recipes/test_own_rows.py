@@ -18,8 +18,8 @@ from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.chat.targets import Encoder
 from wholebatch.data.tables import read_table
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.models.encoder_tokenizer import TextTokenizer
-from wholebatch.recipes.embed import recipe as embed_recipe
+from wholebatch.models.text_tokenizer import TextTokenizer
+from wholebatch.recipes import embed as embed_recipe
 
 WITHOUT_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
 

@@ -1,6 +1,4 @@
 import csv
-import json
-import math
 import random
 import runpy
 import shutil
@@ -17,8 +15,6 @@ import transformers
 from PIL import Image
 from tiny_towers import choices, parquet
 
-import wholebatch as wb
-from wholebatch.recipes.prefer import accuracy
 from wholebatch.training.strategies.base import Strategy
 
 ONE_STEP = ["--steps", 1, "--optimizer", "sgd", "--lr", 1, "--max-grad-norm", 0, "--save-every", 0]
@@ -27,11 +23,6 @@ ONE_STEP = ["--steps", 1, "--optimizer", "sgd", "--lr", 1, "--max-grad-norm", 0,
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return {kind: tiny_towers.saved(tmp_path_factory.mktemp(kind), kind) for kind in ("clip", "siglip")}
-
-
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 @pytest.fixture
@@ -250,36 +241,6 @@ def test_a_cut_caption_is_still_padded_to_siglips_length(models, tmp_path, capsy
     assert tiny.lines(tmp_path / "out/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def naive_tie_aware(scores, label, threshold):
-    total = 0
-    for (first, second), (wanted, other) in zip(scores.double().softmax(1).tolist(), label.tolist(), strict=True):
-        predicted = "tie" if abs(first - second) <= threshold else first > second
-        chosen = "tie" if wanted == other else wanted > other
-        total += 1 if predicted == chosen else 0.5 if "tie" in (predicted, chosen) else 0
-    return total / len(label)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_threshold_is_the_best_of_all(seed):
-    torch.manual_seed(seed)
-    scores = torch.randn(40, 2).round(decimals=1)
-    first = (scores[:, 0] - scores[:, 1] + torch.randn(40) / 2).round().sign() / 2 + 0.5
-    label = torch.stack([first, 1 - first], 1)
-    threshold, best = accuracy.best_threshold(scores, label)
-    grid = torch.linspace(0, 1, 501, dtype=torch.float64)
-    curve = [naive_tie_aware(scores, label, point) for point in grid.tolist()]
-    assert accuracy.tie_aware_accuracy(scores, label, grid).tolist() == pytest.approx(curve)
-    assert best == pytest.approx(naive_tie_aware(scores, label, threshold))
-    assert best >= max(curve) - 1e-12
-
-
-def test_plain_accuracy_leaves_out_ties():
-    scores = torch.tensor([[2.0, 1], [2, 1], [1, 2], [1, 1], [9, 0]])
-    label = torch.tensor([[1, 0], [0, 1], [0.3, 0.7], [1, 0], [0.5, 0.5]])
-    assert accuracy.accuracy(scores, label) == 2.5 / 4
-    assert math.isnan(accuracy.accuracy(scores[4:], label[4:]))
-
-
 def test_the_best_and_the_last_model_keep_their_thresholds(models, tmp_path):
     rows, out = choices(20), tmp_path / "out"
     rows[0]["caption"] = "<script>alert(1)</script> w1"
@@ -295,7 +256,9 @@ def test_the_best_and_the_last_model_keep_their_thresholds(models, tmp_path):
         model = load(out / name)
         scores = plain_scores(model, out / name, rows).detach().view(20, 2, 20).diagonal(0, 0, 2).T
         assert model.config.tie_threshold == line["tie_threshold"]
-        assert naive_tie_aware(scores, label, line["tie_threshold"]) == pytest.approx(line["tie_aware_accuracy"])
+        assert tiny_towers.naive_tie_aware(scores, label, line["tie_threshold"]) == pytest.approx(
+            line["tie_aware_accuracy"]
+        )
     assert best["step"] < 5
     assert any((out / "checkpoints").glob(f"*{best['step']}"))
 
@@ -307,62 +270,6 @@ def test_the_best_and_the_last_model_keep_their_thresholds(models, tmp_path):
     assert "Tie-aware accuracy by threshold" in page
     assert "&lt;script&gt;alert(1)" in page
     assert "<script" not in page
-
-
-@pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_score_equals_the_models_own_call(models, tmp_path, capsys, kind):
-    contents = [tiny_towers.png(random.Random(seed)) for seed in range(18)]
-    paths = [tmp_path / f"{number}.png" for number in range(18)]
-    for path, content in zip(paths, contents, strict=True):
-        path.write_bytes(content)
-    expected = tiny_towers.scores(load(models[kind]), tiny_towers.inputs(models[kind], ["w1 w2"], contents))[0]
-    found = wb.score(models[kind], "w1 w2", [contents[0], Image.open(paths[1]), *paths[2:]])
-    assert found.scores == pytest.approx(expected.tolist(), abs=1e-5)
-    assert found.probabilities == pytest.approx(expected.softmax(0).tolist(), abs=1e-5)
-    assert found.preferred == expected.argmax()
-    assert (
-        tiny.command("score", "--model", models[kind], "--caption", "w1 w2", "--json", tmp_path / "a.json", *paths) == 0
-    )
-    assert json.loads((tmp_path / "a.json").read_text())["scores"] == found.scores
-    assert f"Preferred: {paths[found.preferred]}" in capsys.readouterr().out
-
-
-def test_scoring_raises_value_errors(models, tmp_path):
-    with pytest.raises(ValueError, match="model_type"):
-        wb.Scorer(tmp_path)
-    scorer = wb.Scorer(models["clip"])
-    for caption, images, message in [("w1", [b"text"], "Image 0"), (" ", [b""], "empty"), ("w1", [], "no image")]:
-        with pytest.raises(ValueError, match=message):
-            scorer(caption, images)
-
-
-def test_score_uses_the_saved_threshold(models, tmp_path, capsys):
-    folder, paths = shutil.copytree(models["clip"], tmp_path / "model"), [tmp_path / "a.png", tmp_path / "\x1b[2Jb.png"]
-    for seed, path in enumerate(paths):
-        path.write_bytes(tiny_towers.png(random.Random(seed)))
-    first, second = wb.score(folder, "w1", paths).probabilities
-    config = json.loads((folder / "config.json").read_text())
-    for factor, verdict in {0.99: "Preferred: ", 1.01: "A tie"}.items():
-        (folder / "config.json").write_text(json.dumps(config | {"tie_threshold": factor * abs(first - second)}))
-        assert tiny.command("score", "--model", folder, "--caption", "w1", *paths) == 0
-        said = capsys.readouterr().out
-        assert verdict in said
-        assert f"{first:.4f}  {paths[0]}" in said
-        assert "\x1b" not in said
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["w1", "gone.png"], "gone.png does not exist"),
-        (["w1", __file__], "not an image"),
-        (["", "a"], "is empty"),
-        (["w1", "--json", "a.png", "b.png"], "a.png is an image"),
-    ],
-)
-def test_score_names_bad_input_before_the_model_is_loaded(tmp_path, capsys, arguments, message):
-    assert tiny.command("score", "--model", tmp_path, "--caption", *arguments) == 2
-    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("world", [1, 2])

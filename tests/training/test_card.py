@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import chats
-import datasets
 import pytest
 import tiny
 import tiny_towers
@@ -12,9 +11,9 @@ import torch
 import yaml
 from markdown_it import MarkdownIt
 
-from wholebatch.recipes.commands import parse
-from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.flags import EmbedSettings
 from wholebatch.training import card
+from wholebatch.training.command import parse
 
 
 def read(text):
@@ -35,7 +34,6 @@ def read(text):
 )
 def test_each_saved_model_has_a_card_whose_code_loads_it(command, flags, libraries, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     generator, base, out = random.Random(0), tmp_path / "base", tmp_path / "out"
     if command == "prefer":
         tiny_towers.saved(base, "clip")
@@ -62,14 +60,14 @@ def test_each_saved_model_has_a_card_whose_code_loads_it(command, flags, librari
 
 
 def test_text_stays_text_and_the_settings_are_a_config_file(tmp_path):
-    prompt, data = "```\n# <b>Query</b>: \x1b[1m", "`<i>x`\n# [a](b).csv"
+    prompt, data = "a\n```\n# <b>Query</b>: \x1b[1m", "`<i>x`\n# [a](b).csv"
     usual = {"model": "owner/name", "out": Path("o"), "query_prompt": prompt, "dims": (8, 4), "shuffle": False}
     settings = EmbedSettings(data=f"{data},~/secret/b.csv,../secret/c.csv", steps=3, **usual)
     text = card.text(settings, card.Usage("library", "task", "pass"), rows=1, step=3, evaluations=[])
     header, page, blocks = read(text)
     assert header["base_model"] == "owner/name" and "secret" not in text and "\x1b" not in text
     assert page.count("<h1>") == 1 and not any(tag in page for tag in ("<b>", "<i>", "<a "))
-    assert "<code>`&lt;i&gt;x`\\n# [a](b).csv</code>, <code>b.csv</code>, <code>c.csv</code>" in page
+    assert "<code>\\x60&lt;i&gt;x\\x60\\n# [a](b).csv</code>, <code>b.csv</code>, <code>c.csv</code>" in page
     (file := tmp_path / "again.yaml").write_text(blocks["yaml"])
     assert parse(EmbedSettings, ["--config", str(file), "--data=d", "--out=o"]).decisive() == settings.decisive()
 

@@ -10,8 +10,8 @@ import tiny
 from wholebatch import cli
 from wholebatch._errors import InputError
 from wholebatch.data.tables import read_table
-from wholebatch.recipes.commands import parse
-from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.flags import EmbedSettings
+from wholebatch.training.command import parse
 
 NEEDED = ["--model", "m", "--data", "d", "--out", "o"]
 HELP = """

@@ -16,7 +16,7 @@ import torch
 from runs import Job, contents, signal_at
 from safetensors.torch import load_file, save_file
 
-from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.flags import EmbedSettings
 from wholebatch.training import checkpoints, run_folder
 from wholebatch.training.charts import chart
 from wholebatch.training.optimizers import learning_rate

@@ -15,10 +15,8 @@ import torch
 from PIL import Image
 
 import wholebatch as wb
-from wholebatch.recipes.commands import parse
-from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.recipes.prefer.settings import PreferSettings
-from wholebatch.recipes.sft.settings import SftSettings
+from wholebatch.recipes.flags import EmbedSettings, PreferSettings, SftSettings
+from wholebatch.training.command import parse
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("commands", "data", "embed", "sft", "prefer")}
@@ -36,7 +34,7 @@ def commands(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_training_commands_are_accepted(page, monkeypatch):
-    monkeypatch.setattr("wholebatch.recipes.commands._train", lambda *_: 0)
+    monkeypatch.setattr("wholebatch.training.command._train", lambda *_: 0)
     found = [words for words in commands(page) if words[0] in KINDS]
     assert found and [tiny.command(*words) for words in found] == [0] * len(found)
 

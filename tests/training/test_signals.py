@@ -19,7 +19,7 @@ from runs import signal_at
 
 from wholebatch import cli
 from wholebatch.distributed import watchdog
-from wholebatch.recipes.embed.recipe import EmbedRecipe
+from wholebatch.recipes.embed import EmbedRecipe
 from wholebatch.training.strategies.base import Strategy
 
 
@@ -39,7 +39,7 @@ def signal_in(monkeypatch, method, number, call=1):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["TERM", "HUP"])
 @pytest.mark.parametrize(
     ("method", "call", "world", "saved"),
-    [("load", 1, 1, 2), ("evaluate", 1, 2, 3), ("evaluate", 3, 1, 8), ("save", 1, 1, 8), ("save", 1, 2, 8)],
+    [("load", 1, 1, 2), ("evaluate", 1, 2, 3), ("evaluate", 3, 1, 8), ("export", 1, 1, 8), ("export", 1, 2, 8)],
 )
 def test_a_signal_in_loading_evaluation_or_export_loses_no_step(
     job, unbroken, monkeypatch, number, method, call, world, saved

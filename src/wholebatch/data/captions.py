@@ -3,8 +3,7 @@
 import re
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset, List, Value
@@ -26,15 +25,16 @@ _FEATURES = {
 _ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
 
 
-@dataclass(frozen=True)
-class Data:
+class CaptionedImages(NamedTuple):
     """A table's sound rows, each with its `caption` and the ids from `ImageColumns.checked`."""
 
     rows: Dataset
     image_columns: ImageColumns
 
 
-def read_captions(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
+def read_captions(
+    table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather
+) -> CaptionedImages:
     roles = table.roles(CAPTIONS, columns, required=list(CAPTIONS))
     caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
 
@@ -43,10 +43,12 @@ def read_captions(table: Table, columns: str | None, skip_bad_rows: bool, worker
 
     rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip_bad_rows, columns=[caption])
     rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
-    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+    return CaptionedImages(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
 
 
-def read_preferences(table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather) -> Data:
+def read_preferences(
+    table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather
+) -> CaptionedImages:
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
     roles = table.roles(PREFERENCES, columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
     image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
@@ -69,7 +71,7 @@ def read_preferences(table: Table, columns: str | None, skip_bad_rows: bool, wor
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))
-    return Data(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+    return CaptionedImages(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
 
 
 def _count(cell: Any, column: str) -> float:

@@ -81,6 +81,14 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def thumbnail(image: Image.Image, side: int) -> bytes:
+    """A small JPEG without the metadata of the photograph, since it may be passed on. It shrinks `image` itself."""
+    image.thumbnail((side, side))
+    image.info.clear()
+    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
+
+
 def _check_size(width: int, height: int) -> None:
     if width * height > PIXEL_LIMIT:
         raise BadImage(f"is {width} × {height}, which is over the limit of {PIXEL_LIMIT:,} pixels")

@@ -6,9 +6,13 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
+import numpy as np
+import torch
 from datasets import Dataset, List, Value
+from torch import Tensor
 
 from wholebatch._errors import InputError, notice
+from wholebatch.data.chat.batches import padded
 from wholebatch.data.chat.targets import rendering_versions
 from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank, read_table
 from wholebatch.data.tables.roles import listing
@@ -66,6 +70,15 @@ def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_r
             "cut on the left, so that the choices stay."
         )
     return dataset
+
+
+def collate_questions(examples: list[dict[str, Any]]) -> dict[str, Tensor]:
+    width = max(len(example["letters"]) for example in examples)
+    # A repeated letter cannot win, since `argmax` takes the first of equals.
+    letters = [np.resize(example["letters"], width) for example in examples]
+    answers = [example["answer"] for example in examples]
+    inputs = padded([example["input_ids"] for example in examples])
+    return inputs | {"letters": torch.from_numpy(np.array(letters, np.int64)), "answer": torch.tensor(answers)}
 
 
 def _choices(cells: Mapping[str, Any]) -> list[str]:

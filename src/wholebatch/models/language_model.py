@@ -14,8 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.dataset import Tokenised
-from wholebatch.models import loading, lora, pretrained
-from wholebatch.recipes.sft.settings import DEFAULT_MAX_LENGTH, SftSettings
+from wholebatch.models import loading, lora
+from wholebatch.models.config import ModelConfig
+
+_DEFAULT_MAX_LENGTH = 2048
 
 
 class LanguageModel:
@@ -24,28 +26,28 @@ class LanguageModel:
     module: Any
     """What is trained, once `load` has run: a transformers model, or the `PeftModel` around it."""
 
-    def __init__(self, settings: SftSettings) -> None:
-        self._settings = settings
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
         self._template: str | None = None
-        folder = Path(settings.model).expanduser()
+        folder = Path(config.model).expanduser()
         # An adapter records this name, and must find its base from any working folder.
-        self._source = os.path.abspath(folder) if folder.is_dir() else settings.model
+        self._source = os.path.abspath(folder) if folder.is_dir() else config.model
         if (folder / "adapter_config.json").is_file():
-            raise InputError(f"--model {settings.model} is an adapter. Name a whole model, as --merge writes one.")
-        options = {"revision": settings.revision, "trust_remote_code": False}
-        with loading.loading(settings.model):
-            self._config = AutoConfig.from_pretrained(self._source, **options)
+            raise InputError(f"--model {config.model} is an adapter. Name a whole model, as --merge writes one.")
+        options = {"revision": config.revision, "trust_remote_code": False}
+        with loading.loading(config.model):
+            self._stored = AutoConfig.from_pretrained(self._source, **options)
             self._check_kind()
             self.tokenizer = AutoTokenizer.from_pretrained(self._source, **options)
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
-            raise InputError(f"--model {settings.model} has no tokenizer. Save the model's own into that folder.")
-        text = self._config.get_text_config()
+            raise InputError(f"--model {config.model} has no tokenizer. Save the model's own into that folder.")
+        text = self._stored.get_text_config()
         self.positions: int | None = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
-        self.max_length = settings.max_length or min(DEFAULT_MAX_LENGTH, self.positions or DEFAULT_MAX_LENGTH)
+        self.max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, self.positions or _DEFAULT_MAX_LENGTH)
 
     def admit(self, data: Tokenised, source: str) -> None:
         """Refuse rows that the model has no embedding for, and take over the template that they were written in."""
-        text, longest = self._config.get_text_config(), data.statistics.longest
+        text, longest = self._stored.get_text_config(), data.statistics.longest
         if self.positions and longest > self.positions:
             excess = f"{source} has a row of {longest:,} tokens, and the model has {self.positions:,} positions."
             if not getattr(text, "rope_parameters", None):
@@ -62,44 +64,35 @@ class LanguageModel:
 
     def outline(self) -> Any:
         """What `load` would give without `--bits`, on the meta device."""
-        with torch.device("meta"), loading.loading(self._settings.model):
-            return self._adapted(AutoModelForCausalLM.from_config(copy.deepcopy(self._config)))
+        with torch.device("meta"), loading.loading(self._config.model):
+            return self._adapted(AutoModelForCausalLM.from_config(copy.deepcopy(self._stored)))
 
     def load(self, device: torch.device, stops: Collection[int]) -> Any:
         """`stops` are tokens that end an answer in the data, at which generation must then stop too."""
-        options = loading.load_options(self._settings, device)
         build = partial(AutoModelForCausalLM.from_pretrained, self._source, trust_remote_code=False)
-        with loading.loading(self._settings.model):
-            self._core = pretrained.load(build, **options)
+        self._core = loading.load(build, self._config, device)
         stacked = (p.ndim == 3 and "experts" in name for name, p in self._core.named_parameters())
-        if self._settings.bits and any(stacked):
+        if self._config.bits and any(stacked):
             notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")
         self._prepare_generation(stops)
         self.module = self._adapted(self._core)
         return self.module
 
-    def save(self, folder: Path) -> None:
-        """Write the adapter if there is one, and otherwise the whole model."""
-        if self._settings.lora_rank:
+    def save(self, folder: Path, merge: bool) -> None:
+        """Write the adapter, if there is one and it is not to be merged, and otherwise the whole model."""
+        if self._config.lora_rank and not merge:
             # Left to decide, PEFT asks the hub whether the embeddings were resized.
             self.module.save_pretrained(folder, save_embedding_layers=False)
         else:
-            self.module.save_pretrained(folder)
-        self._save_tokenizer(folder)
-
-    def save_merged(self, folder: Path) -> None:
-        with lora.merged(self._core):
-            self._core.save_pretrained(folder)
-        self._save_tokenizer(folder)
-
-    def _save_tokenizer(self, folder: Path) -> None:
+            with lora.merged(self._core):
+                self._core.save_pretrained(folder)
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.chat_template = tokenizer.chat_template or self._template
         tokenizer.save_pretrained(folder)
 
     def _adapted(self, core: Any) -> Any:
-        options = {"task_type": "CAUSAL_LM", "revision": self._settings.revision}
-        return lora.add_lora(core, self._settings, **options) if self._settings.lora_rank else core
+        options = {"task_type": "CAUSAL_LM", "revision": self._config.revision}
+        return lora.add_lora(core, self._config, **options) if self._config.lora_rank else core
 
     def _prepare_generation(self, stops: Collection[int]) -> None:
         try:
@@ -113,12 +106,12 @@ class LanguageModel:
             self._core.generation_config.eos_token_id = [*known, *new]
 
     def _check_kind(self) -> None:
-        config, name = self._config, self._settings.model
+        config, name = self._stored, self._config.model
         # transformers has causal heads for encoders too, which would read the token that they are to predict.
         encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(
                 f"--model {name} is of the type {config.model_type}, which is not a causal language model."
             )
-        if getattr(config, "quantization_config", None) and (self._settings.bits or not self._settings.lora_rank):
+        if getattr(config, "quantization_config", None) and (self._config.bits or not self._config.lora_rank):
             raise InputError(f"--model {name} is stored quantised. Train it with --lora-rank, and without --bits.")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -16,10 +16,10 @@ from wholebatch._errors import InputError
 from wholebatch._patch import Swap
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Quantiser
-from wholebatch.models.pretrained import Placement
-from wholebatch.training.settings import Settings
-from wholebatch.training.strategies.base import DTYPES
-from wholebatch.training.strategies.config import ParallelConfig
+from wholebatch.models import pretrained
+from wholebatch.models.config import ModelConfig
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def require(package: str, wanted_by: str) -> None:
@@ -50,25 +50,33 @@ def hub_commit(name: str, revision: str | None) -> str | None:
     return revision
 
 
-def spread(settings: Settings) -> ParallelConfig:
-    return ParallelConfig(settings.engine, settings.zero_stage or 3, settings.offload)
-
-
-def load_options(settings: Settings, device: torch.device) -> dict[str, Any]:
-    """Arguments for `pretrained.load`. Only weights that stay frozen are loaded in half precision."""
+def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.device) -> Any:
+    """`build(**options)` calls `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
     quantiser = parts = None
-    if settings.lora_rank:
+    if config.lora_rank:
         require("peft", "--lora-rank")
-    if settings.bits:
+    if config.bits:
         require("bitsandbytes", "--bits")
-        quantiser = Quantiser(settings.bits, settings.quant_type, settings.double_quant)
-    if spread(settings).shards_weights:
-        _refuse_stored_quantised(settings)
-        parts = torch.device("cpu") if settings.offload else device
-    dtype = DTYPES[settings.precision or "fp32"] if settings.lora_rank else torch.float32
+        quantiser = Quantiser(config.bits, config.quant_type, config.double_quant)
+    if config.sharded:
+        _refuse_stored_quantised(config)
+        parts = torch.device("cpu") if config.offload else device
+    dtype = DTYPES[config.precision or "fp32"] if config.lora_rank else torch.float32
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
-    options = {"dtype": dtype, "use_kernels": False, "revision": settings.revision}
-    return options | {"placement": Placement(device, quantiser, parts), "described": True}
+    options = {"dtype": dtype, "use_kernels": False, "revision": config.revision}
+    with loading(config.model):
+        return pretrained.load(build, pretrained.Destination(device, quantiser, parts), described=True, **options)
+
+
+def prepare_tokenizer(tokenizer: Any, max_length: int | None, *sides: str) -> None:
+    """Give it a padding token, and make it cut or pad on the right, also once it is saved."""
+    if max_length and max_length <= (special := tokenizer.num_special_tokens_to_add()):
+        raise InputError(f"--max-length {max_length} leaves no room for text beside {special} special tokens.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    for side in sides:
+        setattr(tokenizer, side, "right")
+        tokenizer.init_kwargs[side] = "right"
 
 
 def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str]:
@@ -82,14 +90,14 @@ def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str
     return {name: hashlib.sha256(json.dumps(x, sort_keys=True).encode()).hexdigest() for name, x in found.items()}
 
 
-def _refuse_stored_quantised(settings: Settings) -> None:
+def _refuse_stored_quantised(config: ModelConfig) -> None:
     from transformers import PreTrainedConfig
 
     with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
-        config, _ = PreTrainedConfig.get_config_dict(os.path.expanduser(settings.model), revision=settings.revision)
-        if config.get("quantization_config"):
+        stored, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
+        if stored.get("quantization_config"):
             raise InputError(
-                f"--model {settings.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
+                f"--model {config.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
                 "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
             )
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import QuantisedLinear
-from wholebatch.training.settings import Settings
+from wholebatch.models.config import ModelConfig
 
 
-def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
+def add_lora(model: Any, config: ModelConfig, **options: Any) -> Any:
     """Freeze `model` and give its linear layers fp32 adapters, in place. Returns the `PeftModel` around it."""
     from peft import LoraConfig, get_peft_model
 
@@ -23,12 +23,8 @@ def add_lora(model: Any, settings: Settings, **options: Any) -> Any:
     mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
     if mixers:
         options["exclude_modules"] = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
-    config = LoraConfig(
-        r=settings.lora_rank, lora_alpha=settings.lora_alpha, lora_dropout=settings.lora_dropout, **options
-    )
-    if settings.dropout is not None:
-        config.lora_dropout = settings.dropout
-    return get_peft_model(model, config)
+    options |= {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
+    return get_peft_model(model, LoraConfig(**options))
 
 
 @contextmanager

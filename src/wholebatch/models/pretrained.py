@@ -33,7 +33,7 @@ _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary(
 
 
 @dataclass(frozen=True)
-class Placement:
+class Destination:
     """Where the weights go."""
 
     device: torch.device = _HOST
@@ -43,10 +43,10 @@ class Placement:
 
 
 def load(
-    build: Callable[..., nn.Module], placement: Placement = Placement(), described: bool = False, **options: Any
+    build: Callable[..., nn.Module], destination: Destination = Destination(), described: bool = False, **options: Any
 ) -> Any:
     """`build(**options)`, which calls `from_pretrained`, with the weights placed as they are read."""
-    reader = _Reader(placement, described)
+    reader = _Reader(destination, described)
     with reader.installed():
         return reader.finish(build(**options))
 
@@ -61,12 +61,12 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, placement: Placement, described: bool) -> None:
+    def __init__(self, destination: Destination, described: bool) -> None:
         self._described = described
         self._hashes: dict[str, str] = {}
         # There the host is the device, and can share the files' pages with other processes.
-        self._as_usual = placement == Placement()
-        self._placement, self._comm, self._checksum = placement, Communicator(), 0
+        self._as_usual = destination == Destination()
+        self._destination, self._comm, self._checksum = destination, Communicator(), 0
         self._models: set[nn.Module] = set()
         self._to_quantise: set[nn.Module] = set()
         self._quantised: dict[nn.Module, QuantisedLinear] = {}
@@ -89,9 +89,9 @@ class _Reader:
 
     def finish(self, model: nn.Module) -> nn.Module:
         """Place what could not be as it was read: new and tied weights, buffers, and modules of other libraries."""
-        nn.Module.to(model, self._placement.device)  # transformers' own `to` refuses some quantised models.
+        nn.Module.to(model, self._destination.device)  # transformers' own `to` refuses some quantised models.
         for module in model.modules():
-            if self._placement.quantiser and hasattr(type(module), "get_output_embeddings"):
+            if self._destination.quantiser and hasattr(type(module), "get_output_embeddings"):
                 self._survey(module)
         for parent in list(model.modules()):
             for name, layer in list(parent._modules.items()):
@@ -109,7 +109,7 @@ class _Reader:
         if load_config.hf_quantizer is None and not self._as_usual:
             self._survey(model)
             state_dict = {name: _Stored(partial(self._read, name, stored)) for name, stored in in_files.items()}
-            load_config = replace(load_config, device_map={"": self._placement.device})
+            load_config = replace(load_config, device_map={"": self._destination.device})
         with register_module_parameter_registration_hook(self._arrived):
             result = convert(model=model, state_dict=state_dict, load_config=load_config, **rest)
         if self._described:
@@ -132,7 +132,7 @@ class _Reader:
         for name in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
             owner, _, key = name.rpartition(".")
             self._tied.add((model.get_submodule(owner), key))
-        if self._placement.quantiser:
+        if self._destination.quantiser:
             spared = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
             for name, layer in model.named_modules():
                 if (type(layer) is nn.Linear or isinstance(layer, Conv1D)) and should_convert_module(name, spared):
@@ -146,7 +146,7 @@ class _Reader:
             self._hashes[name] = _hash(name, tensor)
         sample = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
         self._checksum = zlib.crc32(sample.double().numpy().tobytes(), self._checksum)
-        return tensor.to(self._placement.device)  # As it is stored, so that the device does any cast.
+        return tensor.to(self._destination.device)  # As it is stored, so that the device does any cast.
 
     def _arrived(self, layer: nn.Module, name: str, parameter: Tensor | None) -> None:
         # Where the files have both of two tied weights, transformers ties them only if it finds them equal.
@@ -163,15 +163,15 @@ class _Reader:
         if code := Code.of(layer):
             packed = weight.data
         else:
-            assert self._placement.quantiser
-            packed, code = self._placement.quantiser.encode(weight.T if transposed else weight)
+            assert self._destination.quantiser
+            packed, code = self._destination.quantiser.encode(weight.T if transposed else weight)
         quantised = self._quantised[layer] = QuantisedLinear(packed, code, transposed=transposed)
         self._keep_part(quantised.weight)
         return quantised
 
     def _keep_part(self, parameter: Tensor) -> None:
-        if self._placement.parts:
-            weights.keep_part(parameter, self._comm, self._placement.parts, self._checksum)
+        if self._destination.parts:
+            weights.keep_part(parameter, self._comm, self._destination.parts, self._checksum)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A transformers CLIP or SigLIP model with its processor."""
 
+import json
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 from wholebatch._errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
-from wholebatch.models import loading, lora, pretrained
-from wholebatch.training.settings import Settings
+from wholebatch.models import loading, lora
+from wholebatch.models.config import ModelConfig
 
+_SENTENCE_TRANSFORMERS_MODULE = "sentence_transformers.base.modules.transformer.Transformer"
 KINDS = ("clip", "siglip")
 _PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "visual_projection")}
 
@@ -27,32 +29,34 @@ _PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "
 def model_kind(name: str, revision: str | None) -> str | None:
     """The `model_type` in a model's configuration. Its weights are not read."""
     with loading.loading(name):
-        return transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)[0].get(
-            "model_type"
-        )
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)
+    return stored.get("model_type")
 
 
 class Towers:
     """Inputs equal those of the model's own processor, with SigLIP's captions padded as it was trained."""
 
-    def __init__(self, name: str, max_length: int | None = None, revision: str | None = None, **options: Any) -> None:
+    def __init__(self, config: ModelConfig, device: torch.device | None = None) -> None:
+        """With a `device` it is loaded for training."""
+        self._config, name, revision = config, config.model, config.revision
         if (kind := model_kind(name, revision)) not in KINDS:
             found = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
             raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
         self.kind, place = kind, os.path.expanduser(name)
         with loading.loading(name), _quiet():
-            config = transformers.AutoConfig.from_pretrained(place, revision=revision)
+            stored = transformers.AutoConfig.from_pretrained(place, revision=revision)
             self.processor = transformers.AutoProcessor.from_pretrained(place, revision=revision)
             self._tokenizer, self._resizer = self.processor.tokenizer, self.processor.image_processor
-        self._positions = config.text_config.max_position_embeddings
-        self._side = config.vision_config.image_size
-        self.image_tokens = (self._side // config.vision_config.patch_size) ** 2
-        self.max_length = max_length or self._positions
+        self._positions = stored.text_config.max_position_embeddings
+        self._side = stored.vision_config.image_size
+        self.image_tokens = (self._side // stored.vision_config.patch_size) ** 2
+        self.max_length = config.max_length or self._positions
         self._set_tokenizer()
         self._check_resizer(name)
+        build = partial(transformers.AutoModel.from_pretrained, place, config=stored)
         with loading.loading(name):
-            self.model = pretrained.load(
-                partial(transformers.AutoModel.from_pretrained, place, config=config, revision=revision), **options
+            self.model = (
+                loading.load(build, config, device) if device else build(dtype=torch.float32, revision=revision)
             )
         self._normalisers: dict[torch.device, Tensor] = {}
         self._tokenising = threading.Lock()  # A fast tokenizer keeps each call's options in itself.
@@ -103,20 +107,20 @@ class Towers:
         factor, shift = self._normalisers[pixels.device]
         return image_features(model, torch.addcmul(shift, pixels.float(), factor))
 
-    def choose_trained(self, settings: Settings, frozen: str | None) -> None:
+    def choose_trained(self, frozen: str | None) -> None:
         """Train the scale, the bias, and the towers that are not `frozen`: all their weights, or adapters."""
         trained = tuple(f"{part}." for tower, parts in _PARTS.items() if tower != frozen for part in parts)
         for name, parameter in self.model.named_parameters():
             if not name.startswith(trained):
                 parameter.requires_grad_(False)
-        if settings.lora_rank:
+        if self._config.lora_rank:
             # Torch's attention, in SigLIP's head, reads its output layer's weight and would never run an adapter.
             layers = [
                 name
                 for name, layer in self.model.named_modules()
                 if isinstance(layer, nn.Linear) and f"{name}.".startswith(trained) and ".head.attention." not in name
             ]
-            lora.add_lora(self.model, settings, target_modules=layers)
+            lora.add_lora(self.model, self._config, target_modules=layers)
         for parameter in self.model.parameters(recurse=False):
             parameter.data = parameter.data.float()
             parameter.requires_grad_()
@@ -133,18 +137,23 @@ class Towers:
         with self._tokenising:
             self.processor.save_pretrained(folder)
 
+    def describe_for_sentence_transformers(self, folder: Path) -> None:
+        """It would pad to the longest caption, which moves the last position, where SigLIP reads a text."""
+        module = {"idx": 0, "name": "0", "path": "", "type": _SENTENCE_TRANSFORMERS_MODULE}
+        methods = {name: {"method": f"get_{name}_features", "method_output_name": "pooler_output"} for name in _PARTS}
+        options = {
+            "modality_config": methods,
+            "module_output_name": "sentence_embedding",
+            "processing_kwargs": {"text": {"padding": "max_length"}} if self.kind == "siglip" else {},
+        }
+        (folder / "modules.json").write_text(json.dumps([module], indent=2))
+        (folder / "sentence_bert_config.json").write_text(json.dumps(options, indent=2))
+
     def _set_tokenizer(self) -> None:
-        tokenizer = self._tokenizer
         if self.max_length > self._positions:
             raise InputError(f"--max-length {self.max_length} is more than the model's {self._positions} positions.")
-        if self.max_length <= (special := tokenizer.num_special_tokens_to_add()):
-            raise InputError(f"--max-length {self.max_length} leaves no room for text beside {special} special tokens.")
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
-        tokenizer.model_max_length = self._positions
-        for side in ("truncation_side", "padding_side"):
-            setattr(tokenizer, side, "right")
-            tokenizer.init_kwargs[side] = "right"
+        loading.prepare_tokenizer(self._tokenizer, self.max_length, "truncation_side", "padding_side")
+        self._tokenizer.model_max_length = self._positions
 
     def _check_resizer(self, name: str) -> None:
         found = self.pixels(Image.new("RGB", (self._side + 3, self._side + 1)))
@@ -157,10 +166,10 @@ class Towers:
     def _normaliser(self) -> Tensor:
         """What to multiply a pixel's channels by, and what to add then."""
         resizer = self._resizer
-        mean, spread = (resizer.image_mean, resizer.image_std) if resizer.do_normalize else (0, 1)
-        mean, spread = (torch.tensor(value, dtype=torch.float64).view(-1, 1, 1) for value in (mean, spread))
+        mean, std = (resizer.image_mean, resizer.image_std) if resizer.do_normalize else (0, 1)
+        mean, std = (torch.tensor(value, dtype=torch.float64).view(-1, 1, 1) for value in (mean, std))
         factor = resizer.rescale_factor if resizer.do_rescale else 1
-        return torch.stack(torch.broadcast_tensors(factor / spread, -mean / spread)).float()
+        return torch.stack(torch.broadcast_tensors(factor / std, -mean / std)).float()
 
 
 @contextmanager

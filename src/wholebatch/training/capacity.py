@@ -24,9 +24,8 @@ def require_room(settings: Settings, model: nn.Module, device: torch.device, pro
         return
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     trained = max((sum(p.numel() for p in layers.parameters() if p.requires_grad) for layers in lists), default=0)
-    stage = 0 if settings.engine == "ddp" else settings.zero_stage or 3
-    gradients = trained * _GRADIENT_BYTES / (processes if stage >= 2 else 1)
-    state = trained * STATE_BYTES[settings.optimizer] / (processes if stage >= 1 else 1)
+    gradients = trained * _GRADIENT_BYTES / (processes if settings.sharding_stage >= 2 else 1)
+    state = trained * STATE_BYTES[settings.optimizer] / (processes if settings.sharding_stage >= 1 else 1)
     capacity = torch.cuda.mem_get_info(device)[1]
     if (needed := torch.cuda.memory_allocated(device) + gradients + state) > capacity:
         raise InputError(
@@ -47,7 +46,7 @@ def explained(settings: Settings, what: str, error_type: type[Exception] = Input
 
 
 def _advice(settings: Settings) -> str:
-    if settings.engine == "ddp" or (settings.zero_stage or 3) < 3:
+    if settings.sharding_stage < 3:
         fixes = ["--engine fsdp on several GPUs"]
     else:
         fixes = ["more processes", *([] if settings.offload else ["--offload"])]

@@ -1,16 +1,20 @@
 """The model card: a `README.md` that says where a saved model comes from and how to load it."""
 
+import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import ModelCard, ModelCardData
 
 from wholebatch._errors import printable
 from wholebatch.training.settings import Settings, flag
+
+_TEMPLATE = Path(__file__).with_name("templates") / "card.md"
 
 
 @dataclass(frozen=True)
@@ -18,73 +22,36 @@ class Usage:
     """How a saved folder is used: the hub's names for its library and its task, and code that loads `folder`."""
 
     library: str
-    task: str
+    task: str | None
     code: str
 
 
 def text(settings: Settings, usage: Usage, rows: int, step: int, evaluations: Sequence[Mapping[str, Any]]) -> str:
     """The card of the model after `step`."""
-    header: dict[str, Any] = {"library_name": usage.library, "pipeline_tag": usage.task, "tags": ["wholebatch"]}
-    if not os.path.exists(os.path.expanduser(settings.model)):
-        header["base_model"] = settings.model
-    public = settings.public()
-    model = _span(public["model"])
-    flags = {flag(name)[2:]: value for name, value in settings.decisive().items() if value not in (None, ())}
-    flags |= {
-        "model": public["model"],
-        "revision": settings.revision,
-        "steps": settings.steps,
-        "epochs": settings.epochs,
-    }
-    unused = {flag(name)[2:] for name in settings.unused()}
-    flags = {name: value for name, value in flags.items() if value is not None and name not in unused}
-    blocks = [
-        f"---\n{_yaml(header)}\n---",
-        f"# Fine-tuned from {model}",
-        f"Trained by `wholebatch {settings.command}` {version('wholebatch')} for {_counted(step, 'step')}, "
-        f"on {_sources(public['data'])} ({_counted(rows, 'row')}).",
-        "## Use",
-        _fence("python", f'folder = "path/to/this/folder"\n\n{usage.code}'),
-        *_evaluation(settings, [line for line in evaluations if line["step"] in (0, step)]),
-        "## Settings",
-        _fence("yaml", _yaml(flags)),
-    ]
-    return "\n\n".join(blocks) + "\n"
+    public, base = settings.public(), None if os.path.exists(settings.model) else settings.model
+    flags = settings.decisive() | {name: public[name] for name in ("model", "revision", "steps", "epochs")}
+    flags = {name: value for name, value in flags.items() if value not in (None, ()) and name not in settings.unused()}
+    card = ModelCard.from_template(
+        ModelCardData(library_name=usage.library, pipeline_tag=usage.task, tags=["wholebatch"], base_model=base),
+        template_path=str(_TEMPLATE),
+        command=f"`wholebatch {settings.command}` {version('wholebatch')}",
+        sources={name: _code(public[name]) for name in settings.places()},
+        step=step,
+        rows=rows,
+        code=usage.code,
+        evaluations=[line for line in evaluations if line["step"] in (0, step)],
+        flags="".join(_yaml(flag(name)[2:], value) for name, value in flags.items()),
+    )
+    return f"{card}\n"
 
 
-def _evaluation(settings: Settings, lines: Sequence[Mapping[str, Any]]) -> list[str]:
-    if not lines:
-        return []
-    sources = [_sources(value) for name, value in settings.public().items() if name.endswith("_data") and value]
-    table = [["Metric", *("After" if line["step"] else "Before" for line in lines)], ["---"] * (1 + len(lines))]
-    for name in (name for name in lines[-1] if name != "step"):
-        table.append([f"`{name}`", *("none" if line.get(name) is None else f"{line[name]:.4f}" for line in lines)])
-    return ["## Evaluation", f"On {' and '.join(sources)}.", "\n".join(f"| {' | '.join(row)} |" for row in table)]
+def _code(names: str) -> str:
+    """Names joined by commas, as code spans that none of them can end."""
+    safe = printable(names).replace("\n", "\\n").replace("`", "\\x60")
+    return ", ".join(f"`{name}`" for name in safe.split(",") if name)
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _sources(source: str) -> str:
-    return ", ".join(_span(name) for name in source.split(",") if name)
-
-
-def _yaml(content: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(content), allow_unicode=True, sort_keys=False, width=120).strip()
-
-
-def _ticks(content: str, least: int) -> str:
-    """More backticks than the content has in a row, so that it cannot end its own quotation."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
-
-
-def _span(content: str) -> str:
-    content = printable(content).replace("\n", "\\n")
-    ticks, space = _ticks(content, 1), " " * ("`" in content)
-    return f"{ticks}{space}{content}{space}{ticks}"
-
-
-def _fence(language: str, content: str) -> str:
-    ticks = _ticks(content, 3)
-    return f"{ticks}{language}\n{content}\n{ticks}"
+def _yaml(name: str, value: Any) -> str:
+    """A text stays on its key's line, where it cannot end the code block."""
+    style = None if str(value).isprintable() else '"'
+    return yaml.safe_dump({name: value}, default_style=style, allow_unicode=True, width=math.inf)

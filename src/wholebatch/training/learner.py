@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,10 @@ from wholebatch.step import Step
 from wholebatch.terms import Result
 from wholebatch.training import capacity
 from wholebatch.training.optimizers import learning_rate, make_optimizer
-from wholebatch.training.prefetcher import Item, Prefetcher
+from wholebatch.training.prefetcher import Prefetched, Prefetcher
 from wholebatch.training.recipe import Evaluator, Recipe
 from wholebatch.training.report import Timings
+from wholebatch.training.strategies.config import ParallelConfig
 
 _LEAST_SCALE = 2.0**-8  # Of the loss in fp16.
 _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
@@ -38,13 +40,14 @@ class Learner:
         self._settings, self._comm = settings, comm = recipe.settings, recipe.comm
         torch.manual_seed(settings.seed)
         with comm.propagate_errors(), capacity.explained(settings, "the model's weights"):
-            model = recipe.load(device).train()
+            model = recipe.model = recipe.load(device).train()
             capacity.require_room(settings, model, device, comm.size)
             comm.all_gather_or_raise(None)
         self.stored_rates = loading.set_dropout(model, settings.dropout)
         optimizer = partial(make_optimizer, settings)
         with capacity.explained(settings, "the model's weights and gradients"):
-            self.strategy = loading.spread(settings).strategy(model, optimizer, device, settings.precision or "", comm)
+            parallel = ParallelConfig.of(settings)
+            self.strategy = parallel.strategy(model, optimizer, device, settings.precision or "", comm)
         self.step = Step(
             self.strategy.model,
             recipe.objective(),
@@ -72,7 +75,7 @@ class Learner:
         self.steps_done, self._position, self.skips = step, progress["batches"], progress["skips"]
         self._batches.load_state_dict(self._position)
 
-    def batches(self) -> Generator[Item, None, None]:
+    def batches(self) -> Generator[Prefetched, None, None]:
         """This process's part of each remaining batch. A step's time begins with the wait for it."""
         left = self.total_steps - self.steps_done
         with closing(Prefetcher(self.recipe, self._batches, left, self.step.prepare)) as prefetcher:
@@ -82,14 +85,15 @@ class Learner:
                 with self._comm.propagate_errors():
                     with self._timer("data"):
                         item = prefetcher.take()
-                    self._sizes = self._comm.all_gather_or_raise((len(item.examples), item.share.tokens))
+                    item = self._filled(item) if self.recipe.fills else item
+                    self._sizes = self._comm.all_gather_or_raise((len(item.examples), item.local.tokens))
                 yield item
 
-    def train_on(self, item: Item) -> dict[str, Any]:
+    def train_on(self, item: Prefetched) -> dict[str, Any]:
         """Take one step, and return its line of the log."""
         number, comm = self.steps_done + 1, self._comm
         rows, tokens = map(sum, zip(*self._sizes, strict=True))
-        result, norm = self._gradient(item.share.batch, f"{self._settings.seed} {number} {comm.rank}")
+        result, norm = self._gradient(item.local.batch, f"{self._settings.seed} {number} {comm.rank}")
         counted, lr = any(result.counts.values()), learning_rate(self._settings, number, self.total_steps)
         if good := math.isfinite(norm + result.loss):
             with self._timer("optimizer"), capacity.explained(self._settings, "the optimizer's state", SettingsFailed):
@@ -108,6 +112,15 @@ class Learner:
         with self.strategy.autocast():
             yield Evaluator(self.step, self._comm, self._between_batches)
         self.strategy.module.train()
+
+    def _filled(self, item: Prefetched) -> Prefetched:
+        """With the columns that the recipe computes from the model as it is now."""
+        torch.manual_seed(
+            random.Random(f"fill {self._settings.seed} {self.steps_done} {self._comm.rank}").getrandbits(63)
+        )
+        with self.evaluating():
+            examples = self.recipe.filled(self.step, item.examples)
+        return replace(item, examples=examples, local=self.recipe.local_batch(examples, item.epoch))
 
     def _gradient(self, batch: Any, seed: str) -> tuple[Result, float]:
         """The result and the gradient's norm. Unless both are finite, the gradient is discarded.
@@ -153,11 +166,11 @@ class Learner:
         self._may_recompute = False
         return loading.set_checkpointing(self.strategy.module)
 
-    def _blame(self, item: Item) -> str:
+    def _blame(self, item: Prefetched) -> str:
         def fails(rows: Sequence[int]) -> bool:
             wanted = set(rows)
-            share = self.recipe.share([example for example in item.examples if example["row"] in wanted], item.epoch)
-            result, norm = self._gradient(share.batch, "")
+            examples = [example for example in item.examples if example["row"] in wanted]
+            result, norm = self._gradient(self.recipe.local_batch(examples, item.epoch).batch, "")
             if finite := math.isfinite(result.loss + norm):
                 self.strategy.discard(measured=True)
             return any(result.counts.values()) and not finite

@@ -8,19 +8,19 @@ import torch
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.launch import init
-from wholebatch.models import loading
 from wholebatch.training import signals
 from wholebatch.training.console import Console
 from wholebatch.training.learner import Learner
 from wholebatch.training.recipe import Recipe
 from wholebatch.training.run import Run
 from wholebatch.training.settings import Settings
+from wholebatch.training.strategies.config import ParallelConfig
 
 
 def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]) -> int:
     """Run a recipe to its end, or to a signal, and return the exit code."""
     device = init()
-    loading.spread(settings).prepare(device)
+    ParallelConfig.of(settings).prepare(device)
     settings.precision = settings.precision or _default_precision(device)
     comm = Communicator()
     console, stop = Console(speaks=comm.rank == 0), signals.StopRequests(comm)
@@ -28,7 +28,8 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
         run = held.enter_context(Run(settings, comm, console))
         with comm.propagate_errors():
             recipe = held.enter_context(closing(make_recipe(settings, comm)))
-            recipe.require_same_data()
+            recipe.prepare_data()
+            comm.all_gather_or_raise(None)
         if recipe.preview():
             return 0
         run.claim_folder(recipe)

@@ -10,40 +10,44 @@ from wholebatch.training.recipe import Example, LocalBatch, Recipe
 
 
 @dataclass(frozen=True)
-class Item:
+class Prefetched:
+    """This process's part of a global batch."""
+
     examples: list[Example]
     epoch: int
-    share: LocalBatch
     after: dict[str, int]
     """Where the next batch starts."""
+    local: LocalBatch
+    """Empty where the recipe has yet to fill columns."""
 
 
 class Prefetcher:
-    """`count` batches, over as many epochs as that takes. `prepare` gets each one's share, in the thread."""
+    """`count` batches, over as many epochs as that takes. `prepare` gets each one in the thread."""
 
     def __init__(self, recipe: Recipe, batches: Batches, count: int, prepare: Callable[[Any], None]) -> None:
-        self._items, self._left = self._endless(recipe, batches, prepare), count
-        self._thread = ThreadPoolExecutor(1, "wholebatch-feed")
+        self._batches, self._left = self._endless(recipe, batches, prepare), count
+        self._thread = ThreadPoolExecutor(1, "wholebatch-prefetcher")
         self._next = self._order()
 
-    def take(self) -> Item:
+    def take(self) -> Prefetched:
         assert self._next is not None
-        item = self._next.result()
+        batch = self._next.result()
         self._next = self._order()
-        return item
+        return batch
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _order(self) -> Future[Item] | None:
+    def _order(self) -> Future[Prefetched] | None:
         self._left -= 1
-        return self._thread.submit(self._items.__next__) if self._left >= 0 else None
+        return self._thread.submit(self._batches.__next__) if self._left >= 0 else None
 
     @staticmethod
-    def _endless(recipe: Recipe, batches: Batches, prepare: Callable[[Any], None]) -> Iterator[Item]:
+    def _endless(recipe: Recipe, batches: Batches, prepare: Callable[[Any], None]) -> Iterator[Prefetched]:
         while True:
             epoch = batches.state_dict()["epoch"]
             for rows in batches:
-                share = recipe.share(rows.examples, epoch)
-                prepare(share.batch)
-                yield Item(rows.examples, epoch, share, batches.state_dict())
+                local = LocalBatch(None, 0)
+                if not recipe.fills:
+                    prepare((local := recipe.local_batch(rows.examples, epoch)).batch)
+                yield Prefetched(rows.examples, epoch, batches.state_dict(), local)

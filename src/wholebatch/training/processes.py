@@ -31,11 +31,11 @@ _PATIENCE = 20.0  # Seconds after a signal, until the launcher says whom it wait
 
 
 def run(settings: Settings, arguments: list[str], work: Callable[[], int]) -> int:
-    """Do `work` as one of the job's processes, or start those that will, with these arguments of the command."""
+    """Do `work` as one of the job's processes, or start those that will, with these arguments of Python."""
     count = to_start(settings.nproc)
     with _first_error():
         if count > 1 and not (getattr(settings, "dry_run", False) and placement().size == 1):
-            return launch(count, [settings.command, *arguments], settings.timeout or DEFAULT_TIMEOUT)
+            return launch(count, arguments, settings.timeout or DEFAULT_TIMEOUT)
         if sys.platform == "linux" and _supervised():
             # A killed launcher would otherwise leave its workers training, and holding the lock on --out.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -72,7 +72,7 @@ def cores() -> int:
 
 
 def launch(count: int, arguments: list[str], timeout: float) -> int:
-    """Run `wholebatch ARGUMENTS` on `count` processes, joined with those of the job's other tasks.
+    """Run `python ARGUMENTS` on `count` processes, joined with those of the job's other tasks.
 
     torch's launcher would do, but that of 2.11 kills its workers 30 seconds after a signal, even in a save.
     """
@@ -95,7 +95,7 @@ def launch(count: int, arguments: list[str], timeout: float) -> int:
         for index in range(count):
             variables = shared | {"RANK": first + index, "LOCAL_RANK": first_local + index}
             workers[first + index] = subprocess.Popen(
-                [sys.executable, "-m", "wholebatch", *arguments],
+                [sys.executable, *arguments],
                 env={name: str(value) for name, value in variables.items()},
                 start_new_session=True,  # Or they would get a Ctrl-C twice.
             )

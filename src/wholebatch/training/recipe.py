@@ -1,32 +1,36 @@
 """What a training command adds to the shared loop: its data, its model and its objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from datasets import Dataset
 from torch import nn
+from transformers import AutoTokenizer
 
 from wholebatch._errors import RunError
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
+from wholebatch.data.examples import Example, read_examples
 from wholebatch.data.tables import Table, read_table
+from wholebatch.data.tables.digests import rows_hash
+from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.models import loading, lora
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
 from wholebatch.training.settings import Settings, flag
 
-Example = dict[str, Any]
-"""A row of a recipe's data set. Its `row` is its index in the table."""
 
-
-@dataclass(frozen=True)
-class LocalBatch:
+class LocalBatch(NamedTuple):
     """One process's examples, ready for a step."""
 
     batch: Any
@@ -41,69 +45,74 @@ class Evaluator:
     comm: Communicator
     between_batches: Callable[[], None]
 
-    def mine(self, items: Sequence[Any], costs: Sequence[float] | None = None) -> list[Any]:
-        """This process's part of `items`: a consecutive run, or else an equal part of `costs`."""
-        rows = runs(len(items), self.comm.size) if costs is None else divide(costs, self.comm.size)
-        return [items[row] for row in rows[self.comm.rank]]
+    def batches(self, dataset: Dataset, size: int, costs: Any = None) -> Iterator[list[Example]]:
+        """This process's part of each `size` rows, in file order: a consecutive run, or an equal part of `costs`."""
+        for start in range(0, len(dataset), size):
+            self.between_batches()
+            rows, processes = range(len(dataset))[start : start + size], self.comm.size
+            parts = runs(len(rows), processes) if costs is None else divide(costs[rows].tolist(), processes)
+            mine = [rows[at] for at in parts[self.comm.rank]]
+            yield dataset.__getitems__(mine) if mine else []
 
-    def load(self, dataset: Any, rows: range, costs: Sequence[float] | None = None) -> list[Example]:
-        """This process's part of those rows of a data set. It loads no others."""
-        self.between_batches()
-        mine = self.mine(rows, costs)
-        return dataset.__getitems__(mine) if mine else []
+    def means(self, batches: Iterable[Any]) -> tuple[float, dict[str, float]]:
+        """The objective's loss and its terms, each averaged over its counts in all the batches."""
+        totals, counts, weights = Counter[str](), Counter[str](), dict[str, float]()
+        for result in map(self.step.evaluate, batches):
+            counted = {name: count for name, count in result.counts.items() if count}
+            totals.update({name: result.terms[name] * count for name, count in counted.items()})
+            counts.update(counted)
+            weights |= result.weights
+        terms = {name: total / counts[name] for name, total in totals.items()}
+        return sum(weights.get(name, 1) * term for name, term in terms.items()), terms
 
-    def encode(self, callback: Callback, share: Rows) -> Any:
-        """`callback(model, rows)` for the rows of all processes, in rank order, run in planned passes."""
+    def map_all(self, fn: Callback, rows: Rows) -> Any:
+        """`step.map` for the rows of all processes, in rank order, on the model's device."""
         self.between_batches()
-        device, mine = self.step.device, Columns.of(self.step.map(callback, share))
+        device, mine = self.step.device, Columns.of(self.step.map(fn, rows))
         with self.comm.propagate_errors():
             return gather({"": mine.to(device)}, self.comm, lambda _: device)[""].columns.tree
 
-    def call(self, callback: Callback, batch: Any) -> Any:
-        """`callback(model, batch)`. The batch must be the same on every process."""
-        return self.step.call(callback, batch)
-
 
 class Recipe(ABC):
-    """Its constructor reads and checks the data, so that a bad file is reported before any model is loaded."""
+    """A task for the training loop. A small one sets `columns`, and defines `convert`, `load` and `objective`.
 
+    Every process calls the methods together, in the order in which they stand here, unless one says otherwise.
+    """
+
+    columns: ClassVar[Sequence[str]] = ()
+    """The columns that `convert` gets. `--columns` can name others in their place."""
     best: ClassVar[str | None] = None
     """The evaluation metric, higher being better, by which the best checkpoint is kept."""
-    length: Sequence[int] | None = None
+    length: Any = None
     """Each example's cost, by which a batch is divided among processes. The default is the length of `input_ids`."""
-    dataset: Any
-    """The examples to train on, once `load` has run."""
 
     def __init__(self, settings: Settings, comm: Communicator) -> None:
         self.settings, self.comm = settings, comm
-        self.table: Table = read_table(settings.data, columns=settings.columns)
-        held_out = settings.eval_data
-        self.eval_table = read_table(held_out, split="eval", columns=settings.columns) if held_out else None
+        read = partial(read_table, columns=settings.columns, wanted=self.columns or ALL_NAMES)
+        self.table: Table = read(settings.data)
+        self.eval_table = read(settings.eval_data, split="eval") if settings.eval_data else None
         self.tables = {"data": self.table, "eval_data": self.eval_table}
         """What each flag whose name ends in `data` has read. With any but the first, the run evaluates."""
-        self.require_same_data()
         self.evaluations: list[dict[str, Any]] = []
         """The run's evaluations so far, each with its `step`."""
 
-    @property
-    def evaluates(self) -> bool:
-        return any(table is not None for name, table in self.tables.items() if name != "data")
-
-    def data_fingerprints(self) -> dict[str, str | None]:
-        return {name: table.fingerprint if table else None for name, table in self.tables.items()}
-
-    def require_same_data(self) -> None:
-        """Processes divide the work on the `tables`, so all must have read the same rows."""
-        if self.comm.size == 1:  # A wrong column need not wait for a large file's hash.
-            return
-        everyone = self.comm.all_gather_or_raise(self.data_fingerprints())
+    def prepare_data(self) -> None:
+        """Make `dataset` and `eval_dataset`, so that a bad row is reported before any weights are loaded."""
+        # Processes divide the work on the rows. Alone, a wrong column need not wait for a large file's hash.
+        everyone = self.comm.all_gather_or_raise(self.data_fingerprints()) if self.comm.size > 1 else []
         for name in self.tables:
             if len({theirs[name] for theirs in everyone}) > 1:
                 raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
+        self.dataset: Any = self.read(self.table)
+        self.eval_dataset: Any = self.read(self.eval_table) if self.eval_table else None
 
-    def gather(self, work: Callable[[int, int], Any]) -> list[Any]:
-        """Every process's `work(rank, processes)`. It is for the constructor and `load`, which all run together."""
-        return self.comm.all_gather_or_raise(work(self.comm.rank, self.comm.size))
+    def read(self, table: Table) -> Dataset:
+        """The table's examples, each with its index as `row`. By default they are `convert`'s, in memory."""
+        return read_examples(table, self.columns, self.convert, self.settings.columns, self.settings.skip_bad_rows)
+
+    def convert(self, row: dict[str, Any]) -> Example:
+        """One row's `columns` as an example with `input_ids`. A `ValueError` marks the row as bad."""
+        return row
 
     def preview(self) -> bool:
         """Do a dry run, if the flags ask for one, and say whether they did."""
@@ -114,31 +123,46 @@ class Recipe(ABC):
         """The model, with `requires_grad` set. The loop places it on the devices."""
 
     @abstractmethod
+    def objective(self) -> Objective:
+        """What the step optimises."""
+
     def inputs(self) -> dict[str, Any]:
         """Values or hashes that fix what the loaded model is given, by name. A run resumes only with the same."""
+        return {"the recipe": type(self).__name__, "the examples made of --data": rows_hash(self.dataset)}
 
-    @abstractmethod
-    def objective(self) -> Objective: ...
+    def fill(self, step: Step, examples: list[Example]) -> Mapping[str, Sequence[Any]]:
+        """Further columns for this process's examples, from the model as it is before a step, in evaluation mode."""
+        return {}
 
-    @abstractmethod
-    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
-        """This runs in a thread, one step ahead. `examples` may be empty."""
+    def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
+        """`examples` may be empty. Unless the recipe fills columns, this runs in a thread, one step ahead."""
+        return LocalBatch(Rows(examples, self.collate), sum(len(example.get("input_ids", ())) for example in examples))
 
-    @abstractmethod
+    def collate(self, examples: list[Example]) -> Any:
+        """The examples of one pass as tensors. By default the tokenizer pads them, on the right."""
+        examples = [{name: value for name, value in example.items() if name != "row"} for example in examples]
+        return dict(self.tokenizer.pad(examples, padding_side="right", return_tensors="pt"))
+
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
-        """`loss` and the task's metrics on the evaluation data. The model is in evaluation mode."""
-
-    @abstractmethod
-    def save(self, export: str, folder: Path) -> None:
-        """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
-
-    @abstractmethod
-    def usage(self, export: str) -> Usage:
-        """What the model card in that folder says about loading it."""
+        """`loss` and the task's metrics on the evaluation data. By default those are the objective's terms."""
+        batches = evaluator.batches(self.eval_dataset, self.settings.batch_size)
+        loss, terms = evaluator.means(self.local_batch(self.filled(evaluator.step, x), 0).batch for x in batches)
+        return {"loss": loss} | {name: term for name, term in terms.items() if name != "loss"}
 
     def exports(self, written: Collection[str]) -> list[str]:
         """The folders of models that a finished run has, given those that it has `written` before."""
         return ["model"]
+
+    def usage(self, name: str) -> Usage:
+        """What the model card in that folder says about loading it."""
+        kind = type(self.model).__name__.removeprefix("FSDP")
+        return Usage("transformers", None, f"from transformers import {kind}\n\nmodel = {kind}.from_pretrained(folder)")
+
+    def export(self, name: str, folder: Path) -> None:
+        """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
+        with lora.merged(self.model):
+            self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
 
     def baseline(self, evaluator: Evaluator) -> None:  # noqa: B027
         """Look at the model as it was before training, for `sections`. A resumed run does so again."""
@@ -149,3 +173,43 @@ class Recipe(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release whatever outlives the run, such as workers."""
+
+    # What follows is for recipes and the loop to call.
+
+    model: Any
+    """What `load` returned."""
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with loading.loading(self.settings.model):
+            tokenizer = AutoTokenizer.from_pretrained(self.settings.model, revision=self.settings.revision)
+        loading.prepare_tokenizer(tokenizer, self.settings.max_length)
+        return tokenizer
+
+    def load_pretrained(self, kind: Any, device: torch.device, **options: Any) -> Any:
+        """`kind.from_pretrained(--model, **options)`, with the revision, bits, adapters and sharding of the flags."""
+        config = self.settings.model_config
+        model = loading.load(partial(kind.from_pretrained, config.model, **options), config, device)
+        if config.lora_rank:
+            lora.add_lora(model, config)
+        return model
+
+    @property
+    def evaluates(self) -> bool:
+        return any(table is not None for name, table in self.tables.items() if name != "data")
+
+    @property
+    def fills(self) -> bool:
+        return type(self).fill is not Recipe.fill
+
+    def filled(self, step: Step, examples: list[Example]) -> list[Example]:
+        for name, values in self.fill(step, examples).items():
+            examples = [example | {name: value} for example, value in zip(examples, values, strict=True)]
+        return examples
+
+    def data_fingerprints(self) -> dict[str, str | None]:
+        return {name: table.fingerprint if table else None for name, table in self.tables.items()}
+
+    def gather(self, work: Callable[[int, int], Any]) -> list[Any]:
+        """Every process's `work(rank, processes)`."""
+        return self.comm.all_gather_or_raise(work(self.comm.rank, self.comm.size))

@@ -124,7 +124,7 @@ class Run(ExitStack):
 
         def write() -> None:
             with self._folder.exporting(name, text) as draft, swapped(learner.stored_rates):
-                recipe.save(name, draft)
+                recipe.export(name, draft)
 
         with learner.strategy.whole(frozen=usage.library != "peft"):  # An adapter is saved without its base.
             self._on_rank0(write)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from wholebatch._errors import InputError
 from wholebatch._redact import last_part, redact
+from wholebatch.models.config import ModelConfig
 
 Optimizer = Literal["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"]
 
@@ -38,7 +39,10 @@ def setting(default: Any, *, least: float | None = None, below: float = math.inf
 
 @dataclass(kw_only=True)
 class Settings:
-    command: ClassVar[str]
+    """Train a model."""
+
+    command: ClassVar[str] = "recipe"
+    """The name under which a run is recorded and reported."""
     full_lr: ClassVar[float] = 2e-5
     lora_lr: ClassVar[float] = 2e-4
     date = ""
@@ -182,6 +186,17 @@ class Settings:
     def memory_bytes(self) -> int | None:
         match = re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]i?)?b?", (self.memory or "").strip().lower())
         return int(float(match[1]) * _UNITS[match[2] or ""]) if match else None
+
+    @property
+    def sharding_stage(self) -> int:
+        """What the engine shards, counted as `--zero-stage` does."""
+        return 0 if self.engine == "ddp" else self.zero_stage or 3
+
+    @property
+    def model_config(self) -> ModelConfig:
+        named = {item.name: getattr(self, item.name) for item in fields(ModelConfig) if item.name != "sharded"}
+        named["lora_dropout"] = self.lora_dropout if self.dropout is None else self.dropout
+        return ModelConfig(**named, sharded=self.sharding_stage == 3)
 
     def total_steps(self, per_epoch: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * per_epoch, 9))

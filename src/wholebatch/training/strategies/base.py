@@ -12,12 +12,11 @@ from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.experts import autocast_experts
 
 MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A checkpoint, as a trainee reads it."""
+    """A checkpoint, as a strategy reads it."""
 
     shapes: Mapping[str, tuple[tuple[int, ...], torch.dtype]]
     values: Mapping[str, Any]
@@ -70,15 +69,12 @@ class Strategy:
 
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         """Clip a gradient of finite `norm` to `max_norm`, unless that is 0, apply it and clear it."""
-        if max_norm and norm > max_norm:
-            self._clip(max_norm / (norm + 1e-6))
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer.param_groups:  # Each has only shards, or only whole tensors.
             group["lr"] = lr
+            if max_norm and norm > max_norm:
+                nn.utils.clip_grads_with_norm_(group["params"], max_norm, torch.tensor(norm))
         self.optimizer.step()
         self.discard(measured=True)
-
-    def _clip(self, factor: float) -> None:
-        torch._foreach_mul_([p.grad for p in self.module.parameters() if p.grad is not None], factor)
 
     def discard(self, measured: bool) -> None:
         """Clear the gradient. `measured` says that `gradient_norm` has seen it."""

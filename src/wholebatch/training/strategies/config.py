@@ -10,25 +10,25 @@ from torch import nn
 from wholebatch._errors import InputError
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.launch import require_group
+from wholebatch.training.settings import Settings
 from wholebatch.training.strategies.base import MakeOptimizer, Strategy
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """How a run's model is spread over its processes."""
+    """How a run's model is replicated or sharded over its processes."""
 
     engine: str
     stage: int
     offload: bool
 
+    @classmethod
+    def of(cls, settings: Settings) -> "ParallelConfig":
+        return cls(settings.engine, settings.sharding_stage, settings.offload)
+
     def __post_init__(self) -> None:
         if self.engine == "deepspeed" and find_spec("deepspeed") is None:
             raise InputError("--engine deepspeed needs DeepSpeed. Install the extra: wholebatch[deepspeed].")
-
-    @property
-    def shards_weights(self) -> bool:
-        """If so, each process keeps only its part of a weight as it loads the model."""
-        return self.engine == "fsdp" or (self.engine == "deepspeed" and self.stage == 3)
 
     def prepare(self, device: torch.device) -> None:
         """Call this before loading a model, which may import DeepSpeed."""

@@ -15,7 +15,8 @@ from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed import units, weights
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Strategy
+from wholebatch.models.loading import DTYPES
+from wholebatch.training.strategies.base import MakeOptimizer, Strategy
 
 
 class FsdpStrategy(Strategy):
@@ -66,11 +67,8 @@ class FsdpStrategy(Strategy):
         scale, witness = self.scaler.get_scale(), torch.zeros((), device=self.device)
         witness.grad = torch.full_like(witness, norm)
         self.scaler.unscale_(torch.optim.SGD([witness]))
-        self._clip(1 / scale)
+        torch._foreach_mul_([_local(grad) for grad in grads], 1 / scale)
         return norm / scale
-
-    def _clip(self, factor: float) -> None:
-        torch._foreach_mul_([_local(p.grad) for p in self.module.parameters() if p.grad is not None], factor)
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:

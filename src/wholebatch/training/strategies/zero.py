@@ -18,7 +18,8 @@ from wholebatch._patch import swapped
 from wholebatch.distributed import units, weights
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.training.strategies.base import DTYPES, MakeOptimizer, Stored, Strategy
+from wholebatch.models.loading import DTYPES
+from wholebatch.training.strategies.base import MakeOptimizer, Stored, Strategy
 
 _BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.

@@ -1,9 +1,7 @@
 """`wholebatch prefer`: PickScore's loss on a CLIP or SigLIP model."""
 
 import base64
-import io
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +9,25 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from wholebatch.data.captions import Data, read_preferences
-from wholebatch.data.tables import Table
+from wholebatch.data.captions import CaptionedImages, read_preferences
+from wholebatch.data.images import thumbnail
 from wholebatch.losses.preference import in_batch_total, pair_scores, pairwise_total, preference
 from wholebatch.losses.towers import logit_scale
+from wholebatch.metrics import accuracy, best_threshold, margin, tie_aware_accuracy
 from wholebatch.objectives import Objective
-from wholebatch.recipes.prefer.accuracy import accuracy, best_threshold, margin, tie_aware_accuracy
-from wholebatch.recipes.prefer.settings import PreferSettings
-from wholebatch.recipes.vision.recipe import VisionRecipe
+from wholebatch.recipes.flags import PreferSettings
+from wholebatch.recipes.image_text import ImageTextRecipe
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 
 _THUMBNAIL = 320
 
 
-class PreferRecipe(VisionRecipe):
+class PreferRecipe(ImageTextRecipe):
     settings: PreferSettings
+    reader = staticmethod(read_preferences)
     best = "accuracy"
     _judged: tuple[Tensor, Tensor] | None = None
     """The scores and labels of the last evaluation."""
-
-    def read(self, table: Table, workers: Executor) -> Data:
-        return read_preferences(table, self.settings.columns, self.settings.skip_bad_rows, workers, self.gather)
 
     def load(self, device: torch.device) -> nn.Module:
         model = super().load(device)
@@ -45,31 +41,32 @@ class PreferRecipe(VisionRecipe):
             towers.encode_caption, towers.encode_image, in_batch_negatives=self.settings.in_batch_negatives
         )
 
-    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
-        inputs, columns = self.prepared(examples), _judgements(examples)
+    def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
+        inputs, columns = self.tower_inputs(examples), _judgements(examples)
         batch = inputs.streams() | columns if self.settings.in_batch_negatives else inputs.rows(columns)
         return LocalBatch(batch, inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
-        assert self.eval_data is not None
-        loss, scores, label = self._score(evaluator, self.eval_data)
+        loss, scores, label = self._score(evaluator, self.sets[1])
         self._judged = scores, label
         threshold, tie_aware = best_threshold(scores, label)
         metrics = {"accuracy": accuracy(scores, label), "tie_aware_accuracy": tie_aware, "tie_threshold": threshold}
         return {"loss": loss, **metrics}
 
-    def save(self, export: str, folder: Path) -> None:
+    def export(self, name: str, folder: Path) -> None:
         self.towers.model.config.tie_threshold = self.evaluations[-1]["tie_threshold"] if self.evaluations else None
         self.towers.save(folder)
 
     def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
         shown = self.settings.samples
-        if not (shown or self.eval_data):
+        if not (shown or self.eval_table):
             return
-        data = self.eval_data or Data(self.dataset.take(min(shown, len(self.dataset))), self.data.image_columns)
+        data = self.sets[-1]
+        if not self.eval_table:
+            data = CaptionedImages(data.rows.take(min(shown, len(data.rows))), data.image_columns)
         scores, label = self._judged or self._score(evaluator, data)[1:]
         section: dict[str, Any] = {"source": data.image_columns.table.source, "threshold": None}
-        if self.eval_data:
+        if self.eval_table:
             threshold, best = best_threshold(scores, label)
             grid = torch.tensor(sorted({threshold, *(step / 200 for step in range(201))}), dtype=torch.float64)
             curve = zip(grid.tolist(), tie_aware_accuracy(scores, label, grid).tolist(), strict=True)
@@ -77,11 +74,11 @@ class PreferRecipe(VisionRecipe):
         section["pairs"] = self.comm.run_on_rank0(lambda: _pairs(data, scores, label, section["threshold"] or 0, shown))
         yield "preferences.html", section
 
-    def _score(self, evaluator: Evaluator, data: Data) -> tuple[float, Tensor, Tensor]:
+    def _score(self, evaluator: Evaluator, data: CaptionedImages) -> tuple[float, Tensor, Tensor]:
         """The loss, and each row's scores and label."""
-        scale = evaluator.call(lambda model, _: logit_scale(model), None).item()
+        scale = evaluator.step.call(lambda model, _: logit_scale(model), None).item()
         total, weight, scores, labels = 0.0, 0.0, [], []
-        for batch in self.encoded(evaluator, data):
+        for batch in self.embedded(evaluator, data):
             columns = _judgements(batch.examples)
             scores.append(pair_scores(batch.captions, batch.images, scale).cpu())
             labels.append(columns["label"])
@@ -98,16 +95,13 @@ def _judgements(examples: Sequence[Example]) -> dict[str, Tensor]:
     return {"label": label.view(-1, 2), "weight": weight}
 
 
-def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float, count: int) -> list[dict[str, Any]]:
+def _pairs(data: CaptionedImages, scores: Tensor, label: Tensor, threshold: float, count: int) -> list[dict[str, Any]]:
     """Rows at even distances through the data, so that they are not chosen by how well they went."""
     places = torch.linspace(0, len(scores) - 1, min(count, len(scores))).round().long().tolist()
     examples, thumbnails = [data.rows[place] for place in places], {}
 
     def keep(key: int, picture: Image.Image) -> None:
-        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        picture.info.clear()  # The page may be passed on, and a photograph's metadata with it.
-        picture.save(file := io.BytesIO(), "JPEG", quality=85)
-        thumbnails[key] = base64.b64encode(file.getvalue()).decode()
+        thumbnails[key] = base64.b64encode(thumbnail(picture, _THUMBNAIL)).decode()
 
     data.image_columns.each({example["row"]: {0: 2 * at, 1: 2 * at + 1} for at, example in enumerate(examples)}, keep)
     gaps, choices = margin(scores[places]), (label[places, 0] - label[places, 1]).sign()
@@ -123,6 +117,3 @@ def _pairs(data: Data, scores: Tensor, label: Tensor, threshold: float, count: i
         }
         for at, (place, example) in enumerate(zip(places, examples, strict=True))
     ]
-
-
-build = PreferRecipe

@@ -18,14 +18,14 @@ from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.data.chat.targets import IGNORED
 from wholebatch.data.tables import Table
 from wholebatch.models.language_model import LanguageModel
-from wholebatch.recipes.sft.settings import SftSettings
 from wholebatch.training.recipe import Example
+from wholebatch.training.settings import Settings
 
 _ROWS = 3
 _CHARACTERS = 600  # Of a longer stretch, only the two ends are shown.
 
 
-def show(settings: SftSettings, model: LanguageModel, sets: Sequence[tuple[Table, Tokenised]], processes: int) -> None:
+def show(settings: Settings, model: LanguageModel, sets: Sequence[tuple[Table, Tokenised]], processes: int) -> None:
     """`sets` has the training data first."""
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -66,7 +66,7 @@ def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     yield f"  cut      {counts.cut_rows:,} of the rows, at {max_length:,} tokens"
 
 
-def _plan(settings: SftSettings, outline: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
+def _plan(settings: Settings, outline: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
     per_epoch = math.ceil(len(lengths) / settings.batch_size)
     steps = settings.total_steps(per_epoch)
     trained = sum(parameter.numel() for parameter in outline.parameters() if parameter.requires_grad)
@@ -80,11 +80,11 @@ def _plan(settings: SftSettings, outline: Any, lengths: np.ndarray, processes: i
     # Evenly spaced ranks of all the lengths make a typical batch.
     size = min(settings.batch_size, len(lengths))
     batch = np.sort(lengths)[(2 * np.arange(size) + 1) * len(lengths) // (2 * size)].tolist()
-    share = [batch[row] for row in divide(batch, processes)[0]]
+    local = [batch[row] for row in divide(batch, processes)[0]]
     budget = MemoryBudget(outline, None, settings.micro_tokens, None)
     budget.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
     limits = budget.limits("", counted=True)
-    passes = len(plan(share, limits, packed=settings.fast))
+    passes = len(plan(local, limits, packed=settings.fast))
     yield f"  a step   about {sum(batch):,} tokens, on {processes} process{'es' * (processes > 1)} ({settings.engine})"
     yield (
         f"  passes   about {passes} per process and step, of at most {limits.tokens:,.0f} tokens"

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +11,42 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor
 
 from wholebatch._errors import InputError
-from wholebatch.batching.shares import Rows
-from wholebatch.models import loading, lora, pretrained
-from wholebatch.models.encoder_tokenizer import TextTokenizer
-from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.models import loading, lora
+from wholebatch.models.config import ModelConfig
+from wholebatch.models.text_tokenizer import TextTokenizer
 
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _DEFAULT_MOST_TOKENS = 512  # For a language model, whose own limit may be a hundred thousand.
 
 
-class Encoder:
+class EmbeddingModel:
     """Tokenising and pooling are the model's own, so that the saved model embeds as it did in training."""
 
-    def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, device: torch.device, prompts: Sequence[str | None] = (None, None)) -> None:
+        """`prompts` replace the model's own texts before queries and before documents."""
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
-        options = loading.load_options(settings, device)
-        revision = options.pop("revision")
 
-        def build(**options: Any) -> SentenceTransformer:
-            return SentenceTransformer(settings.model, device=str(device), revision=revision, model_kwargs=options)
+        def build(revision: str | None, **options: Any) -> SentenceTransformer:
+            return SentenceTransformer(config.model, device=str(device), revision=revision, model_kwargs=options)
 
-        with loading.loading(settings.model):
-            model = pretrained.load(build, **options)
-        self.model, self._settings = model, settings
+        self.model = model = loading.load(build, config, device)
+        self._config = config
         self._transformer: Any = getattr(model[0], "auto_model", None)
         if self._transformer is None or getattr(model, "tokenizer", None) is None:
-            raise InputError(f"--model {settings.model} does not begin with a transformer that reads text.")
+            raise InputError(f"--model {config.model} does not begin with a transformer that reads text.")
         self._set_tokenizer()
-        self._set_prompts()
-        if settings.pooling:
-            self._set_pooling("lasttoken" if settings.pooling == "last" else settings.pooling)
-        if settings.dims and max(settings.dims) > (width := model.get_embedding_dimension()):
-            raise InputError(f"--dims has {max(settings.dims)}, but the model's vectors have {width} coordinates.")
-        if settings.lora_rank:
-            lora.add_lora(self._transformer, settings)
+        self._set_prompts(prompts)
+        self.tokenizer = TextTokenizer(model)
+        if config.lora_rank:
+            lora.add_lora(self._transformer, config)
             for module in list(model)[1:]:
                 module.float()
 
-    @cached_property
-    def texts(self) -> TextTokenizer:
-        return TextTokenizer(self.model)
-
-    def rows(self, texts: Sequence[str], task: str) -> Rows:
-        """Texts as the stream of queries or of documents."""
-        return self.texts.tokenise(texts, task).rows()
+    def set_pooling(self, mode: str) -> None:
+        pooling = next((module for module in self.model if isinstance(module, Pooling)), None)
+        if pooling is None or pooling.pooling_output_dimension != pooling.embedding_dimension:
+            raise InputError(f"--pooling cannot replace the pooling of {self._config.model}. Leave it out.")
+        pooling.pooling_mode = "lasttoken" if mode == "last" else mode
 
     @staticmethod
     def encode(model: Any, features: dict[str, Any]) -> Tensor:
@@ -77,14 +68,10 @@ class Encoder:
             self.model.save(str(folder), create_model_card=False)
 
     def _set_tokenizer(self) -> None:
-        tokenizer, wanted = self.model.tokenizer, self._settings.max_length
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        tokenizer, wanted = self.model.tokenizer, self._config.max_length
         # Padding on the left moves a text's positions, which would then depend on the texts beside it.
         sides = ["truncation_side"] + ["padding_side"] * (self.model[0].transformer_task == "feature-extraction")
-        for side in sides:
-            setattr(tokenizer, side, "right")
-            tokenizer.init_kwargs[side] = "right"
+        loading.prepare_tokenizer(tokenizer, wanted, *sides)
         config = self._transformer.config.get_text_config()
         embeddings = getattr(self._transformer, "embeddings", None)
         # RoBERTa's positions start after its padding index.
@@ -92,21 +79,13 @@ class Encoder:
         most = getattr(config, "max_position_embeddings", -1) - (0 if unused is None else unused + 1)
         if wanted and 0 < most < wanted:
             raise InputError(f"--max-length {wanted} is more than the {most} positions that the model has.")
-        if wanted and wanted <= (special := tokenizer.num_special_tokens_to_add()):
-            raise InputError(f"--max-length {wanted} leaves no room for text beside {special} special tokens.")
         own = self.model.max_seq_length
         self.model.max_seq_length = wanted or (min(own, most) if most > 0 and own <= 8192 else _DEFAULT_MOST_TOKENS)
         if wanted:
             self.model[0].query_length = self.model[0].document_length = None
 
-    def _set_prompts(self) -> None:
-        prompts, given = self.model.prompts, (self._settings.query_prompt, self._settings.document_prompt)
+    def _set_prompts(self, given: Sequence[str | None]) -> None:
+        prompts = self.model.prompts
         default = prompts.get(self.model.default_prompt_name, "")
         for (task, names), prompt in zip(_PROMPTS.items(), given, strict=True):
             prompts[task] = next(filter(None, map(prompts.get, names)), default) if prompt is None else prompt
-
-    def _set_pooling(self, mode: str) -> None:
-        pooling = next((module for module in self.model if isinstance(module, Pooling)), None)
-        if pooling is None or pooling.pooling_output_dimension != pooling.embedding_dimension:
-            raise InputError(f"--pooling cannot replace the pooling of {self._settings.model}. Leave it out.")
-        pooling.pooling_mode = mode

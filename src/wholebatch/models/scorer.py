@@ -13,7 +13,8 @@ from wholebatch._errors import InputError, notice
 from wholebatch.distributed.communicator import ALONE
 from wholebatch.losses import preference
 from wholebatch.losses.towers import logit_scale, unit
-from wholebatch.recipes.prefer.accuracy import margin
+from wholebatch.metrics import margin
+from wholebatch.models.config import ModelConfig
 from wholebatch.step import Step
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Scorer:
         from wholebatch.models.towers import Towers
 
         with _value_errors():
-            self._towers = Towers(os.fspath(model), dtype=torch.float32)
+            self._towers = Towers(ModelConfig(os.fspath(model)))
         self._model = self._towers.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self._step = Step(self._model, preference(), micro_rows=_IMAGES_PER_PASS, group=ALONE)
 

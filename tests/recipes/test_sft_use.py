@@ -179,7 +179,7 @@ def test_bad_input_is_named_before_any_weights_are_read(sft, tmp_path, capsys):
 def test_the_example_shows_that_layouts_coincide_and_the_mean_of_means_does_not(tmp_path, monkeypatch):
     # Forked ranks, since new processes would spend most of the test on imports.
     monkeypatch.setattr(
-        "wholebatch.training.processes.launch", lambda count, words, _: tiny.command(*words, world=count)
+        "wholebatch.training.processes.launch", lambda count, words, _: tiny.command(*words[2:], world=count)
     )
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/layouts.py"))
     *layouts, naive = example["main"](tmp_path / "layouts.png").values()

@@ -7,22 +7,20 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
 from wholebatch._errors import InputError, Notice, printable
-from wholebatch.recipes.commands import parse
+from wholebatch.training.command import parse
 
 if TYPE_CHECKING:
-    from wholebatch.recipes.prefer.scoring import Scores
+    from wholebatch.models.scorer import Scores
 
 
 @dataclasses.dataclass(kw_only=True)
 class Flags:
     """Score images for a caption, with a model from `wholebatch prefer` or any CLIP or SigLIP model."""
-
-    command: ClassVar[str] = "score"
 
     images: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="IMAGE ...", help_behavior_hint="")]
     """Image files."""
@@ -35,7 +33,7 @@ class Flags:
 
 
 def score(argv: list[str]) -> int:
-    flags = parse(Flags, argv)
+    flags = parse(Flags, argv, "wholebatch score")
     flags.model, flags.json = os.path.expanduser(flags.model), flags.json and flags.json.expanduser()
     if flags.model.startswith((".", "/", "~")) and not os.path.isdir(flags.model):
         raise InputError(f"--model {flags.model} is not a folder.")
@@ -44,13 +42,13 @@ def score(argv: list[str]) -> int:
     import transformers
 
     from wholebatch.data.images import raise_pillow_limit
-    from wholebatch.recipes.prefer import scoring
+    from wholebatch.models import scorer
 
     transformers.logging.disable_progress_bar()
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", Notice)
         raise_pillow_limit()
-        result = scoring.score(flags.model, flags.caption, flags.images)
+        result = scorer.score(flags.model, flags.caption, flags.images)
     for warning in heard:
         print(f"notice: {printable(str(warning.message))}", file=sys.stderr)
     print(_table([printable(name).replace("\n", "\\n") for name in flags.images], result))

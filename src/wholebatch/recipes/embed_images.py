@@ -1,7 +1,5 @@
 """`wholebatch embed` for pairs of a caption and an image: a CLIP or SigLIP model with its own loss."""
 
-import json
-from concurrent.futures import Executor
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,49 +7,43 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import InputError
-from wholebatch.data.captions import Data, read_captions
-from wholebatch.data.tables import Table
+from wholebatch.data.captions import read_captions
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.image_text import clip, clip_total, siglip, siglip_total
 from wholebatch.losses.towers import logit_bias, logit_scale
+from wholebatch.metrics import ranking_metrics
 from wholebatch.objectives import Objective
-from wholebatch.recipes.embed.ranking import ranking_metrics
-from wholebatch.recipes.embed.settings import EmbedSettings
-from wholebatch.recipes.vision.recipe import VisionRecipe
-from wholebatch.recipes.vision.settings import VisionSettings
+from wholebatch.recipes.flags import EmbedSettings, ImageTextSettings
+from wholebatch.recipes.image_text import ImageTextRecipe
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 from wholebatch.training.settings import flag
 
-_MODALITIES = ("text", "image")
 
+class EmbedImagesRecipe(ImageTextRecipe):
+    reader = staticmethod(read_captions)
 
-class PairsRecipe(VisionRecipe):
     def __init__(self, settings: EmbedSettings, comm: Communicator) -> None:
-        shared = {item.name for item in fields(VisionSettings)}
+        shared = {item.name for item in fields(ImageTextSettings)}
         for item in fields(settings):
             if item.name not in shared and getattr(settings, item.name) != item.default:
                 raise InputError(f"{flag(item.name)} is for text models, and {settings.model} has an image tower.")
         super().__init__(settings, comm)
 
-    def read(self, table: Table, workers: Executor) -> Data:
-        return read_captions(table, self.settings.columns, self.settings.skip_bad_rows, workers, self.gather)
-
     def objective(self) -> Objective:
         loss = siglip if self.towers.kind == "siglip" else clip
         return loss(self.towers.encode_caption, self.towers.encode_image)
 
-    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
-        inputs = self.prepared(examples)
+    def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
+        inputs = self.tower_inputs(examples)
         return LocalBatch(inputs.streams(), inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """Each distinct caption ranks all distinct images, and back. The loss is over batches in file order."""
-        assert self.eval_data is not None
         sigmoid = self.towers.kind == "siglip"
         readers = [logit_scale, logit_bias] if sigmoid else [logit_scale]
-        numbers = evaluator.call(lambda model, _: [read(model).item() for read in readers], None)
+        numbers = evaluator.step.call(lambda model, _: [read(model).item() for read in readers], None)
         total, captions, images, ids = 0.0, [], [], []
-        for batch in self.encoded(evaluator, self.eval_data):
+        for batch in self.embedded(evaluator, self.sets[1]):
             captions.append(batch.captions)
             images.append(batch.images[:, 0])
             ids.append(batch.ids)
@@ -62,22 +54,9 @@ class PairsRecipe(VisionRecipe):
         back = ranking_metrics(pictures, texts, torch.stack([picture_at, text_at], 1))
         return {"loss": total / len(text_at), **forth, "image_to_text_mrr": back["mrr"]}
 
-    def save(self, export: str, folder: Path) -> None:
+    def export(self, name: str, folder: Path) -> None:
         self.towers.save(folder)
-        _describe_for_sentence_transformers(folder, self.towers.kind)
-
-
-def _describe_for_sentence_transformers(folder: Path, kind: str) -> None:
-    """Left to itself it pads to the longest caption, which moves the last position, where SigLIP reads a text."""
-    module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"}
-    methods = {name: {"method": f"get_{name}_features", "method_output_name": "pooler_output"} for name in _MODALITIES}
-    options = {
-        "modality_config": methods,
-        "module_output_name": "sentence_embedding",
-        "processing_kwargs": {"text": {"padding": "max_length"}} if kind == "siglip" else {},
-    }
-    (folder / "modules.json").write_text(json.dumps([module], indent=2))
-    (folder / "sentence_bert_config.json").write_text(json.dumps(options, indent=2))
+        self.towers.describe_for_sentence_transformers(folder)
 
 
 def _distinct(vectors: list[Tensor], ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,14 +12,13 @@ from wholebatch.batching.shares import Rows
 from wholebatch.data.image_columns import ImageColumns
 from wholebatch.losses.identity import text_id
 from wholebatch.models.towers import Towers
-from wholebatch.training.recipe import Example
 
 
-class Inputs:
+class TowerInputs:
     """`apart` has the towers, `text` or `image`, whose repeats must each be encoded, as they must under dropout."""
 
     def __init__(
-        self, examples: Sequence[Example], image_columns: ImageColumns, towers: Towers, apart: Collection[str] = ()
+        self, examples: Sequence[Any], image_columns: ImageColumns, towers: Towers, apart: Collection[str] = ()
     ) -> None:
         self._towers, self._sides = towers, len(image_columns.columns)
         self._ids = [_row_ids(example, self._sides, apart) for example in examples]
@@ -49,7 +48,7 @@ class Inputs:
         return sum(self._lengths[self._caption_at[ids[0]]] + patches for ids in self._ids)
 
     def streams(self) -> dict[str, Any]:
-        """A share for a coupled loss, which cuts captions and images separately."""
+        """A batch for a coupled loss, which cuts captions and images separately."""
         lengths = [self._width] * len(self._lengths) if self._towers.kind == "siglip" else self._lengths
         collate = partial(self._towers.collate, self._tokens)
         return {
@@ -59,7 +58,7 @@ class Inputs:
         }
 
     def rows(self, columns: Mapping[str, Tensor]) -> Rows:
-        """A share for a mean over rows, with further `columns`. Rows cost alike, so a pass is a run of them."""
+        """A batch for a mean over rows, with further `columns`. Rows cost alike, so a pass is a run of them."""
         length = self._width + self._sides * self._towers.image_tokens
         return Rows(self._order, partial(self._collate, columns), length=lambda _: length)
 
@@ -85,7 +84,7 @@ class Inputs:
         return {"caption_id": whole(list(captions)), "image_id": whole(list(images)), "row_ids": row_ids}
 
 
-def _row_ids(example: Example, sides: int, apart: Collection[str]) -> list[int]:
+def _row_ids(example: Mapping[str, Any], sides: int, apart: Collection[str]) -> list[int]:
     row = example["row"]
     images = [row * sides + side if "image" in apart else example[f"image_id_{side}"] for side in range(sides)]
     return [row if "text" in apart else text_id(example["caption"]), *images]

@@ -9,9 +9,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from transformers import ByT5Tokenizer
 
-from wholebatch.data.pairs import costs, read_pairs
-from wholebatch.data.tables import read_table
-from wholebatch.models.encoder_tokenizer import TextTokenizer
+from wholebatch.models.text_tokenizer import TextTokenizer
 
 GENERATOR = random.Random(0)
 TEXTS = [tiny.text(GENERATOR) for _ in range(300)] + [" W1\tw2 ", "w3 </s> <pad> w4", "é", "https://w5.png"]
@@ -71,13 +69,3 @@ def test_counting_cut_texts_leaves_the_limit_as_it_was(tmp_path):
     model.max_seq_length, tokenizer = 10, TextTokenizer(model)
     assert tokenizer.count_cut(TEXTS, "query") == sum(len(text.split()) + 2 > 10 for text in TEXTS)
     assert max(tokenizer.tokenise(TEXTS, "query").lengths) == 10
-
-
-@pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
-@pytest.mark.parametrize("negatives", [None, 0, 2])
-def test_a_rows_cost_is_the_bytes_that_the_model_reads(tmp_path, monkeypatch, negatives):
-    monkeypatch.setattr("wholebatch.data.tables.table._BATCH_ROWS", 4)
-    rows = [{"query": TEXTS[-i], "pos": TEXTS[i : i + 2], "neg": TEXTS[50 + i : 50 + i + i % 4]} for i in range(11)]
-    dataset = read_pairs(read_table(tiny.write(tmp_path / "rows.jsonl", rows)), None, skip_bad_rows=False)
-    read = [[row["query"], row["pos"][0], *row["neg"][:negatives]] for row in rows]
-    assert costs(dataset, 5, negatives).tolist() == [sum(min(len(x.encode()), 20) for x in texts) for texts in read]

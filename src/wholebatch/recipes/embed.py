@@ -10,20 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 
 from wholebatch._errors import InputError
 from wholebatch.data.pairs import costs, read_pairs, turn
+from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
+from wholebatch.metrics import ranking_metrics
 from wholebatch.models.towers import KINDS, model_kind
 from wholebatch.objectives import Objective
-from wholebatch.recipes.embed.pairs import PairsRecipe
-from wholebatch.recipes.embed.ranking import ranking_metrics
-from wholebatch.recipes.embed.settings import EmbedSettings
+from wholebatch.recipes.embed_images import EmbedImagesRecipe
+from wholebatch.recipes.flags import EmbedSettings
 from wholebatch.training.card import Usage
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
@@ -39,7 +41,7 @@ def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
     kind = None
     with suppress(InputError):  # sentence-transformers knows other layouts, and says what is wrong with the rest.
         kind = model_kind(settings.model, settings.revision)
-    return (PairsRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
+    return (EmbedImagesRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 
 
 class EmbedRecipe(Recipe):
@@ -50,32 +52,39 @@ class EmbedRecipe(Recipe):
             if getattr(settings, name):
                 raise InputError(f"--{name} is for CLIP and SigLIP models, and {settings.model} is neither.")
         super().__init__(settings, comm)
-        read = partial(read_pairs, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows)
-        self.dataset = read(self.table)
-        self._eval_dataset = read(self.eval_table) if self.eval_table else None
+
+    def read(self, table: Table) -> Dataset:
+        return read_pairs(table, self.settings.columns, self.settings.skip_bad_rows)
 
     def load(self, device: torch.device) -> nn.Module:
-        from wholebatch.models.encoder import Encoder
+        from wholebatch.models.embedding_model import EmbeddingModel  # A bad file need not wait for this import.
 
-        self._encoder = Encoder(self.settings, device)
-        if self.settings.learn_scale:
-            self._encoder.model.log_scale = nn.Parameter(torch.tensor([math.log(self.settings.scale)]))
-        limit = self._encoder.model.max_seq_length
-        for table, dataset in ((self.table, self.dataset), (self.eval_table, self._eval_dataset)):
+        settings = self.settings
+        self._embedder = EmbeddingModel(
+            settings.model_config, device, (settings.query_prompt, settings.document_prompt)
+        )
+        model = self._embedder.model
+        if settings.pooling:
+            self._embedder.set_pooling(settings.pooling)
+        if settings.dims and max(settings.dims) > (width := model.get_embedding_dimension()):
+            raise InputError(f"--dims has {max(settings.dims)}, but the model's vectors have {width} coordinates.")
+        if settings.learn_scale:
+            model.log_scale = nn.Parameter(torch.tensor([math.log(settings.scale)]))
+        for table, dataset in ((self.table, self.dataset), (self.eval_table, self.eval_dataset)):
             if table:
-                count_truncated(dataset, table.source, "texts", limit, self._count_cut, self.gather)
-        self.length = self._costs(self.dataset, self.settings.negatives)
-        return self._encoder.model
+                count_truncated(dataset, table.source, "texts", model.max_seq_length, self._count_cut, self.gather)
+        self.length = costs(self.dataset, model.max_seq_length, settings.negatives)
+        return model
 
     def objective(self) -> Objective:
-        return info_nce(self._encoder.encode, **self._loss_options())
+        return info_nce(self._embedder.encode, **self._loss_options())
 
-    def share(self, examples: list[Example], epoch: int) -> LocalBatch:
+    def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
         queries = [example["query"] for example in examples]
         candidates = [self._candidates(example, epoch) for example in examples]
         documents = {text: text_id(text) for texts in candidates for text in texts}
-        query_tokens = self._encoder.texts.tokenise(queries, "query")
-        document_tokens = self._encoder.texts.tokenise(list(documents), "document")
+        query_tokens = self._embedder.tokenizer.tokenise(queries, "query")
+        document_tokens = self._embedder.tokenizer.tokenise(list(documents), "document")
         batch = {
             "query": query_tokens.rows(),
             "document": document_tokens.rows(),
@@ -88,7 +97,7 @@ class EmbedRecipe(Recipe):
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """Each distinct query ranks all distinct positives and negatives. The loss is over batches in file order."""
-        dataset: Any = self._eval_dataset
+        dataset = self.eval_dataset
         texts: dict[str, dict[int, str]] = {"query": {}, "document": {}}
 
         def identify(text: str, task: str) -> int:
@@ -100,7 +109,9 @@ class EmbedRecipe(Recipe):
             return [
                 {"row": row["row"], "query": identify(row["query"], "query")}
                 | {key: [identify(text, "document") for text in row[key]] for key in ("positives", "negatives")}
-                for row in evaluator.load(dataset, range(len(dataset)), self._costs(dataset, None))
+                for row in next(
+                    evaluator.batches(dataset, len(dataset), costs(dataset, self.model.max_seq_length, None))
+                )
             ]
 
         examples = sorted(
@@ -110,7 +121,7 @@ class EmbedRecipe(Recipe):
         document_vectors, documents = self._embed(evaluator, texts["document"], "document")
         options = self._loss_options()
         if self.settings.learn_scale:
-            options["scale"] = evaluator.call(lambda model, _: _learned_scale(model), None).item()
+            options["scale"] = evaluator.step.call(lambda model, _: _learned_scale(model), None).item()
         total = 0.0
         for start in range(0, len(examples), self.settings.batch_size):
             rows = examples[start : start + self.settings.batch_size]
@@ -129,12 +140,12 @@ class EmbedRecipe(Recipe):
 
     def inputs(self) -> dict[str, Any]:
         texts = self.dataset[:_SAMPLED_ROWS]["query"]
-        return {"the rows of --data": rows_hash(self.dataset)} | self._encoder.describe(texts)
+        return {"the rows of --data": rows_hash(self.dataset)} | self._embedder.describe(texts)
 
-    def save(self, export: str, folder: Path) -> None:
-        self._encoder.save(folder)
+    def export(self, name: str, folder: Path) -> None:
+        self._embedder.save(folder)
 
-    def usage(self, export: str) -> Usage:
+    def usage(self, name: str) -> Usage:
         return Usage("sentence-transformers", "sentence-similarity", _LOADING)
 
     def _loss_options(self) -> dict[str, Any]:
@@ -144,9 +155,6 @@ class EmbedRecipe(Recipe):
     def _candidates(self, example: Example, epoch: int) -> list[Any]:
         """The row's positive, then its hard negatives."""
         return turn(example["positives"], 1, epoch) + turn(example["negatives"], self.settings.negatives, epoch)
-
-    def _costs(self, dataset: Any, negatives: int | None) -> Any:
-        return costs(dataset, self._encoder.model.max_seq_length, negatives)
 
     def _embed(self, evaluator: Evaluator, texts: Mapping[int, str], task: str) -> tuple[Tensor, dict[int, int]]:
         """The vectors of all processes' `texts`, each encoded by one that has it, and each id's place among them."""
@@ -158,17 +166,17 @@ class EmbedRecipe(Recipe):
         numbers, vectors = sorted(holders), []
         places: dict[int, int] = {}
         for start in range(0, len(numbers), _EVAL_CHUNK):
-            shares: list[list[int]] = [[] for _ in range(self.comm.size)]
+            parts: list[list[int]] = [[] for _ in range(self.comm.size)]
             for number in numbers[start : start + _EVAL_CHUNK]:
-                shares[holders[number][number % len(holders[number])]].append(number)
-            rows = self._encoder.rows([texts[number] for number in shares[self.comm.rank]], task)
-            vectors.append(evaluator.encode(self._encoder.encode, rows))
-            places |= {number: place for place, number in enumerate(chain(*shares), start)}
+                parts[holders[number][number % len(holders[number])]].append(number)
+            rows = self._embedder.tokenizer.tokenise([texts[number] for number in parts[self.comm.rank]], task).rows()
+            vectors.append(evaluator.map_all(self._embedder.encode, rows))
+            places |= {number: place for place, number in enumerate(chain(*parts), start)}
         return torch.cat(vectors), places
 
     def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
         documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
-        count = self._encoder.texts.count_cut
+        count = self._embedder.tokenizer.count_cut
         cut = count(rows["query"], "query") + count(documents, "document")
         return cut, len(rows["query"]) + len(documents)
 

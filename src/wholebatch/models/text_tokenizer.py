@@ -21,7 +21,7 @@ _Columns = dict[str, np.ndarray]
 _Chunk = tuple[_Columns, list[int]]
 
 
-class Tokens:
+class TokenisedTexts:
     """Some texts' tokens. `constants` are the features that are the same for all."""
 
     def __init__(self, chunks: Sequence[_Chunk], constants: dict[str, Any], tokenizer: Any) -> None:
@@ -59,9 +59,9 @@ class TextTokenizer:
         self._model = model
         self._lock = threading.RLock()  # A tokenizer keeps each call's options in itself.
 
-    def tokenise(self, texts: Sequence[str], task: str) -> Tokens:
+    def tokenise(self, texts: Sequence[str], task: str) -> TokenisedTexts:
         if not texts:
-            return Tokens([], {}, self._model.tokenizer)
+            return TokenisedTexts([], {}, self._model.tokenizer)
         with self._lock:
             # This also gives the Rust tokenizer the limit and the options of the task.
             expected, constants = self._preprocess([texts[0], _PROBE], task)
@@ -70,7 +70,7 @@ class TextTokenizer:
                 chunks = [self._encode(chunk, task, names) for chunk in _chunks(texts)]
             else:
                 chunks = [self._preprocess(chunk, task)[0] for chunk in _chunks(texts)]
-        return Tokens(chunks, constants | {"task": task}, self._model.tokenizer)
+        return TokenisedTexts(chunks, constants | {"task": task}, self._model.tokenizer)
 
     def count_cut(self, texts: Sequence[str], task: str) -> int:
         with self._lock:

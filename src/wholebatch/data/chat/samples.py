@@ -1,0 +1,36 @@
+"""The first prompts of the data, each with its answer."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+
+from wholebatch.data.chat.formats import detect
+from wholebatch.data.chat.targets import IGNORED, Encoder
+from wholebatch.data.tables import Table
+
+_ROWS_SEARCHED = 1000
+_TEXT_PROMPT = 32  # A text has no prompt, so its first half serves as one, up to this many tokens.
+
+
+class Sample(NamedTuple):
+    place: str
+    prompt: list[int]
+    answer: list[int]
+    whole: bool
+    """Whether the answer's last token is the one that ends it."""
+
+
+def samples(table: Table, dataset: Dataset, columns: str | None, tokenizer: Any, max_length: int) -> Iterator[Sample]:
+    """The rows that have a target, each up to its first answer."""
+    # The data set's labels do not say where a prompt ends under --train-on-prompt.
+    read, encoder = detect(table, columns), Encoder(tokenizer, max_length=max_length)
+    for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
+        example = read(table[row])
+        [(ids, labels, cut)] = encoder.encode([encoder.render(example)])
+        start = len(list(takewhile(IGNORED.__eq__, labels)))
+        if isinstance(example, str):
+            start = max(start, min(len(ids) // 2, _TEXT_PROMPT))
+        if answer := list(takewhile(IGNORED.__ne__, labels[start:])):
+            yield Sample(table.where(row), ids[:start], answer, whole=not cut or start + len(answer) < len(ids))

@@ -1,0 +1,22 @@
+"""Which model to load, and how."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The fields mean what the flags of those names do."""
+
+    model: str
+    revision: str | None = None
+    max_length: int | None = None
+    precision: str | None = None
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    bits: int | None = None
+    quant_type: str = "nf4"
+    double_quant: bool = True
+    offload: bool = False
+    sharded: bool = False
+    """Each process keeps only its part of a weight as it loads the model."""

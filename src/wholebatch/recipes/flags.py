@@ -1,0 +1,95 @@
+"""The flags of the training commands. They are apart from their recipes, so that `--help` need not import torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from wholebatch.training.settings import Settings, setting
+
+
+@dataclass(kw_only=True)
+class SftSettings(Settings):
+    """Fine-tune a causal language model, with the loss averaged over the target tokens of the global batch."""
+
+    command: ClassVar[str] = "sft"
+
+    columns: str | None = None
+    """Columns for roles whose usual names are not found, as in prompt=title,completion=body."""
+    max_length: int | None = setting(None, least=2)
+    """Tokens per row. Longer rows are cut on the right. Default: 2048, or the model's limit if that is lower."""
+
+    train_on_prompt: bool = False
+    """Make every token after the first a target, not only the answers."""
+    choice_data: str | None = setting(None, free=True)  # Its content is compared instead.
+    """Multiple-choice questions in MMLU's layout, whose accuracy is part of each evaluation."""
+    samples: int = setting(0, least=0, free=True)
+    """Prompts of the data that the report shows answered, before and after training."""
+    sample_tokens: int = setting(64, least=1, free=True)
+    """Most tokens in each of those answers."""
+    merge: bool = setting(False, free=True)
+    """Also write OUT/merged, a whole model with the adapter added in. A finished run needs its last checkpoint."""
+    dry_run: bool = setting(False, free=True)
+    """Show rows with their targets marked, token statistics and the plan. Loads no weights, and needs no --out."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.merge and not self.lora_rank:
+            yield "--merge needs --lora-rank. Without an adapter, OUT/model is already the whole model."
+
+
+@dataclass(kw_only=True)
+class ImageTextSettings(Settings):
+    freeze: Literal["text", "image"] | None = None
+    """Leave this tower of a CLIP or SigLIP model as it is."""
+    workers: int | None = setting(None, least=1, free=True)
+    """Threads in each process that decode images. Default: its share of the cores, up to 8."""
+
+
+@dataclass(kw_only=True)
+class EmbedSettings(ImageTextSettings):
+    """Train an embedding model, with every other candidate of the global batch as a negative.
+
+    A CLIP or SigLIP model trains on pairs of a caption and an image, with its own loss.
+    """
+
+    command: ClassVar[str] = "embed"
+
+    batch_size: int = setting(128, least=1)
+    """Rows in the global batch."""
+    scale: float = setting(20.0, least=1e-9)
+    """What cosines are multiplied by."""
+    learn_scale: bool = False
+    """Train the scale too, starting from --scale."""
+    symmetric: bool = False
+    """Also let each positive pick its query."""
+    dims: tuple[int, ...] = ()
+    """Matryoshka dimensions, as in --dims 384 128 64."""
+    negatives: int | None = setting(None, least=0)
+    """Most hard negatives per row and epoch. Default: all."""
+    pooling: Literal["mean", "cls", "last"] | None = None
+    """Default: the model's own."""
+    query_prompt: str | None = None
+    """Text before each query. Default: the model's own."""
+    document_prompt: str | None = None
+    """Text before each positive and negative. Default: the model's own."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if min(self.dims, default=1) < 1 or len(set(self.dims)) < len(self.dims):
+            yield f"--dims must be distinct positive numbers, not {' '.join(map(str, self.dims))}."
+
+
+@dataclass(kw_only=True)
+class PreferSettings(ImageTextSettings):
+    """Train a CLIP or SigLIP model to predict which of two images people prefer for a caption."""
+
+    command: ClassVar[str] = "prefer"
+    full_lr: ClassVar[float] = 3e-6
+    lora_lr: ClassVar[float] = 1e-4
+
+    batch_size: int = setting(128, least=1)
+    """Rows in the global batch."""
+    in_batch_negatives: bool = False
+    """Also set each caption against the other rows' images, and each image against their captions."""
+    samples: int = setting(0, least=0, free=True)
+    """Pairs of the data that the report shows, with their captions, images and scores."""

@@ -1,0 +1,107 @@
+"""The part of a recipe that is the same for all rows of a caption and some images."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from wholebatch.data import images
+from wholebatch.data.captions import CaptionedImages
+from wholebatch.data.tables import Table
+from wholebatch.data.tables.digests import rows_hash
+from wholebatch.data.truncation import count_truncated
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.losses.towers import by_row
+from wholebatch.models.tower_inputs import TowerInputs
+from wholebatch.models.towers import Towers
+from wholebatch.recipes.flags import ImageTextSettings
+from wholebatch.training import processes
+from wholebatch.training.card import Usage
+from wholebatch.training.recipe import Evaluator, Example, Recipe
+
+_MOST_WORKERS = 8  # More threads would mostly wait for the interpreter.
+_SAMPLED_ROWS = 256  # Whose tokens a resumed run compares.
+_LOADING = """from PIL import Image
+from transformers import AutoModel, AutoProcessor
+
+model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+images = [Image.open("a.png"), Image.open("b.png")]
+inputs = processor(text=["a caption"], images=images, padding="max_length", truncation=True, return_tensors="pt")
+scores = model(**inputs).logits_per_text"""
+
+
+class EmbeddedBatch(NamedTuple):
+    """A batch of all processes' rows, with unit vectors of shape [rows, width] and [rows, images, width]."""
+
+    examples: list[Example]
+    """Without their captions."""
+    captions: Tensor
+    images: Tensor
+    ids: Tensor
+    """For each row, the ids of its caption and its images."""
+
+
+class ImageTextRecipe(Recipe):
+    settings: ImageTextSettings
+    reader: Callable[..., CaptionedImages]
+
+    def __init__(self, settings: ImageTextSettings, comm: Communicator) -> None:
+        super().__init__(settings, comm)
+        images.raise_pillow_limit()
+        cores = processes.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self._workers = ThreadPoolExecutor(settings.workers or max(1, min(_MOST_WORKERS, cores)), "wholebatch-images")
+        self.sets: list[CaptionedImages] = []
+        """The training data, and then any evaluation data."""
+
+    def read(self, table: Table) -> Dataset:
+        data = self.reader(table, self.settings.columns, self.settings.skip_bad_rows, self._workers, self.gather)
+        self.sets.append(data)
+        return data.rows
+
+    def load(self, device: torch.device) -> nn.Module:
+        self.towers = towers = Towers(self.settings.model_config, device)
+        towers.choose_trained(self.settings.freeze)
+        for rows, columns in self.sets:
+            count_truncated(rows, columns.table.source, "captions", towers.max_length, self._count_cut, self.gather)
+        return towers.model
+
+    def inputs(self) -> dict[str, Any]:
+        captions = self.dataset[:_SAMPLED_ROWS]["caption"]
+        return {"the rows and images of --data": rows_hash(self.dataset)} | self.towers.describe(captions)
+
+    def usage(self, name: str) -> Usage:
+        return Usage("transformers", "zero-shot-image-classification", _LOADING)
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def tower_inputs(self, examples: Sequence[Example]) -> TowerInputs:
+        """Of training rows."""
+        return TowerInputs(examples, self.sets[0].image_columns, self.towers, self._with_dropout)
+
+    def embedded(self, evaluator: Evaluator, data: CaptionedImages) -> Iterator[EmbeddedBatch]:
+        """Batches in file order."""
+        for mine in evaluator.batches(data.rows, self.settings.batch_size):
+            with self.comm.propagate_errors():
+                streams = TowerInputs(mine, data.image_columns, self.towers).streams()
+                own_ids = {name: ids for name, ids in streams.items() if isinstance(ids, Tensor)}
+                numbers = [{name: value for name, value in row.items() if name != "caption"} for row in mine]
+                everyone, rows = zip(*self.comm.all_gather_or_raise((own_ids, numbers)), strict=True)
+            batch = {name: torch.cat([ids[name] for ids in everyone]).to(evaluator.step.device) for name in own_ids}
+            batch["caption"] = evaluator.map_all(self.towers.encode_caption, streams["caption"])
+            batch["image"] = evaluator.map_all(self.towers.encode_image, streams["image"])
+            examples = [row for theirs in rows for row in theirs]
+            yield EmbeddedBatch(examples, *by_row(batch, data.image_columns.columns), batch["row_ids"])
+
+    @cached_property
+    def _with_dropout(self) -> set[str]:
+        """Not known in `load`, since the loop applies --dropout afterwards."""
+        return set(filter(self.towers.has_dropout, ["text", "image"]))
+
+    def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
+        return self.towers.count_cut(rows["caption"]), len(rows["caption"])

@@ -1,1 +1,0 @@
-"""`wholebatch prefer` and `wholebatch score`."""

@@ -1,0 +1,71 @@
+"""From a command's arguments to its settings, and from those to its run."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import tyro
+
+from wholebatch._errors import InputError, require_text, run_and_exit
+from wholebatch.training import config_files
+from wholebatch.training.settings import Settings, flag
+
+if TYPE_CHECKING:
+    from wholebatch.training.recipe import Recipe
+
+T = TypeVar("T")
+
+
+def main(recipe: "type[Recipe]", settings: type[Settings] = Settings) -> NoReturn:
+    """Make the running script a training command, whose flags are the fields of `settings`, and exit."""
+    run_and_exit(lambda: _train(parse(settings, sys.argv[1:]), lambda: recipe, sys.orig_argv[1:]))
+
+
+def run(settings: str, recipe: str, argv: list[str]) -> int:
+    """One of wholebatch's own commands. Its settings and its recipe are named as `module:name`."""
+    kind = resolve_name(settings)
+    found = parse(kind, argv, f"wholebatch {kind.command}")
+    return _train(found, partial(resolve_name, recipe), ["-m", "wholebatch", kind.command, *argv])
+
+
+def _train(settings: Settings, find_recipe: Callable[[], Any], arguments: list[str]) -> int:
+    """`arguments` make Python run this command again. A process that only starts others imports no recipe."""
+    from wholebatch.training import processes
+
+    def work() -> int:
+        from wholebatch.batching.heap import keep_freed_memory
+        from wholebatch.training.loop import train
+
+        keep_freed_memory()
+        return train(settings, find_recipe())
+
+    return processes.run(settings, arguments, work)
+
+
+def parse(kind: type[T], argv: list[str], prog: str | None = None) -> T:
+    """The dataclass that the flags fill. The values in a `--config` file are its defaults."""
+    given = {word.split("=")[0].replace("_", "-") for word in argv}
+    defaults: Any = object.__new__(kind)  # It is neither complete nor checked until the flags are in.
+    if issubclass(kind, Settings):
+        file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
+        stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}
+        if given & {"--steps", "--epochs"}:
+            stored |= {"steps": None, "epochs": None}
+        if "--dry-run" in given or stored.get("dry_run"):  # A dry run writes nothing.
+            stored.setdefault("out", Path())
+        vars(defaults).update(stored)
+        given |= {flag(f"no_{name}" if value is False else name) for name, value in stored.items()}
+    found = tyro.cli(kind, args=argv, default=defaults, prog=prog, description=kind.__doc__)
+    require_text(*(str(value) for value in vars(found).values() if isinstance(value, str | Path)))
+    for name, needs in found.unused().items() if isinstance(found, Settings) else ():
+        for spelled in given & {flag(name), flag(f"no_{name}")}:
+            raise InputError(f"{spelled} does nothing without {needs}. Add that, or leave {spelled} out.")
+    return found
+
+
+def _config(config: Path | None = None) -> Path | None:
+    return config
