@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from wholebatch._errors import InputError
 from wholebatch.data.chat.dataset import tokenise
-from wholebatch.data.chat.targets import Encoder
+from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import read_table
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.models.text_tokenizer import TextTokenizer
@@ -46,7 +46,7 @@ def tokenised(source):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("wholebatch.data.tables.table._SHARD_ROWS", 6)
-        watch(patch, Encoder, "render", lambda example: rendered.append(name))
+        watch(patch, ChatTokenizer, "render", lambda example: rendered.append(name))
         for name, (tokenizer, skip) in cases.items():
             with warnings.catch_warnings(record=True) as told:
                 warnings.simplefilter("always")
@@ -106,7 +106,7 @@ def counted(*arguments):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as errors:
         patch.setattr(embed_recipe, "_EVAL_CHUNK", 16)
         watch(patch, datasets.Dataset, "__getitems__", lambda rows: counts.update(loaded=len(rows)))
-        watch(patch, Encoder, "render", lambda example: counts.update(rendered=1))
+        watch(patch, ChatTokenizer, "render", lambda example: counts.update(rendered=1))
         watch(patch, TextTokenizer, "count_cut", lambda texts, task: counts.update(surveyed=len(texts)))
         watch(patch, TextTokenizer, "tokenise", lambda texts, task: counts.update(tokenised=len(texts)))
         assert tiny.command(*arguments) == 0, errors.getvalue()
@@ -134,7 +134,7 @@ def test_each_row_is_loaded_and_tokenised_by_one_process(tmp_path, monkeypatch, 
     everyone = ranks.run(3, counted, *flags, "--out", tmp_path / "three")
     assert alone["loaded"] == 3 * 24 and everyone[0][1] == notices
     for name, total in alone.items():
-        again = 2 if name == "rendered" else 0  # Every process looks at the first row for the token that ends it.
+        again = 2 * 3 if name == "rendered" else 0  # Every process looks at three rows for the token that ends them.
         assert sum(counts[name] for counts, _ in everyone) == total + again, name
         assert name == "rendered" or max(counts[name] for counts, _ in everyone) < 0.45 * total, name
     one, three = (tiny.lines(tmp_path / name / "eval.jsonl") for name in ("one", "three"))

@@ -26,16 +26,16 @@ def padded(rows: Sequence[Sequence[int]], side: str = "right") -> dict[str, Tens
     """A model's inputs. The mask marks the padding, so the tokenizer needs no token for it."""
     sizes = np.array([len(row) for row in rows])
     mask = np.arange(sizes.max())[:: 1 if side == "right" else -1] < sizes[:, None]
-    return {"input_ids": _spread(rows, mask, 0), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
+    return {"input_ids": _scattered(rows, mask, 0), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
 
 
 def collate(examples: list[dict[str, Any]]) -> dict[str, Tensor]:
     inputs = padded([example["input_ids"] for example in examples])
     mask = inputs["attention_mask"].numpy() != 0
-    return inputs | {"labels": _spread([example["labels"] for example in examples], mask, IGNORED)}
+    return inputs | {"labels": _scattered([example["labels"] for example in examples], mask, IGNORED)}
 
 
-def _spread(rows: Sequence[Sequence[int]], mask: np.ndarray, fill: int) -> Tensor:
+def _scattered(rows: Sequence[Sequence[int]], mask: np.ndarray, fill: int) -> Tensor:
     """The rows' values where `mask` is set, and `fill` elsewhere."""
     values = np.full(mask.shape, fill, np.int64)
     values[mask] = np.concatenate(rows)

@@ -9,7 +9,7 @@ from datasets import Dataset, List, Value
 from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.batches import lengths
 from wholebatch.data.chat.formats import Chat, detect
-from wholebatch.data.chat.targets import IGNORED, Encoder, rendering_versions
+from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, rendering_versions
 from wholebatch.data.tables import Table
 
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
@@ -49,19 +49,19 @@ def tokenise(
 ) -> Tokenised:
     """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
     read = detect(table, columns)
-    encoder = Encoder(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt, today=today)
+    chats = ChatTokenizer(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt, today=today)
     control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def render(row: dict[str, Any]) -> dict[str, Any]:
         example = read(row)
-        rendered, control = encoder.render(example), False
+        rendered, control = chats.render(example), False
         if isinstance(example, Chat):
             words = "\n".join(turn["content"] for turn in example.messages)
             control = any(token in words for token in control_tokens)
         return {"rendered": rendered, "templated": rendered.templated, "control": control}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        batch = encoder.encode([row.pop("rendered") for row in rows])
+        batch = chats.encode([row.pop("rendered") for row in rows])
         return [
             row | {"input_ids": ids, "labels": labels, "targets": len(labels) - labels.count(IGNORED), "cut": cut}
             for row, (ids, labels, cut) in zip(rows, batch, strict=True)
@@ -80,7 +80,7 @@ def tokenise(
         rows_without_targets=len(without_targets),
     )
 
-    def share(count: int) -> str:
+    def some(count: int) -> str:
         return f"{count:,} of {statistics.rows:,} rows in {table.source}"
 
     if not statistics.targets:
@@ -91,13 +91,13 @@ def tokenise(
         )
         raise InputError(f"No row of {table.source} has a target: {cause}")
     if statistics.cut_rows:
-        notice(f"{share(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right.")
+        notice(f"{some(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right.")
     if len(without_targets):
         notice(
-            f"{share(statistics.rows_without_targets)} have no target in their first {max_length} tokens and add "
+            f"{some(statistics.rows_without_targets)} have no target in their first {max_length} tokens and add "
             f"nothing to the loss. The first is {table.where(dataset[int(without_targets[0])]['row'])}."
         )
     if with_control_tokens := int(counts["control"].sum()):
-        notice(f"{share(with_control_tokens)} spell out a special token in a turn. It is read as that token.")
-    template = encoder.plain_template if counts["templated"].any() else None
+        notice(f"{some(with_control_tokens)} spell out a special token in a turn. It is read as that token.")
+    template = chats.plain_template if counts["templated"].any() else None
     return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from datasets import Dataset
 
 from wholebatch.data.chat.formats import detect
-from wholebatch.data.chat.targets import IGNORED, Encoder
+from wholebatch.data.chat.targets import IGNORED, ChatTokenizer
 from wholebatch.data.tables import Table
 
 _ROWS_SEARCHED = 1000
@@ -25,10 +25,10 @@ class Sample(NamedTuple):
 def samples(table: Table, dataset: Dataset, columns: str | None, tokenizer: Any, max_length: int) -> Iterator[Sample]:
     """The rows that have a target, each up to its first answer."""
     # The data set's labels do not say where a prompt ends under --train-on-prompt.
-    read, encoder = detect(table, columns), Encoder(tokenizer, max_length=max_length)
+    read, chats = detect(table, columns), ChatTokenizer(tokenizer, max_length=max_length)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
         example = read(table[row])
-        [(ids, labels, cut)] = encoder.encode([encoder.render(example)])
+        [(ids, labels, cut)] = chats.encode([chats.render(example)])
         start = len(list(takewhile(IGNORED.__eq__, labels)))
         if isinstance(example, str):
             start = max(start, min(len(ids) // 2, _TEXT_PROMPT))

@@ -39,15 +39,15 @@ class Rendered(NamedTuple):
     """A template writes its own special tokens; other text still needs them."""
 
 
-class Encoded(NamedTuple):
+class TokenisedRow(NamedTuple):
     input_ids: list[int]
     labels: list[int]
     """`input_ids` with -100 for what is not a target. Not shifted; nothing predicts the first token."""
     cut: bool
 
 
-class Encoder:
-    """`encoder.encode([encoder.render(example), ...])` tokenises examples and marks their targets.
+class ChatTokenizer:
+    """`chats.encode([chats.render(example), ...])` tokenises examples and marks their targets.
 
     `render` works on one row, so that a `BadRow` can name it, and `encode` on many, which is faster.
     """
@@ -81,7 +81,7 @@ class Encoder:
         text, spans = self._template(example)
         return Rendered([Piece(as_text(text, "messages", blank_ok=True), spans)], templated=True)
 
-    def encode(self, batch: Sequence[Rendered]) -> list[Encoded]:
+    def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
         tokenised = iter(self._tokenise([piece for rendered in batch for piece in rendered.pieces]))
         results = []
         for rendered in batch:
@@ -98,7 +98,7 @@ class Encoder:
                     ids, mask = [*ids, self._end_of_text], [*mask, bool(rendered.pieces[-1].spans)]
             kept = ids[: self._max_length]
             labels = [i if target or self._train_on_prompt else IGNORED for i, target in zip(kept, mask, strict=False)]
-            results.append(Encoded(kept, [IGNORED, *labels[1:]][: len(kept)], cut=len(ids) > len(kept)))
+            results.append(TokenisedRow(kept, [IGNORED, *labels[1:]][: len(kept)], cut=len(ids) > len(kept)))
         return results
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 from wholebatch._errors import InputError, Notice
 from wholebatch.data.chat.dataset import Statistics, tokenise
 from wholebatch.data.chat.formats import Chat, Format, detect
-from wholebatch.data.chat.targets import Encoder
+from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import BadRow, read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
@@ -99,7 +99,7 @@ def turns(*texts):
 def encode(tokenizer, example, max_length=10_000, **options):
     if isinstance(example, list):
         example = Format(("messages",), {"messages": "messages"})({"messages": example})
-    encoder = Encoder(tokenizer, max_length=max_length, **options)
+    encoder = ChatTokenizer(tokenizer, max_length=max_length, **options)
     return encoder.encode([encoder.render(example)])[0]
 
 
