@@ -68,8 +68,8 @@ def flags(command):
 
 def surface():
     found = pkgutil.walk_packages(integrations.__path__, "wholebatch.integrations.")
-    for module in [wb, wb.losses, *(import_module(name) for _, name, _ in found if "._" not in name)]:
-        for name in sorted(module.__all__):
+    for module in [wb, wb.losses, *(import_module(name) for _, name, _ in found)]:
+        for name in sorted(getattr(module, "__all__", ())):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield from describe("wholebatch.cli.main", cli.main)
     yield from describe("wholebatch.training.main", training.main)

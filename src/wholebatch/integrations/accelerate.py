@@ -10,8 +10,8 @@ from wholebatch import step
 from wholebatch._errors import notice
 from wholebatch.check import Report
 from wholebatch.distributed.wrappers import is_deepspeed
-from wholebatch.integrations._loaders import Windows
-from wholebatch.integrations._require import require
+from wholebatch.integrations.loaders import Windows
+from wholebatch.integrations.require import require
 from wholebatch.objectives import Callback, Objective
 from wholebatch.terms import Result
 

@@ -11,9 +11,9 @@ from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Window
 from wholebatch.check import Report
 from wholebatch.distributed.wrappers import refuse_deepspeed, skip_ddp_reduction
-from wholebatch.integrations._deferred import Deferred, scalar
-from wholebatch.integrations._loaders import Windows, ends_with_repeat, warn_of_repeats
-from wholebatch.integrations._require import require
+from wholebatch.integrations.deferred import Deferred, scalar
+from wholebatch.integrations.loaders import Windows, ends_with_repeat, warn_of_repeats
+from wholebatch.integrations.require import require
 from wholebatch.objectives import Callback, Objective
 from wholebatch.terms import Result
 

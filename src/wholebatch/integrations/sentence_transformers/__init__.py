@@ -1,6 +1,6 @@
 """The cached losses of sentence-transformers on wholebatch's planner, and a wrapper that caches its other losses."""
 
-from wholebatch.integrations._require import require
+from wholebatch.integrations.require import require
 
 require("sentence-transformers", "sentence_transformers")
 

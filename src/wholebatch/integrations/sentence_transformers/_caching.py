@@ -16,7 +16,7 @@ from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import ALONE, Communicator
 from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 from wholebatch.fast import encoders
-from wholebatch.integrations._deferred import Deferred
+from wholebatch.integrations.deferred import Deferred
 from wholebatch.objectives import Coupled, ModelContext, Objective
 
 Features = dict[str, Any]

@@ -9,7 +9,7 @@ from transformers.training_args import ParallelMode
 
 from wholebatch._patch import swapped
 from wholebatch.integrations.sentence_transformers._caching import Caching
-from wholebatch.integrations.transformers._feeding import EachRowOnce
+from wholebatch.integrations.transformers.feeding import EachRowOnce
 
 
 class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTransformerTrainer):

@@ -1,6 +1,6 @@
 """`transformers.Trainer` with the exact step, and a mixin that gives it to other trainers."""
 
-from wholebatch.integrations._require import require
+from wholebatch.integrations.require import require
 
 require("transformers", "transformers")
 require("transformers", "accelerate")

@@ -17,11 +17,11 @@ from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.integrations._loaders import Unrepeated, Windows
 from wholebatch.integrations.accelerate import Step
-from wholebatch.integrations.transformers._feeding import EachRowOnce, NoRows, blank
+from wholebatch.integrations.loaders import Unrepeated, Windows
 from wholebatch.integrations.transformers._heads import Choice, choose, is_stock
 from wholebatch.integrations.transformers._verify import UnknownLoss
+from wholebatch.integrations.transformers.feeding import EachRowOnce, NoRows, blank
 from wholebatch.objectives import Objective
 from wholebatch.terms import Result
 

@@ -13,7 +13,7 @@ from wholebatch._patch import Swap, swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.integrations._loaders import Unrepeated
+from wholebatch.integrations.loaders import Unrepeated
 
 
 class NoRows(dict[str, Any]):
