@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from wholebatch._patch import Swap
 from wholebatch.fast import flash
-from wholebatch.fast.cpu import blocks
 from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
 from wholebatch.fast.patch import Unsupported
@@ -152,23 +151,13 @@ def _attend(
         bounds = pack.bounds.to(query.device)
         return flash.attention(query, key, value, bounds, band, scale, dropout)[None], None
 
-    blocked = (
-        band == (True, None) and not dropout and all(x.is_cpu and x.dtype == dtype == torch.float32 for x in states)
-    )
+    own = _registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
     members, slots, homes = masks.groups
     sizes, outputs = [group.rows * group.width for group in members], []
     pieces = zip(*(_Repeated.apply(state, slots.to(state.device)).split(sizes) for state in states), strict=True)
     for group, piece in zip(members, pieces, strict=True):
         query, key, value = (state.unflatten(0, (group.rows, group.width)) for state in piece)
-        if kernels and blocked and group.width <= blocks.LONGEST:
-            kernels.used = True
-            factor = query.shape[-1] ** -0.5 if scale is None else scale
-            output = blocks.attention(query, key, value, factor, group.lengths, group.start)
-        else:
-            own = _registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
-            attend = partial(own, module, **options)
-            output = _in_tiles(attend, query, key, value, masks.tiles(group))
-        outputs.append(output.flatten(0, 1))
+        outputs.append(_in_tiles(partial(own, module, **options), query, key, value, masks.tiles(group)).flatten(0, 1))
     return torch.cat(outputs).index_select(0, homes.to(query.device))[None], None
 
 

@@ -10,7 +10,6 @@ from wholebatch.batching import pytree
 # A row attends in a group whose longest row is at most this much longer. That bounds the wasted attention, and the
 # number of groups grows only with the logarithm of the longest row.
 _SLACK = 1.25
-_LONG_PREFIX = 64  # Rows that leave this many tokens to another row attend in groups of their own.
 
 
 class Group(NamedTuple):
@@ -20,10 +19,6 @@ class Group(NamedTuple):
     width: int
     mask: Tensor | None
     """None if no row is padded."""
-    lengths: tuple[int, ...]
-    """Falling."""
-    start: int
-    """Other groups compute the tokens before this one, so here they are needed only as keys."""
 
 
 class Groups(NamedTuple):
@@ -43,12 +38,12 @@ class Grouping:
 
     def on(self, device: torch.device) -> Groups:
         groups, slots, homes, filled = [], [], self._index.new_empty(int(self._stored.sum())), 0
-        sizes, borrowed = self._valid.sum(1).tolist(), (self._valid & ~self._stored).sum(1).tolist()
-        for members in _similar(sizes, borrowed):
-            longest, start = sizes[members[0]], min(borrowed[row] for row in members)
+        sizes = self._valid.sum(1).tolist()
+        for members in _similar(sizes):
+            longest = sizes[members[0]]
             attended, own, slot = (part[members, :longest] for part in (self._valid, self._stored, self._index))
             padding = None if attended.all() else attended
-            groups.append(Group(len(members), longest, padding, tuple(sizes[row] for row in members), start))
+            groups.append(Group(len(members), longest, padding))
             # Padding repeats its row's first token, so that not even a NaN passes between rows.
             slots.append(slot.where(attended, slot[:, :1]).flatten())
             homes[slot[own]] = filled + own.flatten().nonzero()[:, 0]
@@ -56,12 +51,11 @@ class Grouping:
         return pytree.fresh(Groups(tuple(groups), torch.cat(slots), homes), device)
 
 
-def _similar(lengths: list[int], borrowed: list[int]) -> list[list[int]]:
+def _similar(lengths: list[int]) -> list[list[int]]:
     """The rows in groups of similar length, each with its longest first."""
     groups: list[list[int]] = []
-    late = [count >= _LONG_PREFIX for count in borrowed]
-    for row in sorted(range(len(lengths)), key=lambda row: (late[row], -lengths[row])):
-        if groups and late[row] == late[groups[-1][0]] and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        if groups and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
             groups[-1].append(row)
         else:
             groups.append([row])
