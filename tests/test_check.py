@@ -127,8 +127,22 @@ def test_a_language_model_is_compared_with_its_own_loss(name):
     model, rows = lm.build(name), lm.examples()
     [window] = wb.windows([lm.collate(rows[:2]), lm.collate(rows[3:])], 2)
     assert language_model_error(model, window) < 3e-5
-    model.loss_function = lambda *args, own=model.loss_function, **kwargs: 2 * own(*args, **kwargs)
+    # A term that only long rows have, which no trial of `causal_lm()` shows.
+    own = model.loss_function
+    model.loss_function = lambda logits, *args, **rest: own(logits, *args, **rest) * (1 + (logits.shape[1] > 20))
     assert language_model_error(model, window) > 0.4
+
+
+def test_what_happens_only_in_training_mode_is_checked():
+    class Centred(nn.Module):
+        def forward(self, x):
+            return x - self.training * x.mean(0)
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), Centred(), nn.Linear(4, 1))
+    step, batch = wb.Step(model, wb.Mean(lambda model, x: model(x).exp().sum(), len)), torch.randn(8, 3)
+    assert not step.check(batch).ok
+    model[2].eval()
+    assert step.check(batch).ok and [layer.training for layer in model] == [True, True, False, True]
 
 
 @pytest.mark.parametrize(

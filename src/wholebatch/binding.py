@@ -13,15 +13,16 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from wholebatch import _tree
+from wholebatch import _tree, invariance
 from wholebatch._errors import notice
-from wholebatch._patch import swapped
+from wholebatch._patch import Swap, swapped
 from wholebatch._state import autocast_state
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.columns import ListUse, require_unambiguous
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
+from wholebatch.batching.shares import Rows
 from wholebatch.distributed.engine import Engine
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
 from wholebatch.terms import add_up, read_counts
@@ -56,6 +57,8 @@ class Plan:
     counts: Mapping[MicroBatch, Mapping[str, float]]
     """For a `Mean`, those of each pass that has rows of its own."""
     global_counts: Mapping[str, float]
+    swaps: list[Swap]
+    """Changes to the model for all passes."""
 
 
 class Binder:
@@ -134,7 +137,8 @@ class Binder:
     ) -> tuple[Plan, bool]:
         """Also whether a `tentative` binding is stale: on some process the model has changed, or it cannot plan."""
         batcher, comm, specs = self._batcher, self._engine.comm, objective.specs
-        streams, drafts, counts = {}, {}, None
+        streams, drafts, counts, hazards = {}, {}, None, invariance.Hazards.of(self._engine.module)
+        hazards.refuse_outliers(devices[0])
         # A fault of the batch's own is raised when it is planned again. A process that fails goes on without rows.
         attempt = suppress(Exception) if tentative else nullcontext()
         with comm.propagate_errors():
@@ -142,15 +146,19 @@ class Binder:
                 streams = batcher.streams(batch, specs)
                 drafts = {name: batcher.draft(name, streams.get(name), spec) for name, spec in specs.items()}
             ready = drafts or {name: batcher.draft(name, None, spec) for name, spec in specs.items()}
-            passes = [micro for draft in ready.values() for micro in batcher.passes(draft)]
+            # Dynamic frequencies remember earlier passes, so a process without rows must run one too.
+            each = {name: batcher.passes(draft, lockstep=bool(hazards.rotary)) for name, draft in ready.items()}
+            passes = [micro for micros in each.values() for micro in micros]
+            from_rows = {name: isinstance(batch, Rows) or draft.from_rows for name, draft in ready.items()}
+            padding = {name: invariance.Padding.of(each[name], hazards, from_rows[name]) for name in each}
             with attempt:
                 counts = _counts(objective, passes) if isinstance(objective, Mean) else {}
             stale = tentative and (self._model_changed() or not drafts or counts is None)
             keys = {key for micro in passes for key in micro.keys} if self._watching else set()
             uses = {use for micro in passes for use in micro.lists}
             counts = counts or {}
-            everyone = comm.all_gather_or_raise((stale, add_up(counts.values()), set(streams), keys, uses))
-        stales, all_counts, *sets = zip(*everyone, strict=True)
+            everyone = comm.all_gather_or_raise((stale, add_up(counts.values()), padding, set(streams), keys, uses))
+        stales, all_counts, paddings, *sets = zip(*everyone, strict=True)
         present, keys, uses = (set().union(*theirs) for theirs in sets)
         require_unambiguous(uses, self._lists)
         self._lists |= uses
@@ -160,7 +168,10 @@ class Binder:
         encoded = [name for name in specs if name in present]
         others = {name: share for name, share in streams.items() if name not in specs}
         form = frozenset(keys | present), autocast_state(devices)
-        return Plan(objective, form, devices[0], passes, encoded, others, counts, add_up(all_counts)), any(stales)
+        if not tentative or (not any(stales) and self._by_form.get(form) is objective):
+            invariance.agree(passes, hazards, paddings)
+        totals, swaps = add_up(all_counts), hazards.without_reentry()
+        return Plan(objective, form, devices[0], passes, encoded, others, counts, totals, swaps), any(stales)
 
 
 def _counts(objective: Mean, passes: list[MicroBatch]) -> dict[MicroBatch, Mapping[str, float]]:

@@ -1,7 +1,8 @@
 """`Step.check`: the step's gradient against plain autograd, and the one table of tolerances.
 
 The reference runs none of the step's planning, counting, replaying or reducing. Every process gets all the rows, calls
-the loss on them in one graph, and takes each gradient as autograd delivers it, before any engine has summed it.
+the loss on them in one graph without checkpoints, and takes each gradient as autograd delivers it, before any engine
+has summed it. On both sides, the modules that draw random numbers are in evaluation mode.
 """
 
 import math
@@ -12,16 +13,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wholebatch._modes import only_training, without_draws
 from wholebatch._patch import swapped
-from wholebatch._state import eval_and_restore, mixes_rows
+from wholebatch._state import Snapshot, eval_and_restore, mixes_rows, with_buffers
 from wholebatch.batching import pytree, shares
 from wholebatch.batching.columns import Columns, concat
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.shares import Collated, Rows, Window
 from wholebatch.distributed.engine import Engine
-from wholebatch.objectives import Bound, Coupled, Mean, Objective, Summed, model_context
+from wholebatch.invariance import CHECKPOINTS, Hazards
+from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
 
 
 class Tolerance(NamedTuple):
@@ -84,14 +89,18 @@ def check(
     comm = engine.comm
     batcher.budget.begin(engine.devices)
     plain = objective.bind(model_context(engine, batcher, batch, fast=False))
-    with eval_and_restore(engine.module, engine.devices), batcher.budget.unchanged():
-        with comm.propagate_errors():
+    model, devices = engine.module, engine.devices
+    training = {module for module in model.modules() if module.training}
+    with batcher.budget.unchanged():
+        with eval_and_restore(model, devices), comm.propagate_errors():
             batch, rows = _fitting(batch, plain, batcher)
             sizes, everyone = zip(*comm.all_gather_or_raise((rows, _streams(batch, plain))), strict=True)
         if max(sizes) < 2:
             raise ValueError("check needs a process with at least two rows, or there is nothing to cut.")
-        reference = _autograd(partial(_loss, objective, plain, engine.devices[0]), everyone, engine)
-        with swapped([(batcher, "fewest", 2)]), engine.trial() as found:
+        with swapped((x, name, _at_once) for x in model.modules() for name in CHECKPOINTS if name in vars(x)):
+            loss = partial(_loss, objective, plain, devices[0])
+            reference = without_draws(model, devices, training, partial(_autograd, loss, everyone, engine))
+        with only_training(model, devices, training), swapped([(batcher, "fewest", 2)]), engine.trial() as found:
             backward(batch)
 
     squares: dict[tuple[str, str], float] = {}
@@ -100,6 +109,11 @@ def check(
         for kind, grad in {"reference": theirs, "step": ours, "error": ours - theirs}.items():
             squares[kind, name] = float(grad.norm()) ** 2 if isinstance(grad, Tensor) else 0
     return _report(comm.all_gather_or_raise(squares), plain, engine, sum(sizes))
+
+
+def _at_once(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of `checkpoint`."""
+    return layer(*args, **kwargs)
 
 
 def _report(everyone: list[dict[tuple[str, str], float]], plain: Bound, engine: Engine, rows: int) -> Report:
@@ -177,7 +191,13 @@ def _loss(objective: Objective, plain: Bound, device: torch.device, model: Any, 
     """The loss of the global batch, as the objective's kind defines it."""
 
     def batches(stream: str) -> list[Any]:
-        return _joined([batch for theirs in everyone for batch in theirs.get(stream, [])])
+        found = [batch for theirs in everyone for batch in theirs.get(stream, [])]
+        return _joined(_equally_wide(found) if Hazards.of(model).rotary else found)
+
+    def each(callback: Callback, micros: list[Any]) -> list[Any]:
+        """As parts of one call, which all start from the same buffers."""
+        start = Snapshot([], with_buffers(model))
+        return [(start.restore(), callback(model, micro))[1] for micro in micros]
 
     def prepared(stream: str) -> list[Any]:
         return [pytree.fresh(plain.specs[stream].prepare(batch), device) for batch in batches(stream)]
@@ -187,15 +207,15 @@ def _loss(objective: Objective, plain: Bound, device: torch.device, model: Any, 
     if isinstance(plain, Mean):
         micros = [plain.specs[""].prepare(batch) for batch in batches("")]
         counts = [plain.count(micro) for micro in micros]
-        totals = [_named(plain.total(model, pytree.fresh(micro, device))) for micro in micros]
+        totals = list(map(_named, each(plain.total, [pytree.fresh(micro, device) for micro in micros])))
         values = []
         for name in dict.fromkeys(name for total in totals for name in total):
-            each = [float(count.get(name, 0) if isinstance(count, Mapping) else count) for count in counts]
+            ns = [float(count.get(name, 0) if isinstance(count, Mapping) else count) for count in counts]
             # A mean over no targets is NaN, and stays so when it is multiplied by its count.
-            counted = (t[name] for t, n in zip(totals, each, strict=True) if name in t and (n or t[name] == t[name]))
-            values += [{name: total / sum(each)} for total in counted if sum(each)]
+            counted = (t[name] for t, n in zip(totals, ns, strict=True) if name in t and (n or t[name] == t[name]))
+            values += [{name: total / sum(ns)} for total in counted if sum(ns)]
     elif isinstance(plain, Summed):
-        totals = [plain.total(model, micro) for micro in prepared("")]
+        totals = each(plain.total, prepared(""))
         sums = {name: sum(total[name] for total in totals) for name in totals[0]}
         values = [plain.loss(model, sums)] if any(_named(plain.count(sums)).values()) else []
     else:
@@ -203,7 +223,7 @@ def _loss(objective: Objective, plain: Bound, device: torch.device, model: Any, 
         whole: dict[str, Any] = {}
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):
             if encode := plain.encoders.get(name):
-                outputs = [Columns.of(encode(model, micro)) for micro in prepared(name)]
+                outputs = list(map(Columns.of, each(encode, prepared(name))))
                 whole[name] = concat(outputs).tree if outputs else torch.empty(0, device=device)
             else:
                 given = shares.collated(Window(batch for theirs in everyone for batch in theirs.get(name, [])), name)
@@ -226,6 +246,23 @@ def _slices(everyone: list[Any], names: Iterable[str]) -> Iterator[dict[str, sli
         yield (own := {name: slice(last.stop, last.stop + rows[name]) for name, last in own.items()})
 
 
+def _equally_wide(batches: list[Any]) -> list[Any]:
+    """Batches of masked tokens, padded on the right to the widest."""
+    if not all(isinstance(batch, Mapping) and "attention_mask" in batch for batch in batches):
+        return batches
+    width = max((batch["attention_mask"].shape[-1] for batch in batches), default=0)
+
+    def padded(batch: Any) -> Any:
+        shape = batch["attention_mask"].shape
+        fills = {path: -100 * str(path[-1]).endswith("labels") for path in pytree.tensors(batch)}
+        found = {path: x for path, x in pytree.tensors(batch).items() if x.shape == shape}
+        return pytree.fill(
+            batch, {path: F.pad(x, (0, width - shape[-1]), value=fills[path]) for path, x in found.items()}
+        )
+
+    return list(map(padded, batches))
+
+
 def _joined(batches: list[Any]) -> list[Any]:
     """Those that have rows, as one batch if they can be joined without padding any or choosing between constants."""
     parts = [part for part in map(Columns.of, batches) if part.size]
@@ -240,17 +277,19 @@ def _joined(batches: list[Any]) -> list[Any]:
 def _streams(batch: Any, plain: Bound) -> dict[str, list[Any]]:
     """This process's collated batches for each stream, on the host."""
 
-    def collated(share: Any) -> list[Any]:
+    def collated(share: Any, spec: InputSpec | None = None) -> list[Any]:
         if isinstance(share, Window):
-            return [batch for item in share for batch in collated(item)]
+            return [batch for item in share for batch in collated(item, spec)]
         if isinstance(share, Rows):
-            return [share.collate(share.examples)] if share else []
+            return [(spec or InputSpec()).after_collate(share.collate(share.examples))] if share else []
         return [] if share is None else [share.columns.tree if isinstance(share, Collated) else share]
 
     found: dict[str, list[Any]] = {}
     for streams in filter(None, collated(batch)) if isinstance(plain, Coupled) else [{"": batch}]:
         for name, share in streams.items():
-            found.setdefault(name, []).extend(pytree.fresh(batch, _HOST) for batch in collated(share))
+            found.setdefault(name, []).extend(
+                pytree.fresh(batch, _HOST) for batch in collated(share, plain.specs.get(name))
+            )
     return found
 
 

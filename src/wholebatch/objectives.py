@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from wholebatch._modes import without_draws
 from wholebatch._state import eval_and_restore
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
@@ -31,8 +33,9 @@ class ModelContext:
     lockstep: bool
     """Parameters are sharded: every process must call the same modules equally often in each pass, and a
     parameter of a separately sharded module is whole only inside that module's call."""
-    run: Callable[[Callback, Any], Any]
-    """`run(callback, micro)` on the device, without gradients or dropout, and leaving no trace."""
+    run: Callable[..., Any]
+    """`run(callback, micro)` on the device, in evaluation mode, without gradients, and leaving no trace. With
+    `training=True`, the modules that draw no random numbers are in training mode, and it may call `callback` again."""
     sample: Callable[[str], Any]
     """`sample(stream)`: a few collated rows of that stream of the batch at hand, or None if it has none. The stream
     `""` is the batch itself."""
@@ -41,9 +44,17 @@ class ModelContext:
 def model_context(engine: Engine, batcher: MicroBatcher, batch: Any, fast: bool = True) -> ModelContext:
     devices = engine.devices
 
-    def run(callback: Callback, micro: Any) -> Any:
-        with eval_and_restore(engine.module, devices), torch.inference_mode(False), torch.no_grad():
-            return engine.call(callback, pytree.fresh(micro, devices[0]))
+    quiet: set[nn.Module] = {module for module in engine.module.modules() if not isinstance(module, _BatchNorm)}
+
+    def run(callback: Callback, micro: Any, training: bool = False) -> Any:
+        def call() -> Any:
+            with torch.inference_mode(False), torch.no_grad():
+                return engine.call(callback, pytree.fresh(micro, devices[0]))
+
+        if training:
+            return without_draws(engine.module, devices, quiet, call)
+        with eval_and_restore(engine.module, devices):
+            return call()
 
     def sample(stream: str) -> Any:
         with engine.comm.propagate_errors():

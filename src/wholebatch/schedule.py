@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wholebatch._patch import swapped
 from wholebatch._state import Snapshot, with_buffers
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
@@ -121,9 +122,9 @@ class Tape:
         graph, state, node.graph, node.state = node.graph, node.state, None, None
         if state is not None and (grads or self._engine.lockstep):
             with state.replay():
-                self._engine.backward(surrogate(self._replay(node, grads), grads), last)
+                self._backward(node, surrogate(self._replay(node, grads), grads), last)
         else:
-            self._engine.backward(surrogate(graph or {}, grads), last)
+            self._backward(node, surrogate(graph or {}, grads), last)
         for parent in node.reads:
             parent.readers -= 1
 
@@ -147,8 +148,12 @@ class Tape:
         def run(model: Any, batch: Any) -> Any:
             return node.fn(model, batch, *(parent.value for parent in node.reads))
 
-        with self._engine.comm.timer(phase), self._budget.watch(node.micro):
+        with self._engine.comm.timer(phase), self._budget.watch(node.micro), swapped(node.micro.swaps):
             return self._engine.call(run, pytree.fresh(node.micro.batch, self._device))
+
+    def _backward(self, node: Node, loss: Tensor | None, last: bool) -> None:
+        with swapped(node.micro.swaps):  # Checkpointed layers run again.
+            self._engine.backward(loss, last)
 
     def _replay(self, node: Node, grads: Grads) -> dict[pytree.Path, Tensor]:
         outputs = pytree.tensors(self._call(node, "recomputation"))

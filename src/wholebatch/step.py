@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from wholebatch import _tree
+from wholebatch._patch import swapped
 from wholebatch._state import Snapshot, warn_of_batch_norm, with_buffers
 from wholebatch._timer import PhaseTimer
 from wholebatch.batching import pytree
@@ -168,7 +169,7 @@ class Step:
                 self._budget.begin(devices)
                 plan = binder.plan(batch, devices)
                 try:
-                    with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]):
+                    with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]), swapped(plan.swaps):
                         return self._in_order(plan)
                 except Retry:
                     start.restore()

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import torch
 import torch.nn.functional as F
 from language_models import (
     KERNELS,

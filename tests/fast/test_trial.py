@@ -1,7 +1,5 @@
 """The trials must refuse what a comparison of small outputs on short rows would let through."""
 
-import math
-
 import pytest
 import torch
 from language_models import (
@@ -16,7 +14,6 @@ from language_models import (
     outcome,
     per_row_loss,
     probe_of,
-    shapes,
     stepped,
     take_gradients,
 )
@@ -99,29 +96,6 @@ def test_adapter_that_a_token_switches_on():
     assert "pack" not in found and "alora_invocation_tokens" in said[0]
 
 
-LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 20, "factor": 2.0}
-ROPES = {
-    "dynamic": {"max_position_embeddings": 20, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
-    "longrope": {"rope_parameters": {"rope_type": "longrope", **LONGROPE}},
-}
-
-
-@pytest.mark.parametrize("kind", ROPES)
-def test_rotary_frequencies_that_depend_on_length(kind):
-    assert chosen(build("llama", **ROPES[kind])).longest == 20
-    for rows, widths in ((ROWS, [30] * 4), ([row for row in ROWS if len(row["labels"]) <= 20], [15, 19])):
-        model = build("llama", **ROPES[kind])
-        with notices() as said, shapes(model) as passes:
-            got = stepped(model, collate(rows), micro_rows=2)
-        assert error(got, outcome(model, model(**collate(rows)).loss)) < ROUNDING
-        assert sorted(width for _, width in passes) == widths
-        assert len(said) == (rows is ROWS)
-
-
-def test_fixed_rotary_scaling_has_no_limit():
-    assert chosen(build("llama", rope_parameters={"rope_type": "linear", "factor": 2.0})).longest == math.inf
-
-
 def young_adapter():
     """As PEFT starts one, with B at zero."""
     model = adapt(build("llama"))
@@ -171,6 +145,16 @@ def test_a_use_of_padding_whose_weight_is_still_zero():
     model.gain = torch.nn.Parameter(torch.zeros(()))
     model.model.norm.register_forward_hook(lambda module, args, x: x + 100 * model.gain * x.mean(1, keepdim=True))
     assert not paths(model)[0] & {"trim", "pack"}
+
+
+@pytest.mark.parametrize(("name", "off"), [("model.norm", {"trim", "pack"}), ("lm_head", {"head"})])
+def test_what_a_model_does_only_in_training_mode(name, off):
+    model = build("llama", attention_dropout=1e-12)  # That layer must be left out of the trial's training mode.
+    model.get_submodule(name).register_forward_hook(lambda module, args, x: x + module.training * x.mean(1, True))
+    expected = outcome(model, model(**collate(ROWS)).loss)
+    with notices():
+        got = stepped(model, collate(ROWS), micro_rows=2)
+    assert error(got, expected) < ROUNDING and not got[2] & off
 
 
 def test_the_trials_leave_weights_gradients_and_generators_alone():

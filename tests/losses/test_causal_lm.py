@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from language_models import (
+    CONFIGS,
     FAST,
     PADDED,
     adapt,
@@ -139,16 +140,63 @@ def test_balance_loss_is_that_of_the_whole_batch(options, fast):
     assert not said
 
 
-def test_unusual_balance_loss_is_kept_with_a_notice(monkeypatch):
+def test_unusual_balance_loss_is_refused(monkeypatch):
     code = transformers.models.mixtral.modeling_mixtral
     usual = code.load_balancing_loss_func
     monkeypatch.setattr(code, "load_balancing_loss_func", lambda *args: usual(*args) ** 2)
-    model = build("mixtral")
-    expected = outcome(model, model(**collate(ROWS)).loss)
-    with notices() as said:
-        got = stepped(model, collate(ROWS))
-    assert error(got, expected) < ROUNDING
-    assert len(said) == 1 and "balance loss" in said[0]
+    with pytest.raises(ValueError, match="output_router_logits=False"):
+        stepped(build("mixtral"), collate(ROWS))
+    model, batch = build("mixtral"), collate(ROWS) | {"output_router_logits": False}
+    assert error(stepped(model, batch, micro_rows=3), outcome(model, model(**batch).loss)) < ROUNDING
+
+
+def bamba(z_loss):
+    sizes = {
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+        "attn_layer_indices": [1],
+    }
+    config = transformers.BambaConfig(**CONFIGS["llama"], **sizes, z_loss_coefficient=z_loss)
+    return transformers.BambaForCausalLM(config)
+
+
+def penalised(when):
+    """Its term is 0 at the first weights."""
+    model = build("llama")
+    model.gain, own = torch.nn.Parameter(torch.zeros(8)), model.loss_function
+    model.loss_function = lambda *args, **kwargs: own(*args, **kwargs) + when(model) * model.gain.abs().sum()
+    return model
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: bamba(1e-4), lambda: penalised(lambda model: True), lambda: penalised(lambda model: model.training)],
+)
+def test_a_term_that_the_model_adds_to_its_loss_is_refused(make, fast):
+    with pytest.raises(ValueError, match="own loss differs"):
+        stepped(make(), collate(ROWS), fast=fast)
+
+
+def test_such_a_model_without_its_term_is_exact():
+    model = bamba(0.0)
+    with notices():
+        assert error(stepped(model, collate(ROWS), micro_rows=4), outcome(model, model(**collate(ROWS)).loss)) < 1e-4
+
+
+def test_an_encoder_decoder_is_refused():
+    config = transformers.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    batch = collate(ROWS)
+    with pytest.raises(ValueError, match="encoder-decoder"):
+        stepped(transformers.T5ForConditionalGeneration(config), batch | {"decoder_input_ids": batch["input_ids"]})
+
+
+def test_labels_that_a_model_expects_shifted_are_not_shifted_again():
+    batch = collate(ROWS)
+    with pytest.raises(ValueError, match="own loss differs"):
+        stepped(build("blenderbot-small"), batch | {"labels": batch["labels"].roll(-1, 1)})
 
 
 def checkpointed(model, kind):
@@ -167,7 +215,7 @@ def test_gradient_checkpointing(make, kind):
     expected = outcome(model, model(**collate(ROWS)).loss)
     calls = []
     next(m for name, m in model.named_modules() if name.endswith("self_attn")).register_forward_pre_hook(
-        lambda module, args: calls.append(module.training)
+        lambda module, args: calls.append(module.training and torch.is_grad_enabled())
     )
     loss, grads, paths = stepped(checkpointed(model, kind), collate(ROWS), micro_rows=4)
     grads = {name.replace("_checkpoint_wrapped_module.", ""): grad for name, grad in grads.items()}
@@ -175,10 +223,19 @@ def test_gradient_checkpointing(make, kind):
     assert paths >= FAST and sum(calls) == 4
 
 
-def quantised(folder, bits):
+def quantised(folder, bits, threshold=0.0):
     options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if bits == 4 else {"load_in_8bit": True}
-    config = transformers.BitsAndBytesConfig(**options, llm_int8_threshold=0.0)
+    config = transformers.BitsAndBytesConfig(**options, llm_int8_threshold=threshold)
     return adapt(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config))
+
+
+def test_outlier_columns_that_depend_on_the_pass_are_refused(tmp_path):
+    build("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    model = quantised(tmp_path, 8, threshold=1.0)
+    with notices():
+        assert error(stepped(model, collate(ROWS), micro_rows=2), outcome(model, per_row_loss(model, ROWS))) < ROUNDING
+    with pytest.raises(ValueError, match="llm_int8_threshold=0"):  # Only now does it look for them on a CPU.
+        stepped(model.eval(), collate(ROWS))
 
 
 def _quantised_rank(folder, bits):
@@ -249,7 +306,12 @@ def test_model_is_left_as_it_was():
     for failing_call in (1, 2):  # in forward, then in its recomputation
         calls = iter(range(failing_call - 1, -1, -1))
         layer = model.get_decoder().layers[1].mlp
-        hook = layer.register_forward_pre_hook(lambda m, _, calls=calls: (m.training and 1 / next(calls) and 0) or None)
+
+        def fail(module, args, calls=calls):
+            if module.training and torch.is_grad_enabled():
+                next(calls) ** -1
+
+        hook = layer.register_forward_pre_hook(fail)
         with hook, pytest.raises(ZeroDivisionError):
             step.backward(collate(ROWS))
         assert state() == before

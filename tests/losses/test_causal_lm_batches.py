@@ -1,5 +1,7 @@
 """What `causal_lm()` makes of padding, labels, positions and other keys."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,7 +45,18 @@ def test_left_padding_keeps_the_models_positions(name, positions):
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
     passes, said = compare(build(name), batch, micro_rows=4)
     assert [rows for rows, _ in passes] == [1, 1]
-    assert len(said) == (name == "gpt2" and not positions)
+    assert not said
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("micro_rows", [1, 3, 7])
+def test_rows_padded_on_the_left_have_their_own_positions_and_targets(micro_rows, fast):
+    model, rows = build("gpt2"), [row | {"labels": row["input_ids"]} for row in ROWS]
+    step = wb.Step(model, wb.losses.causal_lm(), micro_rows=micro_rows, fast=fast)
+    batch = wb.Rows(rows, partial(collate, left=True))
+    with notices():
+        got = step.backward(batch).loss, take_gradients(model)
+    assert error(got, outcome(model, per_row_loss(model, rows))) < ROUNDING and step.check(batch).ok
 
 
 @pytest.mark.parametrize("left", [False, True])

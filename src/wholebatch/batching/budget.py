@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch import _tree
+from wholebatch._patch import Swap
 from wholebatch.batching import heap, memory
 from wholebatch.batching.columns import ListUse
 from wholebatch.batching.plan import Limits
@@ -53,6 +54,11 @@ class MicroBatch:
     keys: Collection[Any] = ()
     """Those of its collated batch, before `InputSpec.prepare`."""
     lists: Collection[ListUse] = ()
+    collated: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Its `input_ids`, mask and positions, before `InputSpec.prepare`."""
+    reads_padding: str | None = None
+    swaps: list[Swap] = field(default_factory=list)
+    """Changes to the model for its forward and its backward pass."""
 
 
 class MemoryBudget:

@@ -32,3 +32,8 @@ class InputSpec:
     """Gives a `prepare` under which rows that begin alike run their common tokens once, if the model now allows it."""
     width: Callable[[Any], int] = lambda prepared: 0
     """The tokens of a pass that was prepared for sharing."""
+    after_collate: Callable[[Any], Any] = lambda micro: micro
+    """Applied before `prepare` to what `Rows` has collated, to undo what depends on which rows met in the pass."""
+    reads_padding: Callable[[Any], str | None] = lambda micro: None
+    """Says in a sentence why the result of a collated micro-batch depends on how far it is padded, if it does. The
+    step then refuses `Rows` whose passes differ in width."""

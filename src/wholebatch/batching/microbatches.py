@@ -14,6 +14,7 @@ from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.plan import Limits, cost, plan, runs
 from wholebatch.batching.prefixes import Prefixes
 from wholebatch.batching.shares import Collated, Part, Piece, Rows, Window
+from wholebatch.batching.widths import token_inputs
 from wholebatch.distributed.communicator import Communicator
 
 
@@ -30,6 +31,10 @@ class Draft:
     micros: list[MicroBatch] = field(default_factory=list)
     limits: dict[tuple[bool, int], Limits] = field(default_factory=dict)
     """The budget's answers that the passes rest on, by its arguments."""
+
+    @property
+    def from_rows(self) -> bool:
+        return any(isinstance(part, shares.Examples) for part in self.parts)
 
 
 @dataclass
@@ -57,9 +62,9 @@ class MicroBatcher:
         draft = self._drafts.pop((stream, id(share)), None)
         return draft if draft and self._holds(draft, spec) else self._draft(stream, share, spec)
 
-    def passes(self, draft: Draft) -> list[MicroBatch]:
+    def passes(self, draft: Draft, lockstep: bool = False) -> list[MicroBatch]:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
-        micros, spec, lockstep = draft.micros, draft.spec, self.lockstep or draft.spec.lockstep
+        micros, spec, lockstep = draft.micros, draft.spec, lockstep or self.lockstep or draft.spec.lockstep
         wanted = max(len(micros), self.fewest) if micros else 0
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
@@ -198,10 +203,16 @@ class MicroBatcher:
 def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
     part, sizes, stream = draft.parts[index], [draft.lengths[index][row] for row in rows], draft.stream
     collated, tokens = part.take(rows), cost(sizes, draft.spec.padding == "packed")
+    collated = draft.spec.after_collate(collated) if isinstance(part, shares.Examples) else collated
     # A flag's value counts too, since `output_router_logits=False` asks for another loss than `True` does.
     items = collated.items() if isinstance(collated, Mapping) else [(None, True)]
     keys = [(stream, key, value if isinstance(value, bool | None) else True) for key, value in items]
     lists = part.columns.lists.items() if isinstance(part, Collated) and part.cuttable else ()
     uses = [((stream, *path) if stream else path, cut) for path, cut in lists if not cut or len(rows) < part.size]
     batch = (draft.sharing or draft.spec.prepare)(collated)
-    return MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)
+    micro = MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)
+    if inputs := token_inputs(collated):
+        if isinstance(part, Collated) and len(rows) < part.size:  # One row that was cut out is not a flattened batch.
+            inputs.setdefault("attention_mask", inputs["input_ids"])
+        micro.collated, micro.reads_padding = inputs, draft.spec.reads_padding(collated)
+    return micro

@@ -88,7 +88,8 @@ class Backbone:
 class Encoder:
     """How the passes of one stream run. Call the callback on `prepared.micro`, inside `running(prepared)`."""
 
-    trimmed: bool = False
+    rows: InputSpec = field(default_factory=InputSpec)
+    """Without a backbone."""
     backbone: Backbone | None = None
     left: bool = True
     """Whether passes with padding on the left may be packed too. Pooling the first column would read it."""
@@ -96,10 +97,10 @@ class Encoder:
 
     @property
     def spec(self) -> InputSpec:
-        return InputSpec("trimmed" if self.trimmed else "kept", self.prepare)
+        return replace(self.rows, prepare=self.prepare)
 
     def prepare(self, micro: Any) -> Prepared:
-        micro = trimming.trim(micro) if self.trimmed else micro
+        micro = self.rows.prepare(micro)
         inputs = trimming.per_token(micro)
         if not self.backbone or "input_ids" not in inputs:
             return Prepared(micro, None)
@@ -122,8 +123,8 @@ def choose(context: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str
     choices: dict[nn.Module, Choice] = {}
     found = {}
     for stream, encode in callbacks.items():
-        trimmed, backbone, left = trimming.can_trim(context, stream, encode), None, False
-        off = trimming.optimizations(context, trimmed)
+        rows, backbone, left = trimming.spec(context, stream, encode), None, False
+        trimmed, off = rows.padding == "trimmed", trimming.optimizations(context, rows)
         try:
             if not trimmed or context.device.type != "cuda":
                 raise Unsupported("it is not on a GPU" if trimmed else off["trim"])
@@ -142,7 +143,7 @@ def choose(context: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str
                     left = True
         except Unsupported as reason:
             off |= dict.fromkeys(_PATHS, str(reason))
-        found[stream] = Encoder(trimmed, backbone, left, {name: off.get(name, "on") for name in ("trim", *_PATHS)})
+        found[stream] = Encoder(rows, backbone, left, {name: off.get(name, "on") for name in ("trim", *_PATHS)})
     return found
 
 
@@ -187,8 +188,10 @@ def _compare(context: ModelContext, encode: Callback, padded: Any, backbone: Bac
             return encode(model, prepared.micro)
 
     prepared = Encoder(backbone=backbone).prepare(padded)
-    if not (prepared.packed and trimming.alike(context.run(run, prepared), context.run(encode, padded))):
-        raise Unsupported("its callback reads the states of padding")
+    for training in (False, True):
+        packed, plain = (context.run(*call, training=training) for call in ((run, prepared), (encode, padded)))
+        if not (prepared.packed and trimming.alike(packed, plain)):
+            raise Unsupported("its callback reads the states of padding")
 
 
 def _is_watched(model: nn.Module) -> bool:

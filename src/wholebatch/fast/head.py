@@ -47,23 +47,29 @@ class Head(FastPath):
         if (module := trial.core.get_output_embeddings()) is None:
             raise Unsupported("it names no output layer")
 
-        def traced(model: nn.Module, micro: Pass) -> Head:
-            logits = partial(trial.forward, model, micro.inputs)
-            head = cls.trace(module, logits, lockstep=trial.context.lockstep)
-            targets = micro.inputs["input_ids"].flatten()[micro.reads].roll(1)
-            got = head.logprobs(lambda: (logits(), None), micro.width, micro.reads, targets)[0]
-            if trial.error(got, log_probabilities(trial.expected, targets)) > trial.tolerance:
-                raise Unsupported("its output layer does not treat each position alone")
-            head._require_gradients(targets[:_TRIAL_TARGETS].to(got.device))
+        targets = trial.rows.inputs["input_ids"].flatten()[trial.rows.reads].roll(1)
+
+        def trace(model: nn.Module, micro: Pass) -> Head:
+            head = cls.trace(module, partial(trial.forward, model, micro.inputs), lockstep=trial.context.lockstep)
+            head._require_gradients(targets[:_TRIAL_TARGETS])
             return head
 
-        return trial.context.run(traced, trial.rows)
+        def chunked(model: nn.Module, micro: Pass) -> Tensor:
+            run = partial(trial.forward, model, micro.inputs)
+            return head.logprobs(lambda: (run(), None), micro.width, micro.reads, targets)[0]
+
+        head = trial.context.run(trace, trial.rows)
+        for training, expected in trial.by_mode.items():
+            got = trial.context.run(chunked, trial.rows, training=training)
+            if trial.error(got, log_probabilities(expected, targets)) > trial.tolerance:
+                raise Unsupported("its output layer does not treat each position alone, or alike in both modes")
+        return head
 
     def _require_gradients(self, targets: Tensor) -> None:
         """On a narrow linear layer with random weights, in two chunks, and in both forms."""
         if type(self.module) is not nn.Linear:
             return
-        generator = torch.Generator().manual_seed(0)
+        generator, targets = torch.Generator().manual_seed(0), targets.to(self.module.weight.device)
         shapes = [(len(targets), 8), (self.vocabulary, 8), (self.vocabulary,)]
         empty = (targets.new_empty(shape, dtype=self.module.weight.dtype) for shape in shapes)
         inputs = [random_like(tensor, generator).div(2).requires_grad_() for tensor in empty]

@@ -10,9 +10,7 @@ from torch import nn
 
 from wholebatch import _tree
 from wholebatch._patch import Swap, swapped
-
-# Where transformers' layers and torch's CheckpointWrapper keep their `checkpoint(function, *args)`.
-_CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
+from wholebatch.invariance import CHECKPOINTS
 
 
 class Unsupported(Exception):
@@ -41,26 +39,20 @@ def is_hooked(module: nn.Module, ignoring: tuple[str, ...] = ()) -> bool:
 
 
 @contextmanager
-def rewritten(model: nn.Module, swaps: Sequence[Swap], *, keep_graph: bool = False) -> Iterator[None]:
-    """`swapped`, and again whenever backward recomputes a layer that was checkpointed inside the block.
-
-    Re-entrant checkpointing runs a layer without a graph, so what hooks collect there has no gradient.
-    `keep_graph` uses the other kind instead.
-    """
+def rewritten(model: nn.Module, swaps: Sequence[Swap]) -> Iterator[None]:
+    """`swapped`, and again whenever backward recomputes a layer that was checkpointed inside the block."""
 
     def checkpoint_with_swaps(checkpoint: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
             with swapped(swaps):
                 return layer(*args, **kwargs)
 
-        if keep_graph and isinstance(checkpoint, partial) and checkpoint.keywords.get("use_reentrant"):
-            kwargs["use_reentrant"] = False
         return checkpoint(run, *args, **kwargs)
 
     checkpoints = [
         (module, name, partial(checkpoint_with_swaps, vars(module)[name]))
         for module in _tree.modules(model)
-        for name in _CHECKPOINTS
+        for name in CHECKPOINTS
         if name in vars(module)
     ]
     with swapped([*swaps, *checkpoints]):

@@ -1,20 +1,18 @@
 """Which fast paths a transformers model allows."""
 
-import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from torch import nn
 
 from wholebatch.fast import gate, lora, norm, rotary
-from wholebatch.fast.frequencies import stable_length
 from wholebatch.fast.head import Head
 from wholebatch.fast.layers import Rewrite
 from wholebatch.fast.passes import FastPath, On
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.rows import Attention, Packing, Share, Trim
 from wholebatch.fast.tail import Tail
-from wholebatch.fast.trial import Forward, Trial, perturbed
+from wholebatch.fast.trial import BEYOND_ROUNDING, Forward, Trial, perturbed
 from wholebatch.objectives import ModelContext
 
 PATHS: dict[str, Callable[[Trial, On], FastPath]] = {
@@ -40,15 +38,13 @@ class Choice:
         self.on: dict[str, FastPath] = {}
         self.off: dict[str, str] = {}
         """Why each other allowed path is off."""
-        self.longest = math.inf
-        """Passes that span more positions must keep their padding."""
+        self.reads_padding = False
+        """Whether the outputs depend on the padding on the right, by far more than any rounding."""
         names = [name for name in PATHS if name in allowed]
         if not names:
             return
         with self._attempt(*names), perturbed(context):
             trial = Trial(context, forward, part)
-            with self._attempt("trim", "pack"):
-                self.longest = stable_length(trial) if {"trim", "pack"} & {*names} else math.inf
             for name in names:
                 self._add(name, trial)
             with suppress(Unsupported), as_unsupported():
@@ -57,6 +53,10 @@ class Choice:
             suspects, self.on = self.on, {}
             for name in suspects:
                 self._add(name, trial, compare=True)
+            with suppress(Unsupported), as_unsupported():
+                for training in trial.by_mode if "trim" in self.off else ():
+                    errors = trial.errors(trial.run({"trim": Trim()}, training=training), training)
+                    self.reads_padding |= max(errors) > BEYOND_ROUNDING * trial.tolerance
 
     def _add(self, name: str, trial: Trial, compare: bool = False) -> None:
         if name not in self.off:

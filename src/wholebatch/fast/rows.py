@@ -38,8 +38,6 @@ class Packing(FastPath):
 
     configs: list[Any]
     first_position: int | None = None
-    absolute: bool = False
-    """Without `position_ids`, padding on the left changes the model's outputs."""
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Packing":
@@ -87,8 +85,7 @@ class Packing(FastPath):
         if torch.equal(outputs[0], trial.run({"pack": self}, trial.rows._replace(inputs=inputs))):
             raise Unsupported("it ignores position_ids")
         errors = [max(trial.errors(output)) for output in outputs]
-        best = next(rule for rule, error in enumerate(errors) if error <= 2 * min(errors) + 1e-5)
-        return replace(rules[best], absolute=best == 0 and errors[1] > trial.tolerance)
+        return next(rule for rule, error in zip(rules, errors, strict=True) if error <= 2 * min(errors) + 1e-5)
 
 
 class Share(FastPath):

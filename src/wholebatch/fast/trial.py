@@ -12,7 +12,7 @@ from wholebatch._patch import swapped
 from wholebatch.check import tolerance
 from wholebatch.fast import passes
 from wholebatch.fast.passes import On, Pass
-from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import dtypes_of, random_like
 from wholebatch.objectives import ModelContext
 
@@ -25,6 +25,8 @@ _COMMON = 4  # Rows 0 and 2 begin with this many equal tokens.
 _OFFSETS = 61  # Rows of the table that stands in for the embeddings' gradient.
 _NOISE = 2e-3  # Ten times this makes a trained model chaotic in bf16.
 _BACKWARD = 5  # Rounding moves a gradient up to this many times as far as an output.
+BEYOND_ROUNDING = 3
+"""Only an error of this many tolerances is sure enough for a refusal."""
 
 
 def transformer(model: nn.Module) -> Any:
@@ -85,15 +87,19 @@ class Trial:
         self.rows = made_up_rows(self.core)
         self._sizes = (self.rows.reads // self.rows.width).bincount().tolist()
         self.expected, self._gradient = self._differentiated({}, not context.lockstep)
+        self.by_mode = {False: self.expected}
+        """The model's own outputs in evaluation mode, and in training mode if it runs in that."""
+        with suppress(Unsupported), as_unsupported():
+            self.by_mode[True] = self.run({}, training=True)
 
-    def run(self, on: On, rows: Pass | None = None) -> Tensor:
+    def run(self, on: On, rows: Pass | None = None, training: bool = False) -> Tensor:
         """The outputs that are read, without gradients."""
 
         def call(model: nn.Module, micro: Pass) -> Tensor:
             with swapped(passes.apply(on, micro)):
                 return passes.select(self.forward(model, micro.inputs), micro.width, micro.reads)
 
-        return self.context.run(call, passes.prepare(on, rows or self.rows, "share" in on))
+        return self.context.run(call, passes.prepare(on, rows or self.rows, "share" in on), training=training)
 
     @staticmethod
     def error(got: Tensor, expected: Tensor) -> float:
@@ -101,18 +107,20 @@ class Trial:
         got, expected = got.cpu().double(), expected.cpu().double()
         return float(((got - expected).norm() / expected.norm().clamp(min=1e-300)).nan_to_num(math.inf))
 
-    def errors(self, output: Tensor) -> list[float]:
+    def errors(self, output: Tensor, training: bool = False) -> list[float]:
         """Each row's distance from the model's own output."""
-        return [*map(self.error, output.split(self._sizes), self.expected.split(self._sizes))]
+        return [*map(self.error, output.split(self._sizes), self.by_mode[training].split(self._sizes))]
 
-    def require_outputs(self, output: Tensor) -> None:
-        if (error := max(self.errors(output))) > self.tolerance:
+    def require_outputs(self, output: Tensor, training: bool = False) -> None:
+        if (error := max(self.errors(output, training))) > self.tolerance:
             raise Unsupported(f"its outputs would change by {error:.1e} of their size")
 
     def require(self, on: On) -> None:
         """These paths together must give the model's own outputs and gradient, up to rounding."""
         output, gradient = self._differentiated(on, self._gradient is not None)
         self.require_outputs(output)
+        if True in self.by_mode:
+            self.require_outputs(self.run(on, training=True), training=True)
         if self._gradient is not None:
             error = math.inf if gradient is None else self.error(gradient, self._gradient)
             if error > _BACKWARD * self.tolerance:

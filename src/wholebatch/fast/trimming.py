@@ -1,6 +1,8 @@
 """Cutting off the padding on the right of a micro-batch, for encoders whose result it does not change."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,13 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch._errors import notice
+from wholebatch._patch import swapped
 from wholebatch.batching import pytree
-from wholebatch.check import tolerance
+from wholebatch.batching.input_spec import InputSpec
+from wholebatch.batching.widths import Width
+from wholebatch.check import Tolerance, tolerance
+from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype
-from wholebatch.fast.trial import perturbed
+from wholebatch.fast.trial import BEYOND_ROUNDING, Trial, perturbed
+from wholebatch.invariance import Hazards
 from wholebatch.objectives import Callback, ModelContext
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_LEFT = 4  # Padding on the left is tried with this many columns, before as many tokens.
 
 
 def _mask(micro: Any) -> Tensor | None:
@@ -50,31 +58,66 @@ def padded_sample(context: ModelContext, stream: str) -> Any:
     return pytree.fill(sample, {("attention_mask",): F.pad(mask[:, :-half], (0, half))})
 
 
-def can_trim(context: ModelContext, stream: str, encode: Callback) -> bool:
-    """Whether `encode` gives the same result with and without padding on the right."""
+def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
+    """It trims a stream's passes if `encode` gives the same result with and without padding on the right."""
     if not context.fast or (padded := padded_sample(context, stream)) is None:
-        return False
-    try:
-        with perturbed(context):
-            same = alike(context.run(encode, trim(padded)), context.run(encode, padded))
-    except (RuntimeError, ValueError, IndexError):  # The encoder needs a fixed width, or another input of that width.
-        same = False
-    if not same:
-        notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
-    return same
+        return InputSpec()
+    head = {(key,): x[:, : 2 * _LEFT] for key, x in per_token(padded).items()}
+    head["attention_mask",] = torch.ones_like(mask := head["attention_mask",])
+    head["attention_mask",][:, : (shift := mask.shape[1] // 2)] = 0
+    bare = {path: x[:, shift:] for path, x in head.items()}
+    with perturbed(context):
+        right = _compared(context, encode, trim(padded), padded)
+        left = _compared(context, encode, pytree.fill(padded, bare), pytree.fill(padded, head), modes=[False])
+    sides = [side for side, errors in ((-1, right), (0, left)) if any(far for _, far in errors)]
+
+    def reads_padding(micro: Any) -> str | None:
+        mask = _mask(micro)
+        found = [side for side in sides if mask is not None and (mask.any(1) & (mask[:, side] == 0)).any()]
+        fix = "Let it ignore padding." if -1 in found else "Pad on the right, or give it position_ids."
+        return f"The encoder's result depends on how far a row is padded. {fix}" if found else None
+
+    if right and all(close for close, _ in right):
+        return InputSpec("trimmed", trim, reads_padding=reads_padding)
+    notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
+    return InputSpec(reads_padding=reads_padding)
 
 
-def optimizations(context: ModelContext, trimmed: bool) -> dict[str, str]:
+def _compared(
+    context: ModelContext, encode: Callback, short: Any, padded: Any, modes: Sequence[bool] = (False, True)
+) -> list[tuple[bool, bool]]:
+    """For each mode: whether `encode` gives both the same result, and whether it surely gives another."""
+    found = []
+    widened = Hazards.of(context.model)._replace(noisy=[]).as_wide_as(Width.of(padded), short)
+    for training in modes:
+        # The encoder may need a fixed width, or another input of that width, or refuse the mode.
+        with suppress(Unsupported), as_unsupported():
+            expected = context.run(encode, padded, training=training)
+            with swapped(widened):
+                got = context.run(encode, short, training=training)
+            found.append((alike(got, expected), _unlike(got, expected)))
+        if not found:
+            break
+    return found
+
+
+def optimizations(context: ModelContext, spec: InputSpec) -> dict[str, str]:
     why = "the rows have no attention_mask, or the encoder depends on their padding" if context.fast else "fast=False"
-    return {"trim": "on" if trimmed else why}
+    return {"trim": "on" if spec.padding == "trimmed" else why}
 
 
 def alike(found: Any, expected: Any) -> bool:
     """Whether two results of an encoder are equal up to rounding."""
+    return all(error <= allowed.padding for error, allowed in _distances(found, expected))
+
+
+def _unlike(found: Any, expected: Any) -> bool:
+    """Results that have a value for each token differ in shape, which says nothing."""
+    return any(BEYOND_ROUNDING * allowed.output < error < math.inf for error, allowed in _distances(found, expected))
+
+
+def _distances(found: Any, expected: Any) -> Iterator[tuple[float, Tolerance]]:
     leaves = pytree.leaves(found)
-    return all(_close(leaves[path], leaf) for path, leaf in pytree.leaves(expected).items() if isinstance(leaf, Tensor))
-
-
-def _close(found: Tensor, expected: Tensor) -> bool:
-    error = (found.cpu().double() - expected.cpu().double()).norm() if found.shape == expected.shape else torch.inf
-    return bool(error <= tolerance([found.dtype, compute_dtype(found)]).padding * expected.cpu().double().norm())
+    for path, leaf in pytree.tensors(expected).items():
+        error = Trial.error(leaves[path], leaf) if leaves[path].shape == leaf.shape else math.inf
+        yield error, tolerance([leaves[path].dtype, compute_dtype(leaves[path])])

@@ -1,7 +1,7 @@
 """The load-balancing loss of a mixture of experts (Fedus et al., 2021), from sums that add up over rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._errors import notice
 from wholebatch.fast.passes import Pass, select
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.trial import made_up_rows, transformer
 from wholebatch.objectives import ModelContext
+
+COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class LoadBalancingLoss:
     """Equals `experts × Σ_e (fraction of tokens routed to e) × (mean router probability of e)`, over all layers."""
 
     coefficient: float
-    top: int | None
-    """The experts that a token is routed to. None where the model has another formula, whose value is then averaged."""
+    top: int
+    """The experts that a token is routed to."""
 
     @classmethod
     def of(cls, context: ModelContext, sample: Any, options: Mapping[str, Any]) -> "LoadBalancingLoss | None":
@@ -32,7 +33,7 @@ class LoadBalancingLoss:
         except Unsupported:
             return None
         asked = sample.get("output_router_logits") if isinstance(sample, Mapping) else None
-        coefficient = setting(core, "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+        coefficient = setting(core, *COEFFICIENTS)
         if not (coefficient and (setting(core, "output_router_logits") if asked is None else asked)):
             return None
         rows = made_up_rows(core)
@@ -43,16 +44,13 @@ class LoadBalancingLoss:
             usual = cls(coefficient, int(setting(core, "num_experts_per_tok", "moe_topk", "top_k")))
             if math.isclose(usual.loss(usual.sums(output, rows)), output["aux_loss"], rel_tol=1e-5):
                 return usual
-        notice(
-            "This model's balance loss is not the usual one, so it is averaged over passes by their tokens. "
-            "That term depends on how the batch is cut."
+        raise ValueError(
+            "This model's balance loss has an unusual form, which cannot be put together from passes. Set "
+            "output_router_logits=False, or write the term as a wholebatch.Summed."
         )
-        return cls(coefficient, None)
 
     def sums(self, output: Mapping[str, Any], micro: Pass) -> dict[str, Tensor]:
         """Those over the attended tokens of a pass, from the model's output."""
-        if not self.top:
-            return {"own": output["aux_loss"].nan_to_num() * len(micro.attended)}
         rows, logits = len(micro.inputs["input_ids"]), output["router_logits"]
         layers = [select(layer.view(rows, -1, layer.shape[-1]), micro.width, micro.attended) for layer in logits]
         probabilities = torch.cat([layer.to(layers[0].device) for layer in layers]).softmax(-1)
@@ -64,8 +62,6 @@ class LoadBalancingLoss:
 
     def loss(self, sums: Mapping[str, Any]) -> Tensor:
         """From the `sums` of the global batch, and its number of `tokens`."""
-        if not self.top:
-            return sums["own"] / sums["tokens"]
         routed, probability = sums["routed"], sums["probability"]
         decisions = (routed.sum() // self.top).clamp(min=1)
         return len(routed) * (routed.to(probability.dtype) / decisions * probability / decisions).sum()
@@ -73,5 +69,9 @@ class LoadBalancingLoss:
 
 def setting(core: Any, *names: str) -> Any:
     """The first of `names` that a transformers model has, or else its configuration."""
+    return next(settings(core, *names), None)
+
+
+def settings(core: Any, *names: str) -> Iterator[Any]:
     owners = (core, core.config, core.config.get_text_config())
-    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)
+    return (getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))

@@ -11,7 +11,7 @@ from torch import Tensor
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast.trimming import can_trim, optimizations, trim
+from wholebatch.fast import trimming
 from wholebatch.losses.tiles import cosine_loss, cross_entropy
 from wholebatch.losses.towers import (
     Learned,
@@ -76,15 +76,19 @@ class _Pairwise(Objective):
         self._encode_caption, self._encode_image, self._scale = encode_caption, encode_image, scale
 
     def bind(self, context: ModelContext) -> Mean:
-        if trimmed := (sample := context.sample("")) is not None:
+        captions = InputSpec()
+        if (sample := context.sample("")) is not None:
             require(sample, ["caption"])
-            trimmed = can_trim(replace(context, sample=sample.get), "caption", self._encode_caption)
+            captions = trimming.spec(replace(context, sample=sample.get), "caption", self._encode_caption)
         return Mean(
             self._total,
             lambda micro: micro["weight"].double().sum(),
-            spec=InputSpec(prepare=partial(_prepare, trimmed)),
+            spec=InputSpec(
+                prepare=partial(_prepare, captions.prepare),
+                reads_padding=lambda micro: captions.reads_padding(micro["caption"]),
+            ),
             finite=True,
-            optimizations=optimizations(context, trimmed),
+            optimizations=trimming.optimizations(context, captions),
         )
 
     def _total(self, model: Any, micro: Mapping[str, Any]) -> Tensor:
@@ -93,7 +97,7 @@ class _Pairwise(Objective):
         return pairwise_total(pair_scores(captions, images, self._scale(model)), micro["label"], micro["weight"])
 
 
-def _prepare(trimmed: bool, micro: Any) -> dict[str, Any]:
+def _prepare(trim: Callable[[Any], Any], micro: Any) -> dict[str, Any]:
     """Either form of a micro-batch as one input for each tower, and where each row's parts are in those."""
     if "row_ids" in micro:
         (caption_at, image_at), images = places(micro, 2), micro["image"]
@@ -102,7 +106,7 @@ def _prepare(trimmed: bool, micro: Any) -> dict[str, Any]:
         images, rows = concat([Columns.of(micro[name]) for name in _IMAGES]).tree, len(_judgements(micro)[0])
         caption_at, image_at = torch.arange(rows), torch.arange(2 * rows).view(2, rows).T
     label, weight = _judgements(micro, len(caption_at))
-    inputs = {"caption": trim(micro["caption"]) if trimmed else micro["caption"], "image": images}
+    inputs = {"caption": trim(micro["caption"]), "image": images}
     return inputs | {"caption_at": caption_at, "image_at": image_at, "label": label, "weight": weight}
 
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wholebatch.batching import pytree
+
 IGNORE = -100
 STANDARD = frozenset({"input_ids", "attention_mask", "position_ids"})
 
@@ -39,10 +41,6 @@ class Tokens(NamedTuple):
             )
         return None
 
-    def shifted(self) -> bool:
-        """Whether a row starts after padding, with nothing to say where its positions begin."""
-        return "position_ids" not in self.inputs and bool((self.mask.any(1) & ~self.mask[:, 0]).any())
-
 
 def read(batch: Any, accepted: Collection[str] | None) -> Tokens:
     """Read a collated batch. Keys outside `accepted` are not for the model; None accepts all."""
@@ -70,6 +68,24 @@ def read(batch: Any, accepted: Collection[str] | None) -> Tokens:
         restarts = F.pad((positions.diff() <= 0) & mask[:, 1:] & mask[:, :-1], (1, 0))
         return _documents(tokens, restarts) if restarts.any() else tokens._replace(inputs=_masked(inputs, mask))
     return tokens
+
+
+def padded_right(batch: Any) -> Any:
+    """With any padding on the left moved to the right, so that each row has the positions that it would have alone."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or not (starts := (mask != 0).long().argmax(1)).any():
+        return batch
+    rows = torch.arange(len(mask), device=mask.device)[:, None]
+    columns = torch.arange(mask.shape[1], device=mask.device) + starts[:, None]
+
+    def moved(path: pytree.Path, leaf: Any) -> Any:
+        shape = getattr(leaf, "shape", ())
+        if shape[:2] != mask.shape:  # Positions may have several axes, which come first.
+            return leaf[..., rows, columns % mask.shape[1]] if shape[-2:] == mask.shape else leaf
+        leaf = leaf[rows, columns % mask.shape[1]]
+        return leaf.where(columns < mask.shape[1], IGNORE) if path == ("shift_labels",) else leaf
+
+    return pytree.rebuild(batch, moved)
 
 
 def _documents(tokens: Tokens, restarts: Tensor) -> Tokens:

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch.batching import pytree
-from wholebatch.batching.input_spec import InputSpec
-from wholebatch.fast.trimming import can_trim, optimizations, trim
+from wholebatch.fast import trimming
 from wholebatch.losses.identity import find
 from wholebatch.losses.tiles import wide
 from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
@@ -94,14 +93,14 @@ class Matching(Objective):
         self._part, self._count = part, count
 
     def bind(self, context: ModelContext) -> Coupled:
-        trimmed = can_trim(context, "caption", self._encoders["caption"])
+        spec = trimming.spec(context, "caption", self._encoders["caption"])
         return Coupled(
             self._encoders,
             self._part,
-            specs={"caption": InputSpec("trimmed", trim)} if trimmed else {},
+            specs={"caption": spec},
             optional=self._encoders.keys() - {"caption"},
             on_host=_READ_ON_HOST,
             split=True,
             count=self._count,
-            optimizations=optimizations(context, trimmed),
+            optimizations=trimming.optimizations(context, spec),
         )
