@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from unittest import mock
 
 import language_models as lm
@@ -11,9 +12,13 @@ from torch import nn
 from transformers import BertConfig, BertForSequenceClassification
 
 import wholebatch as wb
-from wholebatch import schedule, terms
+from wholebatch import binding, schedule, terms
+from wholebatch.batching import microbatches
+from wholebatch.batching.outputs import PassOutputs
 from wholebatch.distributed.replicas import GradReducer
-from wholebatch.fast import lora
+from wholebatch.fast import head, lora, packing, rotary, tail
+from wholebatch.fast import rows as row_paths
+from wholebatch.fast.cpu import products
 
 
 def checked(kind):
@@ -79,21 +84,43 @@ def verdict(kind, model=None):
     return wb.Step(model or build(), objective(), micro_rows=2).check(batch)
 
 
-FAULTS = {
-    "reducer": (GradReducer, "commit", lambda self, own=GradReducer.commit: own(self, 1 / 8)),
+def wrapped(owner, name, change):
+    """A patch that calls `change(original, *args)`."""
+    own = getattr(owner, name)
+    return owner, name, lambda *args, **kwargs: change(partial(own, **kwargs), *args)
+
+
+def rolled(own, *args):
+    return {path: grad.roll(1, 0) for path, grad in own(*args).items()}
+
+
+EITHER = {
+    "a reducer that multiplies by 8": wrapped(GradReducer, "commit", lambda own, self, *rest: own(self, 1 / 8)),
     "no reduction": (torch.distributed, "all_reduce", lambda *args, **kwargs: mock.Mock()),
-    "weights": (terms.Terms, "add", lambda *args, own=terms.Terms.add, part: own(*args, part=8 * part)),
-    "a lost pass": (
-        schedule.Tape,
-        "backward",
-        lambda *args, last, own=schedule.Tape.backward: last and own(*args, last=last),
-    ),
+    "a wrong weight": wrapped(terms.Terms, "add", lambda own, *args: {k: 2 * x for k, x in own(*args).items()}),
+    "a lost pass": wrapped(schedule.Tape, "backward", lambda own, *args: own.keywords["last"] and own(*args)),
+}
+FAULTS = {
+    "mean": {
+        "a count that is one too large": wrapped(
+            binding, "read_counts", lambda own, count: {name: n + 1 for name, n in own(count).items()}
+        ),
+        "one process's counts alone": wrapped(binding, "add_up", lambda own, parts: own(list(parts)[:1])),
+        "a row that the plan leaves out": wrapped(microbatches, "plan", lambda own, *args: [x[1:] for x in own(*args)]),
+    },
+    "coupled": {
+        "gradients that go to other rows": wrapped(PassOutputs, "split", rolled),
+        "a replay whose gradient is lost": (schedule.Tape, "_replay", lambda *args: {}),
+        "a replay that counts twice": wrapped(
+            schedule.Tape, "_replay", lambda own, *args: {path: 2 * x for path, x in own(*args).items()}
+        ),
+    },
 }
 
 
 def planted(kind):
     found = {"none": verdict(kind).error}
-    for name, fault in FAULTS.items():
+    for name, fault in (EITHER | FAULTS[kind]).items():
         with mock.patch.object(*fault):
             found[name] = verdict(kind).error
     return found
@@ -102,7 +129,8 @@ def planted(kind):
 @pytest.mark.parametrize("kind", ["mean", "coupled"])
 def test_a_fault_in_the_step_itself_is_found(kind):
     for errors in ranks.run(2, planted, kind):
-        assert errors.pop("none") < 1e-9 and errors["reducer"] == pytest.approx(7) and min(errors.values()) > 0.1
+        assert errors.pop("none") < 1e-9 and errors["a reducer that multiplies by 8"] == pytest.approx(7)
+        assert not [name for name, error in errors.items() if error < 0.05]
 
 
 def wrongly_summed(engine):
@@ -159,10 +187,39 @@ def test_batches_whose_targets_are_not_plain_labels(keys):
     assert language_model_error(lm.build("llama"), {key: batch[key] for key in keys}) < 3e-5
 
 
-def test_a_fast_path_that_goes_wrong_after_its_trial_is_found(monkeypatch):
-    step, batch = wb.Step(lm.adapt(lm.build("llama")), wb.losses.causal_lm()), lm.collate(lm.examples())
-    assert step.check(batch).ok
-    monkeypatch.setattr(lora._Adapted, "apply", lambda *args, own=lora._Adapted.apply: own(*args[:6], 1.0, args[7]))
+def steeper(function):
+    """A patch that leaves the function's result right, and makes its gradients a tenth too large."""
+    own = function.backward
+    return function, "backward", staticmethod(lambda *args: tuple(x if x is None else 1.1 * x for x in own(*args)))
+
+
+def narrower(own, self, micro, share):
+    micro = own(self, micro, share)
+    mask = micro.inputs["attention_mask"]
+    return micro._replace(inputs=micro.inputs | {"attention_mask": mask * (torch.arange(mask.shape[1]) != 1)})
+
+
+FAST_FAULTS = {
+    "trim": wrapped(row_paths.Trim, "prepare", narrower),
+    "pack": (row_paths.Packing, "apply", lambda *args: []),  # The rows see each other.
+    "share": (packing, "_owners", lambda aligned, valid: torch.arange(len(valid))[:, None] * (valid.cumsum(1) > 2)),
+    "tail": wrapped(tail.Tail, "_forward", lambda own, self, block, reads, states: own(self, block, reads[1:], states)),
+    "head": steeper(head._LinearLogprobs),
+    "lora": wrapped(lora._Adapted, "apply", lambda own, *args: own(*args[:6], 1.0, args[7])),
+    "rotary": steeper(rotary._Rotation),
+    "onednn": steeper(products._Linear),
+}
+
+
+@pytest.mark.parametrize("path", FAST_FAULTS)
+def test_a_fast_path_that_goes_wrong_after_its_trial_is_found(monkeypatch, path):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: path == "onednn")
+    monkeypatch.setattr(products, "_NARROWEST", 8)
+    allowed = {path, *(["pack"] if path in ("share", "tail") else [])} - {"onednn"}
+    step = wb.Step(lm.adapt(lm.build("llama")), wb.losses.causal_lm(fast=allowed))
+    batch = lm.collate(sorted(lm.examples(), key=lambda row: len(row["labels"])))
+    assert step.check(batch).ok and step.optimizations[path] == "on"
+    monkeypatch.setattr(*FAST_FAULTS[path])
     assert not step.check(batch).ok
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +101,12 @@ def check(
         with swapped((x, name, _at_once) for x in model.modules() for name in CHECKPOINTS if name in vars(x)):
             loss = partial(_loss, objective, plain, devices[0])
             reference = without_draws(model, devices, training, partial(_autograd, loss, everyone, engine))
-        with only_training(model, devices, training), swapped([(batcher, "fewest", 2)]), engine.trial() as found:
+        turns = cycle([False, True])  # Passes are replayed too, as those of a larger batch would be.
+        harder = [
+            (batcher, "fewest", 2),
+            (batcher.budget, "keeps", lambda x, own=batcher.budget.keeps: next(turns) and own(x)),
+        ]
+        with only_training(model, devices, training), swapped(harder), engine.trial() as found:
             backward(batch)
 
     squares: dict[tuple[str, str], float] = {}

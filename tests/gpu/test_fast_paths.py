@@ -169,6 +169,24 @@ def test_a_layer_whose_backward_alone_is_wrong_is_left_to_the_model(monkeypatch,
         assert stepped(build("gemma3_text").to(DEVICE), wb.losses.causal_lm(), lm.collate(ROWS))[2] == ALL - {path}
 
 
+@pytest.mark.parametrize("path", ["attention", "norm", "gate"])
+def test_check_finds_a_path_that_goes_wrong_after_its_trial(monkeypatch, path):
+    def acausal(query, key, value, bounds, band, *rest, own=flash.attention):
+        return own(query, key, value, bounds, band._replace(causal=False), *rest)
+
+    step = wb.Step(build("gemma3_text").to(DEVICE), wb.losses.causal_lm(fast={"pack", path}))
+    with bf16():
+        assert step.check(lm.collate(ROWS)).ok and path in lm.paths(step)
+        if function := {"norm": norm._Compiled, "gate": gate._Gated}.get(path):
+            own = function.backward
+            monkeypatch.setattr(
+                function, "backward", lambda *args: tuple(x if x is None else 1.5 * x for x in own(*args))
+            )
+        else:
+            monkeypatch.setattr(flash, "attention", acausal)
+        assert not step.check(lm.collate(ROWS)).ok
+
+
 def _twice(x):
     return 2 * x
 
