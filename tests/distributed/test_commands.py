@@ -37,8 +37,8 @@ QLORA = ["--lora-rank", 2, "--bits", 4]
 RUNS = {
     "sft": ("sft", "tied-twice", [*SGD, "--weight-decay", 0.1, "--samples", 1, "--sample-tokens", 2]),
     "sft-qlora": ("sft", "llama", [*SGD, *QLORA, "--merge", "--checkpointing", "on", "--samples", 0]),
-    "embed": ("embed", "bert", [*SGD, "--learn-scale"]),
-    "embed-dense": ("embed", "dense", SGD),
+    "embed": ("embed", "bert", [*SGD, "--learn-scale", "--weight-decay", 0.1]),  # No row uses the pooler.
+    "embed-dense": ("embed", "dense", [*SGD, "--weight-decay", 0.1]),
     "embed-8-bits": ("embed", "bert", [*SGD, "--lora-rank", 2, "--bits", 8]),
     "prefer": ("prefer", "clip", [*SGD, "--in-batch-negatives"]),
     "prefer-qlora": ("prefer", "siglip", [*SGD, *QLORA]),
@@ -117,7 +117,7 @@ def assert_same_run(found: Path, expected: Path, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        *(("fsdp", name) for name in ("sft", "sft-qlora", "embed-8-bits")),
+        *(("fsdp", name) for name in ("sft", "sft-qlora", "embed", "embed-8-bits")),
         *(("zero3", name) for name in ("sft-qlora", "embed", "prefer")),
         ("fsdp-offload", "prefer"),
         ("zero1", "prefer-qlora"),

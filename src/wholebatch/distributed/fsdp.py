@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.fsdp_ledger import Ledger
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine
 
@@ -23,7 +25,6 @@ class FullySharded(ShardedEngine):
     """Every pass reduces its gradient to shards, so no process ever holds a whole one."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> None:
-        versions.warn_if_untested()
         self._states: dict[nn.Module, Any] = {
             unit: unit._get_fsdp_state() for unit in module.modules() if isinstance(unit, FSDPModule)
         }
@@ -40,6 +41,7 @@ class FullySharded(ShardedEngine):
             )
         super().__init__(module, comm, scaler, self._states, [g for mesh in meshes for g in mesh.get_all_groups()])
         self._shards: GradReducer | None = None
+        self._ledger, self._trusted = Ledger([], audit=False), versions.is_tested()
         self._reshard()
 
     @property
@@ -66,6 +68,7 @@ class FullySharded(ShardedEngine):
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         self._reshard()
         sharded = [p for p in self.module.parameters() if p.requires_grad and not self.replicated(p)] if train else []
+        self._ledger = Ledger(sharded, audit=not self._trusted)
         shards = self._shards = GradReducer(sharded, self.comm, Counter(), reduce=False)
         try:
             with ExitStack() as settings:
@@ -76,13 +79,13 @@ class FullySharded(ShardedEngine):
                     settings.enter_context(versions.finishing_itself(self._states[root]))
                 with super().step(shrink, train):
                     yield
+            shards.commit()
+            self._trusted |= train and self._ledger.close(self.comm)
         except BaseException:
             shards.restore()
             for parameter in (parameter for group in self._groups for parameter in versions.unsharded(group)):
                 parameter.grad = None
             raise
-        else:
-            shards.commit()
         finally:
             self._shards = None
 
@@ -118,6 +121,9 @@ class FullySharded(ShardedEngine):
                 for group in versions.groups_of(state):
                     used = not self._called.isdisjoint(state._modules)
                     settings.enter_context(versions.reducing_unused(group, used))
+                    for whole, shard in versions.unsharded(group).items():
+                        if self._ledger.awaits(shard):
+                            settings.enter_context(whole.register_hook(partial(self._ledger.add, shard)))
             with self._shards.backward(last=False):
                 yield []
 

@@ -10,19 +10,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
-from wholebatch._errors import notice
 from wholebatch._patch import swapped
 
 _FIRST_UNTESTED = "2.17.0.dev0"
 
 
-def warn_if_untested() -> None:
-    if torch.__version__ >= _FIRST_UNTESTED:
-        notice(
-            f"A step under FSDP2 uses private state of torch, and this wholebatch is not tested on torch "
-            f"{torch.__version__}. Verify the gradient with `step.check(batch)`, or a few losses with `--engine ddp`.",
-            once=True,
-        )
+def is_tested() -> bool:
+    return torch.__version__ < _FIRST_UNTESTED
 
 
 @contextmanager
@@ -62,9 +56,9 @@ def finishing_itself(state: Any) -> AbstractContextManager[None]:
     return swapped([(state._state_ctx, "manual_backward_finalization", False)]) if manual else nullcontext()
 
 
-def unsharded(group: Any) -> list[torch.nn.Parameter]:
-    """The whole forms of a group's parameters, which exist from their first gathering on."""
-    return [parameter.unsharded_param for parameter in group.fsdp_params if hasattr(parameter, "_unsharded_param")]
+def unsharded(group: Any) -> dict[torch.nn.Parameter, torch.nn.Parameter]:
+    """The whole forms of a group's parameters, which exist from their first gathering on, each with its shard."""
+    return {one.unsharded_param: one.sharded_param for one in group.fsdp_params if hasattr(one, "_unsharded_param")}
 
 
 @contextmanager

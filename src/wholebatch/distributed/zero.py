@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import reduce
+from functools import partial, reduce
 from operator import and_, or_
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
+from wholebatch import _tree
 from wholebatch._patch import swapped
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
@@ -23,6 +24,14 @@ from wholebatch.distributed.sharded import ShardedEngine, zero_of
 # For each engine, how often it had been stepped when it last got a gradient. Several steps may share an engine.
 _FED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _SPOILT: WeakSet[Any] = WeakSet()  # Those that have a part of the gradient of a step that failed.
+_USED: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # The ids of the parameters that passes have reached.
+
+
+def take_unused(deepspeed: Any, comm: Communicator) -> list[nn.Parameter]:
+    """The trained parameters that no process has used since the last call. DeepSpeed has zeros for them."""
+    trained, used = [p for p in deepspeed.module.parameters() if p.requires_grad], _USED.pop(deepspeed, ())
+    everyone = comm.all_gather_or_raise({index for index, p in enumerate(trained) if id(p) not in used})
+    return [trained[index] for index in set.intersection(*everyone)]
 
 
 def zero_engine(deepspeed: Any, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> Engine:
@@ -85,6 +94,18 @@ class _Zero(Engine):
             if real:
                 # Without a gradient, `engine.step()` must neither decay the weights nor count a step.
                 engine.set_gradient_accumulation_boundary(_FED.get(engine) == engine.global_steps)
+
+    def backward(self, loss: Tensor | None, last: bool = False) -> None:
+        used = _USED.setdefault(self._deepspeed, set())
+
+        def arrived(key: int, grad: Tensor | None) -> None:
+            if grad is not None:
+                used.add(key)
+
+        with ExitStack() as hooks:
+            for parameter in (p for p in _tree.parameters(self.module) if p.requires_grad and id(p) not in used):
+                hooks.enter_context(parameter.register_hook(partial(arrived, id(parameter))))
+            super().backward(loss, last)
 
     def _autocast(self) -> Any:
         if not self._deepspeed.torch_autocast_enabled():

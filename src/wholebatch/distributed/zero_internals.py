@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import deepspeed
@@ -173,6 +173,23 @@ def start_optimizer(engine: Any, step: float, keys: Sequence[str]) -> None:
         zero.optimizer.state[flat] = {key: torch.zeros_like(flat) for key in keys}
         zero.optimizer.state[flat]["step"] = torch.tensor(step, device=flat.device)
     _link_state(engine)
+
+
+def skipping(engine: Any, parameters: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Inside, `engine.step()` leaves these parameters and their moments alone, as torch does without a gradient."""
+    zero, parts = engine.optimizer, []
+    for key in [None, *optimizer_state(engine)[1]] if parameters else ():
+        if _stage_3(engine):
+            parts += [zero._get_fp32_opt_state_partition(parameter, True, key)[0] for parameter in parameters]
+        else:
+            parts += [p._hp_mapping.get_hp_fragment(key) for p in parameters if p._hp_mapping is not None]
+    before = [part.detach().to("cpu", copy=True) for part in parts]
+
+    def put_back(*_: Any) -> None:
+        for part, value in zip(parts, before, strict=True):
+            part.data.copy_(value)
+
+    return zero.optimizer.register_step_post_hook(put_back)
 
 
 def _link_state(engine: Any) -> None:

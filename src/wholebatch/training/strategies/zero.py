@@ -18,6 +18,7 @@ from wholebatch._patch import swapped
 from wholebatch.distributed import units, weights
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.zero import take_unused
 from wholebatch.models.loading import DTYPES
 from wholebatch.training.strategies.base import MakeOptimizer, Stored, Strategy
 
@@ -94,12 +95,14 @@ class ZeroStrategy(Strategy):
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.model.optimizer.clip_grad = max_norm if norm > max_norm else 0.0
-        self.model.step()
+        with internals.skipping(self.model, take_unused(self.model, self.comm)):
+            self.model.step()
         self._rescale(overflow=False)
 
     def discard(self, measured: bool) -> None:
         with swapped([(self.optimizer, "step", lambda: None)]):  # Only its step makes DeepSpeed let go of a gradient.
             self.model.step()
+        take_unused(self.model, self.comm)
         if measured:
             self._rescale(overflow=not self._norm < float("inf"))
 
