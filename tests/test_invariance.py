@@ -13,6 +13,7 @@ import transformers
 from transformers.integrations.neftune import activate_neftune
 
 import wholebatch as wb
+from wholebatch.invariance import Hazards
 
 ROUNDING = 3e-5
 ROWS = lm.examples()
@@ -89,6 +90,12 @@ def test_rotary_frequencies_are_those_of_the_global_batch(kind, processes):
         assert max(errors) < ROUNDING
 
 
+def test_check_finds_frequencies_that_go_by_the_pass(monkeypatch):
+    step = wb.Step(lm.build("llama", **ROPES["longrope"]), wb.losses.causal_lm(), micro_rows=2)
+    monkeypatch.setattr(Hazards, "as_wide_as", lambda *args: [])
+    assert not step.check(lm.collate(ROWS)).ok
+
+
 def largest_noise(objective, micro_rows, collate=lm.collate):
     model, seen = lm.build("llama"), []
     activate_neftune(model, 5)
@@ -117,7 +124,7 @@ def test_neftune_on_flattened_rows_goes_by_all_their_tokens():
 
 @pytest.mark.parametrize("objective", [wb.losses.causal_lm(), wb.Mean(total, targets)], ids=["causal_lm", "mean"])
 @pytest.mark.parametrize("name", ["gemma4_text", "gemma3n_text"])
-def test_shared_keys_and_values_keep_their_gradient_under_reentrant_checkpointing(name, objective):
+def test_shared_keys_and_values_keep_their_gradient_under_reentrant_checkpointing(monkeypatch, name, objective):
     sizes = {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
@@ -133,6 +140,9 @@ def test_shared_keys_and_values_keep_their_gradient_under_reentrant_checkpointin
     with lm.notices():
         assert lm.error((step.backward(batch).loss, lm.take_gradients(model)), expected) < 1e-4
     assert lm.error(lm.outcome(model, model(**batch, use_cache=False).loss), expected) > 0.1  # It is left as it was.
+    assert step.check(batch).ok
+    monkeypatch.setattr(Hazards, "without_reentry", lambda self: [])
+    assert not step.check(batch).ok
 
 
 def labelled_padding(rows, **options):

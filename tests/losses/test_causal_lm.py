@@ -83,6 +83,15 @@ def test_equals_each_row_alone(name):
     assert all(rows == 1 if "pack" in paths else width <= 30 for rows, width in passes)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_first_token_is_a_target_where_a_tuned_prompt_predicts_it(kind, fast):
+    model, batch = tune(kind), collate([row | {"labels": row["input_ids"]} for row in ROWS[1:]] + ROWS[:1])
+    with notices():
+        got = stepped(model, batch, micro_rows=3, fast=fast)
+    assert error(got, outcome(model, model(**batch).loss)) < ROUNDING
+
+
 def _two_ranks():
     share = ROWS[:2] if dist.get_rank() == 0 else ROWS[2:]
     found = {name: stepped(make(), wb.Rows(share, collate), micro_rows=3) for name, (make, _) in MODELS.items()}

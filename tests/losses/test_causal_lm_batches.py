@@ -128,6 +128,12 @@ def test_flattening_collator():
     assert error(got, expected) < ROUNDING and got[2] == FAST
 
 
+def test_flattening_collator_with_a_balance_loss():
+    model, flatten = build("mixtral"), transformers.DataCollatorWithFlattening()
+    got = stepped(model, wb.Rows(ROWS, flatten), micro_rows=4)
+    assert error(got, outcome(model, model(**collate(ROWS)).loss)) < ROUNDING
+
+
 def test_counts():
     step = wb.Step(build("llama"), wb.losses.causal_lm())
     ids = torch.tensor([[5, 6, 7, 5, 6, 7]])

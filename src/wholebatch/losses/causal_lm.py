@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import notice
@@ -16,7 +17,7 @@ from wholebatch.fast.patch import rewritten
 from wholebatch.fast.paths import PATHS, Choice
 from wholebatch.losses.balance import LoadBalancingLoss
 from wholebatch.losses.own_loss import own_loss, require_plain_loss, signature
-from wholebatch.losses.tokens import IGNORE, padded_right, read
+from wholebatch.losses.tokens import IGNORE, first_labels, padded_right, read
 from wholebatch.objectives import Mean, ModelContext, Objective, Summed
 
 _COSTS = {"trim": "keeps all padding", "pack": "runs padded rows", "head": "computes full logits"}
@@ -37,7 +38,7 @@ def causal_lm(*, fast: bool | Collection[str] = True) -> Objective:
 
     Without `labels`, every attended token after the first is a target. Where `position_ids` restart inside a row, a new
     document begins. A mixture of experts with `output_router_logits` set adds the term `balance`, weighted by the
-    model's own coefficient.
+    model's own coefficient. A model that adds anything else to its loss is refused.
 
     Args:
         fast: True, False, or the fast paths to allow, out of `trim`, `pack`, `share`, `attention`, `tail`, `head`,
@@ -76,7 +77,10 @@ class _CausalLM(Objective):
 class _Prepared(NamedTuple):
     tokens: Pass
     targets: Tensor
-    """What each of the positions `tokens.reads` must predict."""
+    """What each of the positions `reads` must predict."""
+    reads: Tensor
+    width: int
+    """The last columns of the model's outputs, which `reads` indexes."""
 
 
 class _Runner:
@@ -89,6 +93,12 @@ class _Runner:
         if self.balance or (isinstance(sample, Mapping) and sample.get("output_router_logits") is False):
             self._options |= {"output_router_logits": bool(self.balance)}
         require_plain_loss(context, sample, self._options, bool(self.balance))
+        configs = (
+            getattr(x, "active_peft_config", None) for x in context.model.modules() if "prompt_encoder" in x._modules
+        )
+        self._prompted = any(
+            x and x.peft_type in ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING") for x in configs
+        )
 
         off = dict.fromkeys(PATHS.keys() - allowed, "fast= leaves it out" if allowed else "fast=False")
         if sample is not None and (reason := read(sample, self._accepted).irregular()):
@@ -115,19 +125,21 @@ class _Runner:
 
     def run(self, model: nn.Module, micro: _Prepared) -> tuple[Tensor, Any]:
         """The summed cross-entropy of a pass, and the model's output."""
-        tokens, targets = micro
+        tokens, targets, reads, width = micro
         swaps, call = passes.apply(self._on, tokens), partial(self._call, model, tokens.inputs)
         with rewritten(model, swaps) if swaps else nullcontext():
             if isinstance(head := self._on.get("head"), Head):
-                logprobs, output = head.logprobs(call, tokens.width, tokens.reads, targets, summed=True)
+                logprobs, output = head.logprobs(call, width, reads, targets, summed=True)
             else:
                 logits, output = call()
-                logprobs = log_probabilities(passes.select(logits, tokens.width, tokens.reads), targets)
+                logprobs = log_probabilities(passes.select(logits, width, reads), targets)
         return -logprobs.sum(), output
 
     def _prepare(self, batch: Any, share: bool = False) -> _Prepared:
         tokens = read(batch, self._accepted)
         targets = tokens.targets[wanted := tokens.targets != IGNORE]
+        first = first_labels(batch) if self._prompted else None
+        targets = targets if first is None else torch.cat([targets, first[first != IGNORE]])
         if (targets < 0).any():  # A compiled kernel would count it from the end of the vocabulary.
             raise ValueError(f"A label is negative. Only {IGNORE} marks a position without a target.")
         micro = Pass.of(tokens.inputs, tokens.mask, wanted)
@@ -136,7 +148,11 @@ class _Runner:
                 notice(f"Some passes keep their padding, and may exceed micro_tokens, because {reason}.", once=True)
             else:
                 micro = passes.prepare(self._on, micro, share)
-        return _Prepared(micro, targets)
+        reads, width = micro.reads, micro.width
+        if first is not None:  # One column more, in which the tuned prompt's last token predicts the row's first.
+            starts = (first != IGNORE).nonzero()[:, 0] * (width + 1)
+            reads, width = torch.cat([reads + reads // width + 1, starts]), width + 1
+        return _Prepared(micro, targets, reads, width)
 
     def _reads_padding(self, batch: Any) -> str | None:
         mask, labels = batch.get("attention_mask"), batch.get("shift_labels", batch.get("labels"))

@@ -14,7 +14,7 @@ from wholebatch.batching.columns import Columns, concat
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.trial import made_up_rows, perturbed, transformer
 from wholebatch.losses.balance import COEFFICIENTS, settings
-from wholebatch.losses.tokens import IGNORE, STANDARD, read
+from wholebatch.losses.tokens import IGNORE, STANDARD, first_labels, read
 from wholebatch.objectives import ModelContext
 
 _COLUMNS = 16
@@ -28,7 +28,7 @@ def own_loss(model: nn.Module, batches: Sequence[Any]) -> Tensor | float:
         tokens = read(batch, accepted)
         inputs = {"attention_mask": tokens.mask.long()} | tokens.inputs if len(batches) > 1 else tokens.inputs
         labels = F.pad(tokens.targets, (1, 0), value=IGNORE)
-        if batch.keys() & {"labels", "shift_labels", "position_ids"} == {"labels"}:
+        if first_labels(batch) is not None:
             labels = batch["labels"]
         parts.append(Columns.of(inputs | {"labels": labels - IGNORE}))  # Joining pads with zeros.
     inputs = concat(parts).tree

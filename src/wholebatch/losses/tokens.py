@@ -70,6 +70,12 @@ def read(batch: Any, accepted: Collection[str] | None) -> Tokens:
     return tokens
 
 
+def first_labels(batch: Mapping[str, Any]) -> Tensor | None:
+    """Those of the first column, if the batch's targets are its `labels` as they are."""
+    plain = batch.keys() & {"labels", "shift_labels", "position_ids"} == {"labels"}
+    return batch["labels"][:, 0] if plain and batch["labels"] is not None else None
+
+
 def padded_right(batch: Any) -> Any:
     """With any padding on the left moved to the right, so that each row has the positions that it would have alone."""
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
