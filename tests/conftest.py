@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that it builds.
 # Prepared rows go to a cache that ends with the run. `datasets` reads the variable when it is first imported.
 CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="test-cache-")
 # Tests fork their ranks, and a fork hangs in any OpenMP pool that its parent has started.

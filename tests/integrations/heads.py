@@ -79,13 +79,10 @@ def rows(target, count=kit.ROWS):
 
 
 def collate(rows):
-    """Answers are picked among all positions, padding included, so their rows get a fixed width."""
-    least = WIDTH if "start_positions" in rows[0] else 0
-
     def column(values, filler):
         if not isinstance(values[0], list):
             return torch.tensor(values, dtype=torch.float64 if isinstance(values[0], float) else None)
-        width = max(least, *map(len, values))
+        width = max(map(len, values))
         return torch.tensor([value + [filler] * (width - len(value)) for value in values])
 
     batch = {key: column([row[key] for row in rows], -100 if key == "labels" else 0) for key in rows[0]}

@@ -13,6 +13,8 @@ import torch
 import toys
 import transformers
 
+from wholebatch.distributed.communicator import PeerError
+
 WORLDS = pytest.mark.parametrize("world", [1, 2])
 ROWS = 17
 """At 2 rows a batch and 3 batches a step, 2 ranks end with 5 rows: two batches on one rank and one on the other."""
@@ -140,3 +142,29 @@ def assert_trains_exactly(trainer, rows, loss, tolerance=1e-5, twin=None):
     size = args.per_device_train_batch_size * args.gradient_accumulation_steps * toys.place()[1]
     batches = global_batches(rows, size, int(args.num_train_epochs))
     assert logged == pytest.approx(assert_exact(twin or copied, states, batches, loss, tolerance), rel=tolerance)
+
+
+def assert_refuses(trainer, fix):
+    """Before the first update."""
+    with pytest.raises((ValueError, PeerError), match=fix):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def assert_whole_batch_noise(trainer, rows, width=max):
+    """NEFTune's noise in every pass is that of `rows` collated as one batch."""
+    sizes = []
+
+    def measure(module, args, output):
+        if module.training and torch.is_grad_enabled():
+            sizes.append((output - module.weight[args[0]]).abs().max().item())
+
+    class Measure(transformers.TrainerCallback):
+        def on_train_begin(self, *args, model, **kwargs):
+            model.get_input_embeddings().register_forward_hook(measure)  # After NEFTune's.
+
+    trainer.add_callback(Measure())
+    trainer.train()
+    elements = width(len(row["input_ids"]) for row in rows) * trainer.model.config.hidden_size
+    whole = trainer.args.neftune_noise_alpha / elements**0.5
+    assert sizes and all(0.85 * whole < size < 1.001 * whole for size in sizes), (sizes, whole)

@@ -2,12 +2,15 @@
 
 import copy
 
+import datasets
 import pytest
 import torch
 import toys
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from datasets.distributed import split_dataset_by_node
 from integrations import kit
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from wholebatch.integrations.accelerate import Step
 
@@ -67,6 +70,61 @@ def test_shuffled_epochs_differ_and_have_each_row_once():
     first, second = kit.run(2, shuffled_epochs)
     assert sorted(first[0] + second[0]) == sorted(first[1] + second[1]) == list(range(41))
     assert first[0] != first[1]
+
+
+def epoch(step, loader):
+    return [row for window in step.windows(loader, 1) for batch in window for row in batch.tolist()]
+
+
+def resumed():
+    step = Step(Accelerator(cpu=True), toys.Tagger(), toys.tagging())
+    for data in (range(13), kit.Stream(range(13))):
+        for dispatch in (False, True):
+            loader = DataLoader(data, 2, shuffle=isinstance(data, range))
+            options = {"dispatch_batches": dispatch, "use_seedable_sampler": True, "data_seed": 0}
+            prepared = prepare_data_loader(loader, torch.device("cpu"), put_on_device=True, **options)
+            prepared.set_epoch(1)
+            whole = epoch(step, prepared)
+            rest = skip_first_batches(prepared, 2)
+            rest.set_epoch(1)
+            assert epoch(step, rest) == whole[4:], (data, dispatch)
+
+
+def test_skipping_batches_leaves_the_rest_of_the_epoch():
+    kit.run(2, resumed)
+
+
+def split_twice():
+    step, rows = Step(Accelerator(cpu=True), toys.Tagger(), toys.tagging()), range(8)
+    stream = split_dataset_by_node(datasets.Dataset.from_dict({"x": rows}).to_iterable_dataset(), *toys.place())
+    for loader in (DataLoader(rows, 2, sampler=DistributedSampler(rows)), DataLoader(stream, 2)):
+        for dispatch in (False, True):
+            prepared = prepare_data_loader(loader, torch.device("cpu"), put_on_device=True, dispatch_batches=dispatch)
+            with pytest.raises(ValueError, match="remove its DistributedSampler"):
+                epoch(step, prepared)
+
+
+def test_a_loader_that_is_split_before_it_is_prepared_is_refused():
+    kit.run(2, split_twice)
+
+
+def repeated():
+    class Backwards(BatchSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    step, rows = Step(Accelerator(cpu=True), toys.Tagger(), toys.tagging()), torch.arange(9)
+    sampler = DistributedSampler(rows)
+    loaders = (
+        DataLoader(rows, batch_sampler=Backwards(sampler, 2, False)),
+        DataLoader(rows[:, None], None, sampler=sampler),
+    )
+    return [epoch(step, loader) for loader in loaders]
+
+
+def test_the_repeated_row_is_left_out_under_any_batch_sampler():
+    for first, second in zip(*kit.run(2, repeated), strict=True):
+        assert sorted(first + second) == list(range(9))
 
 
 def scaled():

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import language_models
 import pytest
 import ranks
 import torch
@@ -236,6 +237,27 @@ def distributed():
 @kit.WORLDS
 def test_distributed_losses_give_the_whole_batch_gradient_on_unequal_shares(world):
     ranks.run(world, distributed)
+
+
+def factor():
+    model, x, said = Pair(), data(4, 4), []
+    for times in (1, 2, 3):
+        gathered = cat_input_tensor(gather_input_tensor(lambda x, y, times=times: contrastive(x, y) * times))
+        for run in (
+            lambda loss=gathered: functional_step(model.query, model.doc, x, x, loss),
+            lambda times=times: GradCache([model.query] * 2, 2, lambda *z: times * DistributedContrastiveLoss()(*z))(
+                x, x
+            ),
+            lambda times=times: GradCache([model.query] * 2, 2, lambda *z: times * contrastive(*z))(x, x),
+        ):
+            with language_models.notices() as messages:
+                run()
+            said.append(sum("Remove it" in message for message in messages))
+    return said
+
+
+def test_a_gathered_loss_times_the_number_of_processes_is_pointed_out():
+    assert ranks.run(2, factor) == [[0, 0, 0, 1, 1, 0, 0, 0, 0]] * 2
 
 
 def common_mistake():

@@ -1,8 +1,8 @@
 """The Lightning drop-in against one plain pass, under automatic and manual optimisation."""
 
 import copy
+from contextlib import nullcontext
 
-import language_models
 import lightning
 import pytest
 import torch
@@ -125,21 +125,39 @@ def repeating():
         def training_step(self, batch, index):
             return self.step.loss(batch.get("first", batch))
 
-    def said(loader):
-        with language_models.notices() as messages:
-            trainer(limit_val_batches=0).fit(First(lambda: loader))
-        return sum("count twice" in message for message in messages)
+    def nested(rows):
+        batch = toys.collate(rows)
+        return batch | {"flat": batch["input_ids"].flatten()}
 
-    found = []
     for rows in (kit.tagged(9), kit.tagged(8)):
         plain = DataLoader(rows, 4, collate_fn=toys.collate)
         custom = DataLoader(rows, batch_sampler=Backwards(plain.sampler, 4, False), collate_fn=toys.collate)
-        found.append([said(plain), said({"first": plain, "second": plain}), said(custom)])
-    return found
+        for loader in [{"first": plain, "second": plain}, custom] + [DataLoader(rows, 4, collate_fn=nested)] * (
+            len(rows) % 2
+        ):
+            module = First(lambda loader=loader: loader)
+            with pytest.raises(ValueError, match=r"windows\(loader, 1\)") if len(rows) % 2 else nullcontext():
+                trainer(limit_val_batches=0).fit(module)
+            assert bool(module.states) != len(rows) % 2
 
 
-def test_a_notice_comes_once_and_only_where_repeated_rows_stay():
-    assert kit.run(2, repeating) == [[[0, 1, 1], [0, 0, 0]]] * 2
+def test_repeated_rows_that_cannot_be_left_out_are_refused_before_training():
+    kit.run(2, repeating)
+
+
+def validated():
+    class Several(Module):
+        def validation_step(self, batch, index, dataloader_idx):
+            super().validation_step(batch, index)
+
+    module, parts = Several(None), [kit.tagged(9), kit.tagged(5)]
+    found = trainer().validate(module, [DataLoader(rows, 2, collate_fn=toys.collate) for rows in parts], verbose=False)
+    expected = [kit.tagging(module.tagger, rows).item() for rows in parts]
+    assert [value for logged in found for value in logged.values()] == pytest.approx(expected)
+
+
+def test_each_of_several_validation_loaders_counts_its_rows_once():
+    kit.run(2, validated)
 
 
 def misuse():
@@ -150,8 +168,15 @@ def misuse():
     with pytest.raises(RuntimeError, match="automatic_optimization = False"):
         trainer(limit_val_batches=0).fit(Backward(lambda: wb.Batches(kit.tagged(), 6, toys.collate)))
 
+    class Adding(Module):
+        def training_step(self, batch, index):
+            return self.step.loss(batch) + self.unused.weight.sum()
 
-def test_backward_under_automatic_optimisation_is_refused():
+    with pytest.raises(ValueError, match="every term into the objective"):
+        trainer(limit_val_batches=0).fit(Adding(lambda: wb.Batches(kit.tagged(), 6, toys.collate)))
+
+
+def test_a_gradient_that_would_be_cleared_or_not_reduced_is_refused():
     kit.run(1, misuse)
 
 

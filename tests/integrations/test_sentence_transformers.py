@@ -209,3 +209,50 @@ def test_losses_that_cannot_be_wrapped_are_refused(encoder):
         Cached(ranking, 2)
     with pytest.raises(TypeError, match="inside"):
         losses.MatryoshkaLoss(encoder, Cached(ranking), [16])
+    with pytest.raises(TypeError, match="no sentence embeddings"):
+        Cached(torch.nn.ModuleDict({"model": st.CrossEncoder(encoder.tokenizer.name_or_path, device="cpu")}))
+
+
+class Distilling(torch.nn.Module):
+    def __init__(self, teacher, model):
+        super().__init__()
+        self.teacher, self.model = teacher, model
+
+    def forward(self, features, labels):
+        ours = self.model(dict(features[0]))["sentence_embedding"]
+        with torch.no_grad():
+            theirs = self.teacher(dict(features[0]))["sentence_embedding"]
+        return {"distance": (ours - theirs.roll(1, 1)).square().mean(), "spread": -ours.std(0).mean()}
+
+
+def test_a_loss_with_a_teacher_and_named_terms_under_a_later_mini_batch_size(encoder):
+    model, rows, sizes = copy.deepcopy(encoder), table(1, count=6), set()
+    plain = Distilling(encoder, model)
+    terms = plain(*inputs(model, rows))
+    expected = toys.reference(model, lambda twin: sum(Distilling(encoder, twin)(*inputs(twin, rows)).values()))[1]
+    model[0].register_forward_hook(lambda *call: sizes.add(len(call[2]["attention_mask"])))
+    loss = Cached(plain)
+    loss(*inputs(model, rows))
+    loss.mini_batch_size = 2
+    loss(*inputs(model, rows))  # The trials of the fast paths have rows of their own.
+    sizes.clear()
+    model.zero_grad()
+    found = loss(*inputs(model, rows))
+    sum(found.values()).backward()
+    torch.testing.assert_close(found, terms)
+    assert sizes == {2} and kit.error(kit.state(model)[1], {k: g for k, g in expected.items() if g is not None}) < 1e-9
+    with pytest.raises(ValueError, match="only be summed"):
+        loss(*inputs(model, rows))["spread"].backward()
+
+
+def mixed_columns(encoder):
+    loss = CachedMultipleNegativesRankingLoss(encoder, **GATHER)
+    data = datasets.DatasetDict({str(texts): datasets.Dataset.from_list(table(texts)) for texts in (2, 3)})
+    for kind in (SentenceTransformerTrainer, st.SentenceTransformerTrainer):
+        kit.assert_refuses(
+            trainer(encoder, loss, data, kind, multi_dataset_batch_sampler="round_robin"), "same columns"
+        )
+
+
+def test_pairs_and_triplets_that_would_meet_in_one_loss_are_refused(encoder):
+    kit.run(2, mixed_columns, encoder)

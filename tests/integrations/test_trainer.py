@@ -28,8 +28,7 @@ def stock_heads():
         made = trainer(build(), rows, arguments={"num_train_epochs": 1})
         try:
             kit.assert_trains_exactly(made, rows, heads.loss)
-            if name != "experts":  # Its balance term belongs to a batch, not to a data set.
-                assert made.evaluate()["eval_loss"] == pytest.approx(heads.loss(made.model, rows).item(), rel=1e-5)
+            assert made.evaluate()["eval_loss"] == pytest.approx(heads.loss(made.model, rows).item(), rel=1e-5)
         except Exception as error:
             raise AssertionError(name) from error
 
@@ -43,7 +42,7 @@ def overriding(loss):
     class Custom(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             labels = inputs.pop("labels")
-            self.accelerator.gather(torch.ones(1))  # Metrics are often gathered here.
+            assert self.accelerator.gather(torch.ones(len(labels))).all()  # Metrics are often gathered here.
             outputs = model(**inputs)
             return (loss(outputs.logits, labels), outputs) if return_outputs else loss(outputs.logits, labels)
 
@@ -134,13 +133,70 @@ def unknown_losses():
     ]
     rows = [row | {"labels": 0} for row in heads.rows("class")]  # The weights do not show on these.
     for loss in losses:
-        with pytest.raises(ValueError, match="objective="):
-            trainer(heads.classifier(), rows, overriding(loss), {"per_device_train_batch_size": 1}).train()
+        made = trainer(heads.classifier(), rows, overriding(loss), {"per_device_train_batch_size": 1})
+        kit.assert_refuses(made, "objective=")
+    with pytest.raises(ValueError, match="objective="):
+        made.evaluate()
 
 
 @kit.WORLDS
 def test_a_loss_that_is_not_a_mean_asks_for_an_objective(world):
     kit.run(world, unknown_losses)
+
+
+def hidden_dependence():
+    """Each loss is a mean at the starting weights, in evaluation mode, within rounding, or on the classes tried."""
+
+    def baseline(trainer, model, inputs):
+        with torch.no_grad():
+            before = trainer.reference(**inputs).logits
+        moved = model(**inputs).logits - before
+        return (moved - moved.mean(0).detach()).square().mean() + moved.mean()
+
+    def in_training(trainer, model, inputs):
+        output = model(**inputs)
+        return output.loss + (output.logits.mean(0).square().sum() if model.training else 0)
+
+    def weighted(trainer, model, inputs):
+        weights = torch.ones(64, dtype=torch.float64).index_fill(0, torch.tensor(1), 5)
+        return F.cross_entropy(model(**inputs).logits.transpose(1, 2), inputs["labels"], weights)
+
+    def adapted():
+        return peft.get_peft_model(heads.classifier(), peft.LoraConfig(target_modules=["query", "value"]))
+
+    def experts():
+        options = {"experts_implementation": "eager", "router_aux_loss_coef": 1e-6}
+        return heads.build("mixtral", transformers.AutoModelForCausalLM, **options)
+
+    for build, target, loss in [
+        (heads.classifier, "class", baseline),
+        (adapted, "class", baseline),
+        (heads.classifier, "class", in_training),
+        (heads.llama, "words", weighted),
+        (experts, "words", lambda trainer, model, inputs: model(**inputs).loss),
+    ]:
+        kind = type("Own", (Trainer,), {"compute_loss": lambda *call, loss=loss, **_: loss(*call)})
+        made = trainer(build(), heads.rows(target), kind)
+        made.reference, before = build(), copy.deepcopy(made.model.state_dict())
+        kit.assert_refuses(made, "changes its gradient|class weights")
+        torch.testing.assert_close(made.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_verification_finds_what_does_not_show_at_the_start():
+    kit.run(1, hidden_dependence)
+
+
+def written_for_accumulation():
+    class Dividing(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss / self.args.gradient_accumulation_steps
+
+    rows = heads.rows("class")
+    kit.assert_trains_exactly(trainer(heads.classifier(), rows, Dividing, {"num_train_epochs": 1}), rows, heads.loss)
+
+
+def test_a_loss_that_divides_by_the_accumulation_steps_itself():
+    kit.run(1, written_for_accumulation)
 
 
 def coupled():
@@ -164,6 +220,12 @@ def coupled():
     batches = kit.global_batches(rows, 2 * toys.place()[1])
     expected = sum(whole(made.model, batch).item() * len(batch) for batch in batches) / len(rows)
     assert made.evaluate()["eval_loss"] == pytest.approx(expected)
+
+    options = {"objective": wb.losses.info_nce(toys.Tagger.pooled), "data_collator": collate}
+    made = trainer(toys.Tagger(), rows, compute_metrics=len, **options)
+    kit.assert_refuses(made, "Override prediction_step")
+    with pytest.raises(ValueError, match="Override prediction_step"):
+        made.evaluate()
 
 
 @kit.WORLDS
@@ -208,6 +270,16 @@ def predictions():
     unlabelled = made.predict([{"input_ids": row["input_ids"]} for row in rows])
     assert "test_loss" not in unlabelled.metrics and len(unlabelled.predictions) == len(rows)
     kit.assert_trains_exactly(made, rows, heads.loss)
+
+    class Predicting(Trainer):
+        def prediction_step(self, *args, **kwargs):
+            return super().prediction_step(*args, **kwargs)
+
+    rows = heads.rows("tags")
+    made = trainer(heads.HEADS["tokens"][0](), rows, Predicting)
+    metrics = made.evaluate()
+    assert metrics["eval_loss"] == pytest.approx(heads.loss(made.model, rows).item())
+    assert metrics["eval_loss_by_batch"] != pytest.approx(metrics["eval_loss"])
 
 
 @kit.WORLDS
@@ -315,9 +387,15 @@ def test_verifying_on_an_accelerator_makes_up_no_label(batches):
         assert len(probe["labels"]) >= 2 and set(probe["labels"].flatten().tolist()) <= seen
 
 
-def test_the_mixin_says_when_it_would_be_bypassed_or_would_bypass():
+def test_the_mixin_refuses_to_be_bypassed_or_to_bypass():
     with pytest.raises(TypeError, match="before the trainer"):
         type("Late", (transformers.Trainer, WholeBatchMixin), {})
     own = type("Own", (transformers.Trainer,), {"training_step": lambda self: None})
-    with pytest.warns(wb.Notice, match="Own.training_step"):
-        type("Mixed", (WholeBatchMixin, own), {})
+    with pytest.raises(ValueError, match=r"Own\.training_step.*into compute_loss"):
+        type("Mixed", (WholeBatchMixin, own), {})()
+
+    def above():
+        kind = type("Above", (Trainer,), {"training_step": transformers.Trainer.training_step})
+        kit.assert_refuses(trainer(heads.classifier(), heads.rows("class"), kind), "must call super")
+
+    kit.run(1, above)

@@ -33,6 +33,9 @@ def assert_exact(kind, build, target, read, **changes):
     rows, twin, weights = heads.rows(target), build().float(), Weights(read)
     arguments = kit.arguments(learning_rate=RATE, save_strategy="epoch", **changes)
 
+    if target == "class":  # A loss of its own is verified first, at other weights.
+        kind = type("Own", (kind,), {"compute_loss": lambda self, model, inputs, **_: model(**inputs).loss})
+
     def make(callback):
         AcceleratorState._reset_state()  # It takes one DeepSpeed configuration in a process.
         # FSDP cannot load the state of an optimizer that has none.

@@ -47,8 +47,7 @@ class Step(step.Step):
         memory: float | None = None,
         fast: bool = True,
     ) -> None:
-        if getattr(accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
-            raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or ZeRO.")
+        require_data_parallel(accelerator)
         if accelerator.has_lomo_optimizer:
             raise ValueError("LOMO updates the weights in every backward pass, so it never sees a whole batch.")
         if isinstance(model, nn.DataParallel):
@@ -97,6 +96,11 @@ class Step(step.Step):
     def check(self, batch: Any) -> Report:
         with self._accelerator.autocast():
             return super().check(batch)
+
+
+def require_data_parallel(accelerator: Any) -> None:
+    if getattr(accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
+        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or ZeRO.")
 
 
 def _end_of_batch(accelerator: Any) -> None:

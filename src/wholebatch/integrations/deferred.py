@@ -45,6 +45,35 @@ def scalar(model: nn.Module, value: float) -> Tensor:
     return torch.tensor(value, dtype=dtype, device=parameters[0].device)
 
 
+def has_other_gradient(loss: Tensor) -> bool:
+    """Whether a parameter gets a gradient from `loss` that no `Deferred` has computed."""
+    pending = [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and not hasattr(node, "gain"):
+            if isinstance(getattr(node, "variable", None), nn.Parameter):
+                return True
+            pending += [parent for parent, _ in node.next_functions]
+    return False
+
+
+def named_terms(loss: Tensor, result: Result) -> dict[str, Tensor]:
+    """Tensors with the values of the terms, whose sum has the gradient of `loss`."""
+    values = _Terms.apply(loss, loss.new_tensor(list(result.terms.values())))
+    return dict(zip(result.terms, values, strict=True))
+
+
+class _Terms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        if incoming.isfinite().all() and incoming.diff().any():
+            raise ValueError("The terms of a cached loss can only be summed. Weight them in the loss that it wraps.")
+        return incoming[0], None
+
+
 class _Gain:
     """Stands in for the framework's loss scaler, whose factor shows only in the backward pass.
 

@@ -1,18 +1,19 @@
 """The exact step for a `LightningModule`, on one device or under the DDP strategy."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholebatch import step
-from wholebatch._errors import notice
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Window
 from wholebatch.check import Report
 from wholebatch.distributed.wrappers import refuse_deepspeed, skip_ddp_reduction
-from wholebatch.integrations.deferred import Deferred, scalar
-from wholebatch.integrations.loaders import Windows, ends_with_repeat, warn_of_repeats
+from wholebatch.integrations.deferred import Deferred, has_other_gradient, scalar
+from wholebatch.integrations.loaders import Windows, ends_with_repeat, in_order, repeats
 from wholebatch.integrations.require import require
 from wholebatch.objectives import Callback, Objective
 from wholebatch.terms import Result
@@ -123,36 +124,57 @@ class _Session:
         refuse_deepspeed(self.wrapper)
         self.window = Window()
         self.deferred = Deferred(self.wrapper, objective, **limits) if module.automatic_optimization else None
+        if self.deferred:
+            self.trainer.strategy.pre_backward = partial(_require_alone, self.trainer.strategy.pre_backward)
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self.step = self.deferred.step if self.deferred else step.Step(self.wrapper, objective, scaler=scaler, **limits)
 
 
 def _unrepeated(trainer: Any, batch: Any) -> Any:
-    """`batch` without the row that the distributed sampler repeats at the end of an epoch."""
-    loader, batches_seen = _position(trainer)
-    if batches_seen <= 1:
-        warn_of_repeats(loader)
-    if not ends_with_repeat(loader) or batches_seen != len(loader):
+    """`batch` without the row that the distributed sampler repeats at the end of an epoch.
+
+    Where that row could not be found, it refuses at the first batch, not at the last.
+    """
+    loaders, seen = _position(trainer)
+    if not any(map(repeats, loaders)):
         return batch
-    rows = (len(loader.batch_sampler.sampler) - 1) % loader.batch_sampler.batch_size + 1
-    columns = Columns.of(batch)
-    if rows == 1:
-        return Window()
-    if columns.aligned and columns.size == rows:
-        return columns.take(range(rows - 1)).tree
-    notice(
-        "The distributed sampler repeats an example in the last batch, whose rows cannot be told from the others. "
-        "Return wholebatch.Batches from train_dataloader, which repeats none."
-    )
-    return batch
+    loader, columns, rows = loaders[0], Columns.of(batch), None
+    if len(loaders) == 1 and in_order(loader):
+        left = len(loader.batch_sampler.sampler) - (seen - 1) * loader.batch_sampler.batch_size
+        rows = min(loader.batch_sampler.batch_size, left)
+    if rows is None or not columns.aligned or columns.size != rows:
+        raise ValueError(
+            "The distributed sampler repeats examples to even out the processes. They can be left out only from one "
+            "loader with a batch_size, whose batches have one row for each example. Return windows(loader, 1) from "
+            "wholebatch.integrations.lightning, with a DistributedSampler in the loader, or wholebatch.Batches."
+        )
+    if rows < left or not ends_with_repeat(loader):
+        return batch
+    return columns.take(range(rows - 1)).tree if rows > 1 else Window()
 
 
-def _position(trainer: Any) -> tuple[Any, int]:
-    """The loader in use, and how many batches it has given in this epoch."""
+def _position(trainer: Any) -> tuple[list[Any], int]:
+    """The loaders that the present batch is from, and how many batches they have given in this epoch."""
     if trainer.training:
-        return trainer.train_dataloader, trainer.fit_loop.epoch_loop.batch_progress.current.ready
-    loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    return (None, 0) if trainer.predicting else (loader, trainer._evaluation_loop.batch_progress.current.ready)
+        return trainer.fit_loop._combined_loader.flattened, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    if trainer.predicting:
+        return [], 0
+    loop = trainer._evaluation_loop
+    loaders, seen = loop._combined_loader.flattened, loop.batch_progress.current.ready
+    for loader, length in zip(loaders, loop.max_batches, strict=True) if loop._is_sequential else ():
+        if seen <= length:
+            return [loader], seen
+        seen -= length
+    return loaders, seen
+
+
+def _require_alone(pre_backward: Callable[[Tensor], None], loss: Tensor) -> None:
+    if has_other_gradient(loss):
+        raise ValueError(
+            "training_step added a term to step.loss(batch). Its gradient would be neither that of the whole batch nor "
+            "reduced over the processes. Put every term into the objective."
+        )
+    pre_backward(loss)
 
 
 def _accumulating(trainer: Any) -> bool:

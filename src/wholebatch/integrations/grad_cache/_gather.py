@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._errors import notice
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.graph import nodes_behind
 
 
 def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
@@ -20,6 +22,22 @@ def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:
     if Communicator().size == 1 or tensor.ndim == 0:
         return tensor
     return _Gather.apply(tensor.movedim(axis, 0)).movedim(0, axis)
+
+
+def warn_of_factor(loss: Any) -> Any:
+    """Give a notice if a loss on gathered rows was last multiplied by the number of processes. Returns the loss."""
+    node: Any = getattr(loss, "grad_fn", None)
+    if (size := Communicator().size) > 1 and node is not None and node.name().startswith("MulBackward"):
+        factor = node._saved_other
+        constant = factor is not None and torch.as_tensor(factor).is_cpu and torch.as_tensor(factor).tolist() == size
+        if constant and any(hasattr(part, "own") for part in nodes_behind([loss])):
+            notice(
+                f"The loss is multiplied by {size}, the number of processes, which makes its gradient {size} times as "
+                "large. The original package needed that factor, but here gathered rows get their whole gradient. "
+                "Remove it.",
+                once=True,
+            )
+    return loss
 
 
 class _Gather(torch.autograd.Function):

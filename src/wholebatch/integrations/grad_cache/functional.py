@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from wholebatch._state import Snapshot, with_buffers
 from wholebatch.batching import pytree
 from wholebatch.distributed.engine import without_autocast
-from wholebatch.integrations.grad_cache._gather import gather_rows
+from wholebatch.integrations.grad_cache._gather import gather_rows, warn_of_factor
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 
@@ -66,7 +66,7 @@ def gather_input_tensor(func: Callable[..., Any], axis: int = 0) -> Callable[...
 def _with_arguments(func: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
     @wraps(func)
     def changed(*args: Any, **kwargs: Any) -> Any:
-        return func(*map(change, args), **{name: change(value) for name, value in kwargs.items()})
+        return warn_of_factor(func(*map(change, args), **{name: change(value) for name, value in kwargs.items()}))
 
     return changed
 

@@ -14,6 +14,7 @@ from wholebatch.batching import pytree, shares
 from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import ddp_group, refuse_deepspeed, without_ddp
+from wholebatch.integrations.grad_cache._gather import warn_of_factor
 from wholebatch.integrations.grad_cache._outsiders import Outsiders
 from wholebatch.objectives import Coupled
 from wholebatch.step import Step
@@ -197,7 +198,7 @@ class _Runner:
             return leaf[(own[str(index)], *pytree.corner(self._widths.get((index, path), leaf.shape)[1:]))]
 
         reps = [pytree.rebuild(batch[str(index)], partial(local, index)) for index in range(len(self._models))]
-        loss = self._cache.compute_loss(*reps, **self._kwargs)
+        loss = warn_of_factor(self._cache.compute_loss(*reps, **self._kwargs))
         self._loss = loss.detach()
         self._outsiders.adopt(loss, [*self._module.parameters(), *pytree.tensors(batch).values()])
         return loss / self._comm.size

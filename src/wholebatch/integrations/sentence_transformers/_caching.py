@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from sentence_transformers import SentenceTransformer, SparseEncoder
 from sentence_transformers.base.losses.gradcache import _create_minibatch, _minibatch_ranges
 from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
@@ -16,10 +17,17 @@ from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import ALONE, Communicator
 from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
 from wholebatch.fast import encoders
-from wholebatch.integrations.deferred import Deferred
+from wholebatch.integrations.deferred import Deferred, named_terms
 from wholebatch.objectives import Coupled, ModelContext, Objective
+from wholebatch.terms import Result
 
 Features = dict[str, Any]
+Loss = Tensor | dict[str, Tensor]
+
+MIXED_COLUMNS = (
+    "Processes whose rows meet in one loss must all have the same columns, but the data sets differ in theirs, as "
+    "pairs and triplets do. Give them the same columns, or use the stock trainer with gather_across_devices=False."
+)
 
 _LABELS = "labels"
 _UNPLANNED_ROWS = 32
@@ -30,22 +38,32 @@ class Caching:
 
     model: Any
     gather_across_devices: bool
-    _limits: dict[str, Any]
+    _sizes: dict[str, Any]
     _steps: dict[tuple[Any, ...], Deferred]
 
     def _encode(self, model: nn.Module, features: Features) -> dict[str, Any]:
         return {"embedding": model(features)["sentence_embedding"]}
 
-    def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Tensor:
+    def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Loss:
         """The loss on one device, from what `_encode` gave for each column."""
         raise NotImplementedError
 
     def _limit(self, rows: int | None, tokens: int | None, memory: float | None) -> None:
-        """As in the stock losses, a limit on tokens takes the place of one on rows."""
-        self._limits = {"micro_rows": None if tokens else rows, "micro_tokens": tokens, "memory": memory}
-        self._steps = {}
+        self._sizes, self._steps = {"mini_batch_size": rows, "mini_batch_num_tokens": tokens, "memory": memory}, {}
 
-    def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Tensor:
+    @property
+    def _limits(self) -> dict[str, Any]:
+        """As in the stock losses, a limit on tokens takes the place of one on rows."""
+        rows, tokens, memory = self._sizes.values()
+        return {"micro_rows": None if tokens else rows, "micro_tokens": tokens, "memory": memory}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A size that is assigned later holds from the next batch on."""
+        super().__setattr__(name, value)
+        if name in vars(self).get("_sizes", ()):
+            self._limit(*(self._sizes | {name: value}).values())
+
+    def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Loss:
         columns = list(sentence_features)
         batch: dict[str, Any] = {str(index): self._share(column) for index, column in enumerate(columns)}
         if labels is not None:
@@ -59,10 +77,13 @@ class Caching:
             )
             if is_ddp(wrapper) and not self._own_parameters():
                 # DDP reduces as it does for the stock loss, so other processes may be running other losses.
-                loss = self._step(len(columns), ALONE).loss(batch)[0]
+                loss, result = self._step(len(columns), ALONE).loss(batch)
                 with swapped([(without_ddp(wrapper), "forward", lambda loss: loss)]):
-                    return wrapper(loss)
-        return self._step(len(columns), ddp_group(wrapper)).loss(batch)[0]
+                    return _as_returned(wrapper(loss), result)
+        group = ddp_group(wrapper)
+        if len(set(Communicator(group).all_gather_or_raise((type(self).__name__, len(columns), labels is None)))) > 1:
+            raise ValueError(MIXED_COLUMNS)
+        return _as_returned(*self._step(len(columns), group).loss(batch))
 
     def __getstate__(self) -> dict[str, Any]:
         """Modules get pickled and copied, which process groups cannot be."""
@@ -70,7 +91,7 @@ class Caching:
 
     def _step(self, columns: int, group: Any) -> Deferred:
         """The trainer replaces `model` when it wraps it or builds it anew."""
-        key = (id(self.model), columns, id(group))
+        key = (id(self.model), columns, id(group), self.gather_across_devices)
         if key not in self._steps:
             self._steps = {other: step for other, step in self._steps.items() if other[0] == key[0]}
             trained = nn.ModuleDict({"model": self.model, "own": nn.ParameterList(self._own_parameters())})
@@ -93,12 +114,24 @@ class Caching:
         return Window(Piece(_create_minibatch(features, *run)) for run in _minibatch_ranges(features, rows, tokens))
 
 
-def bare(model: nn.Module) -> nn.Module:
-    """The first sentence-transformers model in a module, without its wrappers."""
-    found = next((module for module in model.modules() if isinstance(module, BaseModel)), None)
-    if found is None:
-        raise TypeError(f"{type(model).__name__} holds no sentence-transformers model.")
+def bare(holder: nn.Module) -> nn.Module:
+    """The sentence-transformers model that a loss or a wrapper trains. A loss may hold a teacher or a guide too."""
+    models = [(name, module) for name, module in holder.named_modules() if isinstance(module, BaseModel)]
+    if not models:
+        raise TypeError(f"{type(holder).__name__} holds no sentence-transformers model.")
+    _, found = max(models, key=lambda item: _likeliness(*item))
+    if not isinstance(found, SentenceTransformer | SparseEncoder):
+        raise TypeError(f"A {type(found).__name__} has no sentence embeddings to cache. Use its own cached loss.")
     return found
+
+
+def _likeliness(path: str, model: nn.Module) -> tuple[bool, bool]:
+    """Whether it trains, and whether it is where the trainer looks for its model, which it may have wrapped."""
+    return any(parameter.requires_grad for parameter in model.parameters()), "model" in path.split(".")[-2:]
+
+
+def _as_returned(loss: Tensor, result: Result) -> Loss:
+    return loss if list(result.terms) == ["loss"] else named_terms(loss, result)
 
 
 class _Embeddings(Objective):
@@ -120,13 +153,13 @@ class _Embeddings(Objective):
         with encoder.running(prepared):
             return self._loss._encode(self._model, prepared.micro)
 
-    def _part(self, model: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Tensor | float:
+    def _part(self, model: nn.Module, batch: Mapping[str, Any], own: Mapping[str, slice]) -> Loss:
         """The loss of this process's rows among themselves, weighted by their number."""
         rows = own[self._names[0]]
         fraction = (rows.stop - rows.start) / len(batch[self._names[0]]["embedding"])
-        return self._whole(model, batch, rows) * fraction if fraction else 0.0
+        return pytree.rebuild(self._whole(model, batch, rows), lambda _, term: term * fraction) if fraction else {}
 
-    def _whole(self, _: nn.Module, batch: Mapping[str, Any], own: slice) -> Tensor:
+    def _whole(self, _: nn.Module, batch: Mapping[str, Any], own: slice) -> Loss:
         batch = pytree.rebuild(batch, lambda _, leaf: leaf[own] if isinstance(leaf, Tensor) and leaf.ndim else leaf)
         assert isinstance(self._loss, nn.Module)
         # The rows are gathered already.

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from wholebatch._patch import swapped
 from wholebatch.batching.columns import Columns
-from wholebatch.integrations.sentence_transformers._caching import Caching, Features, bare
+from wholebatch.integrations.sentence_transformers._caching import Caching, Features, Loss, bare
 
 _GIVEN = "given_embedding"
+_NEEDS_MORE = "needs more than sentence embeddings, so it cannot be cached."
 
 
 class _Replacement(Caching):
@@ -88,10 +89,11 @@ class Cached(Caching, nn.Module):
             raise TypeError(f"{type(loss).__name__} is cached already. Pass its uncached form.")
         for part in loss.modules():
             if isinstance(part, losses.AdaptiveLayerLoss | losses.DenoisingAutoEncoderLoss):
-                raise TypeError(f"{type(part).__name__} needs more than sentence embeddings, so it cannot be cached.")
+                raise TypeError(f"{type(part).__name__} {_NEEDS_MORE}")
         if gather_across_devices is None:
             gather_across_devices = any(getattr(part, "gather_across_devices", False) for part in loss.modules())
         self.model, self.loss, self.gather_across_devices = bare(loss), loss, gather_across_devices
+        self.mini_batch_size, self.mini_batch_num_tokens = mini_batch_size, mini_batch_num_tokens
         self._limit(mini_batch_size, mini_batch_num_tokens, memory)
 
     @property
@@ -109,11 +111,13 @@ class Cached(Caching, nn.Module):
         # Some losses read the tokens too, or give them to a guide.
         return encoded | {"features": features if columns.aligned and columns.size == len(encoded["embedding"]) else {}}
 
-    def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Tensor:
+    def _score(self, columns: list[dict[str, Any]], labels: Tensor | None) -> Loss:
         def look_up(features: Features, **_: Any) -> Features:
             return {**features, "sentence_embedding": features[_GIVEN]}
 
         # On the wrapper too, which must not take this for a forward pass that it has to reduce.
         with swapped([(model, "forward", look_up) for model in {self.model, bare(self.model)}]):
-            value = self.loss([{**column["features"], _GIVEN: column["embedding"]} for column in columns], labels)
-        return torch.stack(list(value.values())).sum() if isinstance(value, dict) else value
+            try:
+                return self.loss([{**column["features"], _GIVEN: column["embedding"]} for column in columns], labels)
+            except KeyError as error:
+                raise TypeError(f"{type(self.loss).__name__} {_NEEDS_MORE} It reads {error}.") from error

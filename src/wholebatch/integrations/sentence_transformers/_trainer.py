@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from transformers.training_args import ParallelMode
 
 from wholebatch._patch import swapped
-from wholebatch.integrations.sentence_transformers._caching import Caching
+from wholebatch.integrations.sentence_transformers._caching import MIXED_COLUMNS, Caching
 from wholebatch.integrations.transformers.feeding import EachRowOnce
 
 
@@ -32,6 +32,9 @@ class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTran
                 "On several processes this trainer needs one cached loss from wholebatch, with "
                 "gather_across_devices=True. The losses also work in the stock trainer."
             )
+        sets = self.train_dataset.values() if isinstance(self.train_dataset, dict) else ()
+        if self.args.world_size > 1 and len({len(data.column_names or ()) for data in sets}) > 1:
+            raise ValueError(MIXED_COLUMNS)
         return swapped([(self.args, "dataloader_drop_last", self.args.dataloader_drop_last and not forced)])
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +11,19 @@ from torch import Tensor, nn
 
 from wholebatch._patch import swapped
 from wholebatch._state import eval_and_restore
-from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Piece
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import uncompiled
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, own_loss
+from wholebatch.integrations.transformers._refusals import SFT, is_stock, preference_loss, require_row_mean
 from wholebatch.integrations.transformers._verify import verified
 from wholebatch.losses import causal_lm
 from wholebatch.losses.balance import setting
 from wholebatch.losses.tiles import wide
-from wholebatch.objectives import Bound, Coupled, Mean, ModelContext, Objective
+from wholebatch.objectives import Bound, Mean, ModelContext, Objective
 
-_SFT = "trl.trainer.sft_trainer"
-_TEXT = {"input_ids", "attention_mask", "position_ids", "labels"}
 _SPAN = ("start", "end")
 # Their loss is cross-entropy over the labels that are not ignored, or a mean over rows where labels are not classes.
 _LABEL_MEANS = (
@@ -38,31 +35,12 @@ _LABEL_MEANS = (
 )
 
 
-@dataclass(frozen=True)
-class Choice:
-    objective: Objective
-    cut: bool
-    """Whether the step may cut the trainer's batches into smaller passes."""
-
-    def share(self, batch: Any) -> Any:
-        if isinstance(self.objective, Mean) or (not isinstance(self.objective, Coupled) and "input_ids" in batch):
-            return batch if self.cut and Columns.of(batch).aligned else Piece(batch)
-        return batch
-
-
-def is_stock(code: Any) -> bool:
-    """Whether a function or an object's class comes with transformers or with TRL's supervised trainer."""
-    module = getattr(code, "__module__", None) or ""
-    return module.startswith("transformers.") or module == _SFT
-
-
-def choose(trainer: Any, batches: list[Any], *, limited: bool) -> Choice:
-    """Every process calls this with its first batches, and gets the same answer."""
-    if trainer._objective is not None:
-        return Choice(trainer._objective, cut=True)
-    comm = Communicator()
-    with comm.propagate_errors():
-        outlines = comm.all_gather_or_raise(_outline(batches[0]) if batches else None)
+def objective_for(trainer: Any, batches: list[Any]) -> Objective:
+    """The trainer's own loss. Every process calls this with its first batches, and gets the same answer."""
+    if owner := preference_loss(type(trainer)):
+        require_row_mean(trainer, owner)
+        return own_loss(trainer, counts.rows, custom=True)
+    outlines = Communicator().run_on_all(lambda: _outline(batches[0]) if batches else None)
     kinds = next(outline for outline in outlines if outline is not None)
     model = uncompiled(trainer.model)
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -70,16 +48,16 @@ def choose(trainer: Any, batches: list[Any], *, limited: bool) -> Choice:
     method = getattr(trainer.compute_loss, "__func__", trainer.compute_loss)
     custom = method is not transformers.Trainer.compute_loss or trainer.compute_loss_func is not None
     known: Objective | None = None
-    if trainer.compute_loss_func is None and getattr(method, "__module__", None) == _SFT:
+    if trainer.compute_loss_func is None and getattr(method, "__module__", None) == SFT:
         known = _supervised(trainer, core)
     elif not custom:
         known = _stock_head(trainer, core, kinds, batches)
-    objective = known or verified(trainer, batches, custom=custom)
-    return Choice(objective, cut=limited or (not isinstance(objective, Mean) and kinds.keys() <= _TEXT))
+    return known or verified(trainer, core, batches, custom=custom)
 
 
 def _outline(batch: Any) -> dict[str, torch.dtype | None]:
-    return {name: getattr(value, "dtype", None) for name, value in batch.items() if value is not None}
+    items = batch.items() if isinstance(batch, Mapping) else ()
+    return {name: getattr(value, "dtype", None) for name, value in items if value is not None}
 
 
 def _supervised(trainer: Any, core: nn.Module) -> Objective | None:
@@ -108,7 +86,8 @@ def _stock_head(trainer: Any, core: Any, kinds: Mapping[str, Any], batches: list
     head = next(base.__name__ for base in type(core).__mro__ if is_stock(base))
     if "QuestionAnswering" in head and {"start_positions", "end_positions"} <= kinds.keys():
         searches = "cls_index" in inspect.signature(core.forward).parameters  # Such a head has further terms.
-        return None if searches else _question_answering()
+        tokenizer = getattr(trainer.processing_class or trainer.data_collator, "tokenizer", trainer.processing_class)
+        return None if searches else Spans(getattr(tokenizer or core.config, "pad_token_id", None) or 0)
     if "labels" not in kinds:
         return None
     if head.endswith(_LABEL_MEANS):
@@ -145,24 +124,30 @@ def _predicts_next_token(trainer: Any, core: Any, batches: list[Any]) -> bool:
         return step.evaluate(labelled[0] if labelled else []).loss == 0
 
 
-def _question_answering() -> Mean:
-    """The mean of two terms, each of which ignores the positions that lie beyond the text."""
+class Spans(Mean):
+    """Question answering: the mean of two terms, each of which ignores the positions that lie beyond the text.
 
-    def positions(micro: Mapping[str, Any], side: str) -> Tensor:
-        given = micro[f"{side}_positions"].flatten().clamp(min=0)
-        width = next(
-            micro[name].shape[1] for name in ("decoder_input_ids", "input_ids", "inputs_embeds") if name in micro
-        )
-        return given.where(given < width, IGNORE)
+    The heads pick among all positions, padding included, so all batches of a step must be equally wide.
+    """
 
-    def total(model: nn.Module, micro: Mapping[str, Any]) -> dict[str, Tensor]:
-        output = model(**{**micro, "return_dict": True})
-        return {
-            side: F.cross_entropy(wide(output[f"{side}_logits"]), positions(micro, side), reduction="sum")
-            for side in _SPAN
-        }
+    def __init__(self, pad_token_id: int) -> None:
+        super().__init__(_span_totals, _span_counts, weights=dict.fromkeys(_SPAN, 0.5))
+        self.pad_token_id = pad_token_id
 
-    def count(micro: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {side: (positions(micro, side) != IGNORE).sum() for side in _SPAN}
 
-    return Mean(total, count, weights=dict.fromkeys(_SPAN, 0.5))
+def _positions(micro: Mapping[str, Any], side: str) -> Tensor:
+    given = micro[f"{side}_positions"].flatten().clamp(min=0)
+    width = next(micro[name].shape[1] for name in ("decoder_input_ids", "input_ids", "inputs_embeds") if name in micro)
+    return given.where(given < width, IGNORE)
+
+
+def _span_totals(model: nn.Module, micro: Mapping[str, Any]) -> dict[str, Tensor]:
+    output = model(**{**micro, "return_dict": True})
+    return {
+        side: F.cross_entropy(wide(output[f"{side}_logits"]), _positions(micro, side), reduction="sum")
+        for side in _SPAN
+    }
+
+
+def _span_counts(micro: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {side: (_positions(micro, side) != IGNORE).sum() for side in _SPAN}

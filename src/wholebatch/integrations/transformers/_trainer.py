@@ -1,9 +1,9 @@
 """The mixin: the trainer keeps its loop, and each optimizer step's batches go to the engine together."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -11,19 +11,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
 from wholebatch._patch import swapped
-from wholebatch.batching import pytree
-from wholebatch.batching.columns import Columns
-from wholebatch.batching.shares import Window
-from wholebatch.distributed.communicator import Communicator
-from wholebatch.integrations.accelerate import Step
-from wholebatch.integrations.loaders import Unrepeated, Windows
-from wholebatch.integrations.transformers._heads import Choice, choose, is_stock
-from wholebatch.integrations.transformers._verify import UnknownLoss
+from wholebatch.integrations.transformers import _refusals as refusals
+from wholebatch.integrations.transformers._choice import Choice
+from wholebatch.integrations.transformers._evaluation import evaluate
+from wholebatch.integrations.transformers._refusals import is_stock, is_trl
 from wholebatch.integrations.transformers.feeding import EachRowOnce, NoRows, blank
 from wholebatch.objectives import Objective
-from wholebatch.terms import Result
 
 
 class WholeBatchMixin(EachRowOnce):
@@ -40,21 +34,18 @@ class WholeBatchMixin(EachRowOnce):
     accelerator: Any
     args: Any
     callback_handler: Any
-    control: Any
+    compute_metrics: Any
     data_collator: Any
     model: nn.Module
     model_wrapped: nn.Module
     optimizer: Any
-    state: Any
+    prediction_step: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         order = cls.__mro__
         if transformers.Trainer in order[: order.index(WholeBatchMixin)]:
             raise TypeError(f"WholeBatchMixin must come before the trainer among the bases of {cls.__name__}.")
-        for base in order[order.index(WholeBatchMixin) + 1 :]:
-            if "training_step" in vars(base) and not is_stock(base.training_step):  # type: ignore[attr-defined]
-                notice(f"WholeBatchMixin replaces {base.__name__}.training_step, which will not run.")
 
     def __init__(
         self,
@@ -67,17 +58,24 @@ class WholeBatchMixin(EachRowOnce):
     ) -> None:
         if not isinstance(objective, Objective | None):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
+        refusals.require_exact_class(type(self), WholeBatchMixin, objective is not None)
         self._objective = objective
-        self._limits: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
-        self._chosen: tuple[nn.Module, Choice, Step] | None = None
+        self._options: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
+        self._choice: Choice | None = None
         self._window: list[Any] = []
+        self._calls, self._fit = 0, False
         self._terms: dict[str, list[float]] = defaultdict(list)
         super().__init__(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._chosen, self._window = None, []
+        refusals.require_exact_options(self)
+        self._choice, self._window = None, []
         self._terms.clear()
-        return super().train(*args, **kwargs)
+        # Trainer would make the global batch smaller. Smaller passes keep it.
+        self._fit = self.args.auto_find_batch_size
+        guarded = partial(self._guarded, self.training_step)
+        with swapped([(self, "training_step", guarded), (self.args, "auto_find_batch_size", False)]):
+            return super().train(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         """Older loops step only after `num_batches`, and would carry the end of an unsized epoch into the next."""
@@ -86,19 +84,20 @@ class WholeBatchMixin(EachRowOnce):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Collect batches. The last call of an optimizer step runs them all, and returns their loss."""
+        self._calls += 1
         if not isinstance(inputs, NoRows):
-            self._window.append(_prepared(self, inputs))
+            self._window.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         batches, self._window = self._window, []
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        step, share = self._step(batches)
+        choice = self._choose(batches)
         with getattr(self, "maybe_activation_offload_context", nullcontext()):  # TRL's.
-            result = step.backward(share)
-        for name, value in _extra_terms(result.terms).items():
-            if result.counts[name]:
+            result = choice.backward(batches)
+        for name, value in result.terms.items():
+            if name != "loss" and result.counts[name]:
                 self._terms[name].append(value)
         # Trainer leaves NaN out of the logged mean, in which a step without targets must not count as 0.
         return torch.tensor(result.loss if any(result.counts.values()) else torch.nan, device=self.args.device)
@@ -127,52 +126,46 @@ class WholeBatchMixin(EachRowOnce):
             loop = super(WholeBatchMixin, self).evaluation_loop  # type: ignore[misc]
             return loop(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
-        if self._objective is None and not is_stock(self.prediction_step):  # type: ignore[attr-defined]
-            return stock(dataloader)
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        output = stock([] if loss_only else dataloader)  # Even without batches it prepares the model.
+        own = self._objective is None and not (is_stock(self.prediction_step) or is_trl(self.prediction_step))
+        name = f"{metric_key_prefix}_loss"
+        with swapped([(self, "gather_function", self.gather_function)]):  # type: ignore[attr-defined]
+            output = stock(dataloader if own else [])  # Even without batches it prepares the model.
+        if own and name not in output.metrics:
+            return output
         self.callback_handler.eval_dataloader = dataloader
         # Data to predict on need not have what an objective reads.
-        labelled = self._objective is not None and description != "Prediction"
-        try:
-            results, rows = self._evaluate_batches(dataloader, labelled, progress=loss_only)
-        except UnknownLoss as error:
-            notice(f"The evaluation loss is a mean over batches. {error}")
-            results, rows = [], 0
-        if not results:
-            return stock(dataloader) if loss_only else output
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in _means(results).items()})
-        return output._replace(num_samples=rows) if loss_only else output
+        labelled = description != "Prediction" if self._objective else bool(refusals.preference_loss(type(self)))
+        means, rows = evaluate(self, dataloader, self._choose, labelled, predicts=own or not loss_only)
+        if own and means:
+            means["loss_by_batch"] = output.metrics[name]
+        elif not own:
+            output = output._replace(num_samples=rows) if means and loss_only else stock(dataloader)
+        output.metrics.update({f"{metric_key_prefix}_{term}": value for term, value in means.items()})
+        return output
 
-    def _evaluate_batches(self, loader: Any, labelled: bool, progress: bool) -> tuple[list[Result], int]:
-        """The result of each batch of all processes, and the number of rows. Nothing if there are no labels."""
-        comm, results, rows = Communicator(), [], 0
-        windows = iter(Windows(Unrepeated(loader, on_host=True), 1))
-        first = next(windows, Window())
-        if not any(comm.all_gather_or_raise(any(labelled or self._has_loss(batch) for batch in first))):
-            return [], 0
-        for window in chain([first], windows):
-            step, share = self._step([_prepared(self, batch) for batch in window])
-            results.append(step.evaluate(share))
-            rows += sum(Columns.of(batch).size for batch in window)
-            if progress:
-                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        return results, sum(comm.all_gather_or_raise(rows))
+    def _choose(self, batches: list[Any]) -> Choice:
+        """For the model as it is wrapped now. What an evaluation chose is not trusted in training."""
+        choice = self._choice
+        if choice is None or choice.model is not self.model_wrapped or self.model.training > choice.training:
+            if self.compute_metrics is not None:
+                refusals.require_predictable(self, batches)
+            choice = self._choice = Choice(self, batches, self._objective, self._options, self._fit)
+        return choice
 
-    def _has_loss(self, batch: Any) -> bool:
-        names = self.label_names  # type: ignore[attr-defined]
-        if names and all(batch.get(name) is not None for name in names):
-            return True
-        return not names and bool(batch.get("return_loss", self.can_return_loss))  # type: ignore[attr-defined]
-
-    def _step(self, batches: list[Any]) -> tuple[Step, Window]:
-        """The step for the model as it is wrapped now, and `batches` as its share."""
-        model = self.model_wrapped
-        if self._chosen is None or self._chosen[0] is not model:
-            choice = choose(self, batches, limited=any(self._limits.values()))
-            self._chosen = model, choice, Step(self.accelerator, model, choice.objective, **self._limits)
-        _, choice, step = self._chosen
-        return step, Window(map(choice.share, batches))
+    def _guarded(
+        self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """A subclass's `training_step` gets only real batches, and must hand each of them on."""
+        if isinstance(inputs, NoRows):
+            return WholeBatchMixin.training_step(self, model, inputs)
+        calls, loss = self._calls, training_step(model, inputs, *args, **kwargs)
+        if self._calls != calls + 1:
+            raise ValueError(
+                f"{type(self).__name__}.training_step must call super().training_step once, and leave the backward "
+                "pass to it. Move the loss into compute_loss, or pass objective=."
+            )
+        return loss
 
     def _loading(self) -> AbstractContextManager[Any]:
         """An objective may read columns that the model's `forward` does not name. Padding collators reject some."""
@@ -182,31 +175,3 @@ class WholeBatchMixin(EachRowOnce):
 
 class Trainer(WholeBatchMixin, transformers.Trainer):
     """`transformers.Trainer`, with the exact step and the arguments of `WholeBatchMixin`."""
-
-
-def _prepared(trainer: Any, batch: Any) -> Any:
-    """`trainer._prepare_inputs(batch)`, but left on the host, where cutting it does not wait for the device."""
-    if not (is_stock(trainer._prepare_inputs) and is_stock(trainer._prepare_input) and len(batch)):
-        return trainer._prepare_inputs(batch)
-
-    def cast(_: pytree.Path, leaf: Any) -> Any:
-        floating = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-        return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
-
-    return pytree.rebuild(batch, cast)
-
-
-def _extra_terms(terms: Mapping[str, float]) -> dict[str, float]:
-    return {name: value for name, value in terms.items() if name != "loss"}
-
-
-def _means(results: list[Result]) -> dict[str, float]:
-    """The loss and its terms over all the batches, each term weighted by its counts."""
-    terms = {}
-    for name in dict.fromkeys(name for result in results for name in result.terms):
-        counted = [result for result in results if result.counts.get(name)]
-        if counted:
-            terms[name] = fmean([result.terms[name] for result in counted], [result.counts[name] for result in counted])
-    weights = results[0].weights
-    loss = sum(weights.get(name, 1) * value for name, value in terms.items() if weights.get(name, 1))
-    return _extra_terms(terms) | {"loss": loss if terms else float("nan")}

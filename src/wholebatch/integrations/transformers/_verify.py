@@ -12,50 +12,87 @@ from wholebatch._state import mixes_rows
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.graph import nodes_behind
+from wholebatch.fast.trial import perturbed
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
-from wholebatch.objectives import Mean
+from wholebatch.integrations.transformers._refusals import ADVICE
+from wholebatch.objectives import Mean, ModelContext
 
 _ROWS = 4
 _CLASSES = 8
-_ADVICE = (
-    "Pass objective=wholebatch.Mean(total, count) for a sum over rows divided by a count, or "
-    "objective=wholebatch.Coupled(encoders, loss) for a loss in which rows see each other."
-)
+_MANTISSAS = {torch.float64: 52, torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
+_INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
+_KEPT_BITS = 3  # Flipping the others moves a weight by up to an eighth, less than 4-bit quantisation does.
+_BALANCE_GAIN = 1e3
+_MEAN = 1  # As autograd numbers the reductions.
 
 
-class UnknownLoss(ValueError):
-    """The whole batch's loss cannot be put together from those of its parts."""
-
-
-def verified(trainer: Any, batches: list[Any], *, custom: bool) -> Mean:
+def verified(trainer: Any, core: nn.Module, batches: list[Any], *, custom: bool) -> Mean:
     """The trainer's loss with the count for which single rows add up to the gradient of one pass over them."""
     # On the host, a loss refuses a label by raising. On an accelerator it may fail an assertion, which is fatal.
     allowed = None if trainer.args.device.type == "cpu" else _labels_seen(batches)
     sample = _sample(batches, allowed)
     if sample is None:
-        raise UnknownLoss(
-            f"The denominator of this loss is not known, and its batch cannot be cut to find it. {_ADVICE}"
+        raise ValueError(
+            f"The denominator of this loss is not known, and only a mapping with one row for each example in every "
+            f"column can be cut to find it. {ADVICE}"
         )
     cases, candidates = [*_contrived(sample, trainer.model, allowed), sample], _candidates(sample)
     # Every process has the same rows, so their mean is that of one.
-    step = Step(
-        trainer.accelerator,
-        trainer.model_wrapped,
-        own_loss(trainer, lambda batch: candidates[0](batch), custom=custom),
-        micro_rows=1,
-        fast=False,
-    )
-    with _rows_apart(trainer.model):
+    loss = _watched(own_loss(trainer, lambda batch: candidates[0](batch), custom=custom), core)
+    step = Step(trainer.accelerator, trainer.model_wrapped, loss, micro_rows=1, fast=False)
+    with _rows_apart(trainer.model), _elsewhere(trainer.model, step):
         while candidates and not _holds(step, cases):
             candidates.pop(0)
     if not candidates:
-        raise UnknownLoss(
+        raise ValueError(
             "On the first batch, this loss is not a mean over rows, labels or tokens: cutting the batch changes its "
-            f"gradient. {_ADVICE}"
+            f"gradient. {ADVICE}"
         )
     return own_loss(trainer, candidates[0], custom=custom)
+
+
+def _watched(loss: Mean, core: nn.Module) -> Mean:
+    """`loss`, such that nothing in it hides in rounding or in the classes at hand."""
+
+    def amplify(module: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(balance := getattr(output, "aux_loss", None), Tensor) and balance.requires_grad:
+            balance.register_hook(lambda grad: grad * _BALANCE_GAIN)
+
+    def total(model: nn.Module, micro: Any) -> Tensor:
+        with core.register_forward_hook(amplify):
+            value = loss.total(model, micro)
+        for node in nodes_behind([value]):
+            averages = node.name().startswith("NllLoss") and getattr(node, "_saved_reduction", None) == _MEAN
+            if averages and (weights := getattr(node, "_saved_weight", None)) is not None and weights.diff().any():
+                raise ValueError("It divides by the sum of its class weights.")
+        return value
+
+    return Mean(total, loss.count, spec=loss.specs[""])
+
+
+@contextmanager
+def _elsewhere(model: nn.Module, step: Step) -> Iterator[None]:
+    """Move the trainable weights. At the start a model equals its reference, so their differences hide.
+
+    Flipping the low bits of each needs no copy to undo, and no generator to be the same on every process.
+    """
+
+    def flip() -> None:
+        for parameter in model.parameters():
+            if parameter.requires_grad and parameter.dtype in _MANTISSAS and not hasattr(parameter, "ds_id"):
+                local = (parameter.to_local() if hasattr(parameter, "to_local") else parameter).data
+                low = (1 << (_MANTISSAS[local.dtype] - _KEPT_BITS)) - 1
+                local.view(_INTEGERS[local.itemsize]).bitwise_xor_(low)
+
+    with perturbed(ModelContext(model, step.device, False, step.lockstep, step.call, lambda _: None)):
+        flip()
+        try:
+            yield
+        finally:
+            flip()
 
 
 def _holds(step: Step, cases: list[Any]) -> bool:
@@ -69,7 +106,7 @@ def _holds(step: Step, cases: list[Any]) -> bool:
             errors.append(error)
     if len(errors) < len(cases):
         return True
-    raise UnknownLoss(f"This loss could not be verified on the first batch: {errors[-1]} {_ADVICE}") from errors[-1]
+    raise ValueError(f"This loss could not be verified on the first batch: {errors[-1]} {ADVICE}") from errors[-1]
 
 
 def _candidates(sample: Mapping[str, Any]) -> list[Count]:

@@ -28,7 +28,7 @@ class EachRowOnce:
 
         def unrepeated() -> Unrepeated:
             with self._loading():
-                return Unrepeated(make(), on_host=True)
+                return Unrepeated(make(), for_trainer=True)
 
         # On the instance, so that it also surrounds a subclass's own loader.
         swaps: list[Swap] = [(self, "get_train_dataloader", unrepeated)]
@@ -38,7 +38,7 @@ class EachRowOnce:
             return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Unrepeated, num_batches: int) -> Unrepeated:
-        return Unrepeated(dataloader.loader, skip=num_batches, on_host=True)
+        return Unrepeated(dataloader.loader, skip=num_batches, for_trainer=True)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         comm = Communicator()

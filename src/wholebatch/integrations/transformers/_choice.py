@@ -1,0 +1,94 @@
+"""The step that a trainer runs, and how its batches become that step's share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch._errors import notice
+from wholebatch.batching import pytree
+from wholebatch.batching.columns import Columns
+from wholebatch.batching.shares import Piece, Window
+from wholebatch.distributed.communicator import Communicator
+from wholebatch.integrations.accelerate import Step
+from wholebatch.integrations.loaders import is_separable
+from wholebatch.integrations.transformers._heads import Spans, objective_for
+from wholebatch.integrations.transformers._refusals import is_stock
+from wholebatch.objectives import Bound, Coupled, Mean, Objective, Summed
+from wholebatch.terms import Result
+
+_TEXT = {"input_ids", "attention_mask", "position_ids", "labels"}
+
+
+class Choice:
+    """Every process makes it from its first batches, and gets the same."""
+
+    def __init__(
+        self, trainer: Any, batches: list[Any], objective: Objective | None, options: Mapping[str, Any], fit: bool
+    ) -> None:
+        """`fit` asks for passes that fit, even where the trainer's own loss would run on its batches as they are."""
+        self._trainer, self._given, self.model = trainer, objective is not None, trainer.model_wrapped
+        self._limited = fit or any(options[name] for name in ("micro_rows", "micro_tokens", "memory"))
+        self.training = trainer.model.training
+        self._objective = objective or objective_for(trainer, [self._prepared(batch) for batch in batches])
+        self._step = Step(trainer.accelerator, self.model, self._objective, **options)
+
+    def backward(self, batches: list[Any]) -> Result:
+        return self._step.backward(self._share(batches))
+
+    def evaluate(self, batches: list[Any]) -> Result:
+        return self._step.evaluate(self._share(batches))
+
+    def spans_batches(self, result: Result) -> bool:
+        """Whether the loss of a data set is other than a weighted mean of its batches' losses."""
+        balanced = not isinstance(self._objective, Bound) and "balance" in result.terms
+        return balanced or isinstance(self._objective, Summed | Spans)
+
+    def _share(self, batches: list[Any]) -> Window:
+        batches = [self._prepared(batch) for batch in batches]
+        if isinstance(self._objective, Spans):
+            batches = _widened(batches, self._objective.pad_token_id)
+        return Window(map(self._part, batches))
+
+    def _part(self, batch: Any) -> Any:
+        objective = self._objective
+        if isinstance(objective, Coupled) or not (isinstance(objective, Bound) or "input_ids" in batch):
+            return batch  # Its streams are cut one by one.
+        if not is_separable(batch):
+            if self._limited:
+                notice(
+                    "The trainer's batches have several rows for an example, or media beside their text, so each runs "
+                    "in one pass. For smaller ones, lower per_device_train_batch_size and accumulate more.",
+                    once=True,
+                )
+            return Piece(batch)
+        cut = self._given or self._limited or (not isinstance(objective, Mean) and batch.keys() <= _TEXT)
+        return batch if cut else Piece(batch)
+
+    def _prepared(self, batch: Any) -> Any:
+        """`trainer._prepare_inputs(batch)`, but left on the host, where cutting it does not wait for the device."""
+        trainer = self._trainer
+        if not (is_stock(trainer._prepare_inputs) and is_stock(trainer._prepare_input) and len(batch)):
+            return trainer._prepare_inputs(batch)
+
+        def cast(_: pytree.Path, leaf: Any) -> Any:
+            floating = isinstance(leaf, Tensor) and pytree.is_continuous(leaf)
+            return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
+
+        return pytree.rebuild(batch, cast)
+
+
+def _widened(batches: list[Any], pad_token_id: int) -> list[Any]:
+    """As wide as the widest batch of any process, as if all the rows had been collated together."""
+    widths = [batch["input_ids"].shape[1] for batch in batches if "input_ids" in batch]
+    widest = max(Communicator().all_gather_or_raise(max(widths, default=0)))
+
+    def padded(batch: Any) -> Any:
+        shape = batch["input_ids"].shape
+        columns = {path: x for path, x in Columns.of(batch).per_row.items() if getattr(x, "shape", None) == shape}
+        fillers = dict.fromkeys(columns, 0) | {("input_ids",): pad_token_id}
+        wide = {path: F.pad(x, (0, widest - shape[1]), value=fillers[path]) for path, x in columns.items()}
+        return pytree.fill(batch, wide)
+
+    return [padded(batch) if "input_ids" in batch else batch for batch in batches]
