@@ -68,6 +68,22 @@ def test_a_default_that_is_spelled_out_is_the_same_run():
     assert plain.decisive() == spelled.decisive()
 
 
+@pytest.mark.parametrize(
+    ("flags", "package"),
+    [
+        ("--lora-rank 2", "peft"),
+        ("--lora-rank 2 --bits 4", "bitsandbytes"),
+        ("--optimizer paged-adamw", "bitsandbytes"),
+        ("--engine deepspeed", "deepspeed"),
+        ("--log-to tensorboard wandb", "wandb"),
+    ],
+)
+def test_a_flag_whose_package_is_missing_is_refused_before_the_data_is_read(flags, package, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert tiny.command("sft", *NEEDED, *flags.split()) == 2
+    assert f"pip install {package}" in capsys.readouterr().err
+
+
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     assert tiny.command("embed") == 2

@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import sys
 from importlib import import_module
 
 import pytest
@@ -86,10 +85,3 @@ def test_a_wandb_that_cannot_start_is_explained(embed, wandb, monkeypatch, capsy
     monkeypatch.setattr(wandb, "init", refuse)
     assert embed("--log-to", "wandb") == 2
     assert "No API key configured. Run `wandb login`" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("package", ["tensorboard", "wandb"])
-def test_a_missing_package_is_named(embed, package, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, package, None)
-    assert embed("--log-to", "tensorboard", "wandb") == 2
-    assert f"pip install {package}" in capsys.readouterr().err

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -20,11 +19,6 @@ from wholebatch.models import pretrained
 from wholebatch.models.config import ModelConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def require(package: str, wanted_by: str) -> None:
-    if find_spec(package) is None:
-        raise InputError(f"{wanted_by} needs {package}. Install the extra: wholebatch[all].")
 
 
 @contextmanager
@@ -52,12 +46,8 @@ def hub_commit(name: str, revision: str | None) -> str | None:
 
 def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.device) -> Any:
     """`build(**options)` calls `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
-    quantiser = parts = None
-    if config.lora_rank:
-        require("peft", "--lora-rank")
-    if config.bits:
-        require("bitsandbytes", "--bits")
-        quantiser = Quantiser(config.bits, config.quant_type, config.double_quant)
+    quantiser = Quantiser(config.bits, config.quant_type, config.double_quant) if config.bits else None
+    parts = None
     if config.sharded:
         _refuse_stored_quantised(config)
         parts = torch.device("cpu") if config.offload else device

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from wholebatch._errors import notice
-from wholebatch.models.loading import require
 from wholebatch.training.settings import Settings
 
 STATE_BYTES = {"adamw": 8, "sgd": 0, "adafactor": 0, "adamw-8bit": 2, "paged-adamw": 0, "paged-adamw-8bit": 0}
@@ -28,7 +27,6 @@ def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimize
         return torch.optim.SGD(groups, lr=settings.lr)
     if settings.optimizer == "adafactor":
         return torch.optim.Adafactor(groups, lr=settings.lr)
-    require("bitsandbytes", f"--optimizer {settings.optimizer}")
     import bitsandbytes
 
     name = _BITSANDBYTES[settings.optimizer]

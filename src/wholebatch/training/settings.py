@@ -171,9 +171,16 @@ class Settings:
             yield f"--model {self.model} is not a folder."
         if self.revision and os.path.isdir(os.path.expanduser(self.model)):
             yield f"--revision is for a model on the hub, and {self.model} is a folder."
-        for package in self.log_to:
-            if find_spec(package) is None:
-                yield f"--log-to {package} needs the package {package}. Run `pip install {package}`."
+        needs = [
+            ("--lora-rank", "peft", self.lora_rank),
+            ("--bits", "bitsandbytes", self.bits),
+            (f"--optimizer {self.optimizer}", "bitsandbytes", self.optimizer not in ("adamw", "sgd", "adafactor")),
+            ("--engine deepspeed", "deepspeed", self.engine == "deepspeed"),
+            *((f"--log-to {package}", package, True) for package in self.log_to),
+        ]
+        for words, package, used in needs:
+            if used and find_spec(package) is None:
+                yield f"{words} needs the package {package}. Run `pip install {package}`."
 
     def unused(self) -> dict[str, str]:
         """The settings that do nothing in this run, each with the flag that it needs."""

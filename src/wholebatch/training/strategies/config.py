@@ -2,12 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import nn
 
-from wholebatch._errors import InputError
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.launch import require_group
 from wholebatch.training.settings import Settings
@@ -25,10 +23,6 @@ class ParallelConfig:
     @classmethod
     def of(cls, settings: Settings) -> "ParallelConfig":
         return cls(settings.engine, settings.sharding_stage, settings.offload)
-
-    def __post_init__(self) -> None:
-        if self.engine == "deepspeed" and find_spec("deepspeed") is None:
-            raise InputError("--engine deepspeed needs DeepSpeed. Install the extra: wholebatch[deepspeed].")
 
     def prepare(self, device: torch.device) -> None:
         """Call this before loading a model, which may import DeepSpeed."""
