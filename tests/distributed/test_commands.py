@@ -202,6 +202,14 @@ def test_a_model_that_is_stored_quantised_is_not_sharded(home, capfd):
     assert "is stored quantised" in capfd.readouterr().err
 
 
+def test_processes_that_read_different_weights_are_refused(home, capfd):
+    def run():
+        model = ["llama", "tied-twice"][Communicator().rank]
+        return tiny.command(*arguments(home, "refused", "sft", model, LAYOUTS["fsdp"]))
+
+    assert engines.forked(2, run) == [1, 1] and "Ranks 0 and 1 read different weights" in capfd.readouterr().err
+
+
 def test_processes_on_one_disk_share_the_checksums_of_a_checkpoint(tmp_path, monkeypatch):
     def files_read():
         comm, read, checksum = Communicator(), [], files.checksum

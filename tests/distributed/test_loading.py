@@ -9,12 +9,10 @@ import language_models
 import pytest
 import ranks
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
-from wholebatch._errors import RunError
 from wholebatch.batching import heap
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
@@ -55,7 +53,6 @@ def theirs(folder, **options):
 
 
 def joined(model):
-    weights.require_same_source(model, Communicator())
     weights.join_parts(model.parameters(), Communicator())
     return model
 
@@ -112,14 +109,6 @@ def test_only_layers_that_hold_bytes_have_a_code():
         dense = layer.weight.data.clone()
         layer.to(HOST)
         assert (Code.of(layer).decode(layer.weight) - dense).norm() < 0.2 * dense.norm()
-
-
-def test_processes_that_read_different_weights_are_refused(home):
-    def refused():
-        with pytest.raises(RunError, match="Ranks 0 and 1 read different weights"):
-            joined(load(home / ["tied-twice", "tied-but-unequal"][dist.get_rank()]))
-
-    ranks.run(2, refused)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")

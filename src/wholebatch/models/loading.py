@@ -55,7 +55,7 @@ def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.dev
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
     options = {"dtype": dtype, "use_kernels": False, "revision": config.revision}
     with loading(config.model):
-        return pretrained.load(build, pretrained.Destination(device, quantiser, parts), described=True, **options)
+        return pretrained.load(build, pretrained.Destination(device, quantiser, parts), **options)
 
 
 def prepare_tokenizer(tokenizer: Any, max_length: int | None, *sides: str) -> None:

@@ -6,7 +6,6 @@ model is the one that `from_pretrained` gives. New weights are drawn on the host
 
 import hashlib
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from wholebatch._errors import RunError
 from wholebatch._patch import swapped
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
@@ -26,7 +26,7 @@ from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser
 
 _HOST = torch.device("cpu")
-_SAMPLED = 1024  # Values of each tensor that go into the checksum.
+_WEIGHTS = "the weights of --model"
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
 
 _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
@@ -42,17 +42,15 @@ class Destination:
     """For a model that will be sharded, where each process keeps its part of a weight until then."""
 
 
-def load(
-    build: Callable[..., nn.Module], destination: Destination = Destination(), described: bool = False, **options: Any
-) -> Any:
+def load(build: Callable[..., nn.Module], destination: Destination, **options: Any) -> Any:
     """`build(**options)`, which calls `from_pretrained`, with the weights placed as they are read."""
-    reader = _Reader(destination, described)
+    reader = _Reader(destination)
     with reader.installed():
         return reader.finish(build(**options))
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
-    """The configuration, and a hash of the stored tensors, of each part of a model that was loaded as `described`.
+    """The configuration, and a hash of the stored tensors, of each part of a model that `load` returned.
 
     Neither depends on where the model is, on how its tensors are divided among files, or on how it is placed.
     """
@@ -60,13 +58,19 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return {name + (f" (part {at + 1})" if at else ""): x for at, part in enumerate(found) for name, x in part.items()}
 
 
+def require_same_weights(model: nn.Module, comm: Communicator) -> None:
+    """Parts that were read from different files would make a model that is neither."""
+    everyone = comm.all_gather_or_raise([x for name, x in describe(model).items() if name.startswith(_WEIGHTS)])
+    if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+        raise RunError(f"Ranks 0 and {odd[0]} read different weights. Every machine needs the same files in --model.")
+
+
 class _Reader:
-    def __init__(self, destination: Destination, described: bool) -> None:
-        self._described = described
+    def __init__(self, destination: Destination) -> None:
         self._hashes: dict[str, str] = {}
         # There the host is the device, and can share the files' pages with other processes.
         self._as_usual = destination == Destination()
-        self._destination, self._comm, self._checksum = destination, Communicator(), 0
+        self._destination, self._comm = destination, Communicator()
         self._models: set[nn.Module] = set()
         self._to_quantise: set[nn.Module] = set()
         self._quantised: dict[nn.Module, QuantisedLinear] = {}
@@ -92,7 +96,7 @@ class _Reader:
         nn.Module.to(model, self._destination.device)  # transformers' own `to` refuses some quantised models.
         for module in model.modules():
             if self._destination.quantiser and hasattr(type(module), "get_output_embeddings"):
-                self._survey(module)
+                self._note_layers(module)
         for parent in list(model.modules()):
             for name, layer in list(parent._modules.items()):
                 if layer is not None and (layer in self._to_quantise or Code.of(layer)):
@@ -107,20 +111,17 @@ class _Reader:
         in_files, self._hashes = dict(state_dict), {}
         # A model that is stored quantised goes to the device by itself.
         if load_config.hf_quantizer is None and not self._as_usual:
-            self._survey(model)
+            self._note_layers(model)
             state_dict = {name: _Stored(partial(self._read, name, stored)) for name, stored in in_files.items()}
             load_config = replace(load_config, device_map={"": self._destination.device})
         with register_module_parameter_registration_hook(self._arrived):
             result = convert(model=model, state_dict=state_dict, load_config=load_config, **rest)
-        if self._described:
-            hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
-            weights = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
-            _descriptions.setdefault(
-                model, {"the weights of --model": weights, "--model": _essential(model.config.to_dict())}
-            )
+        hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
+        digest = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
+        _descriptions.setdefault(model, {_WEIGHTS: digest, "--model": _essential(model.config.to_dict())})
         return result
 
-    def _survey(self, model: Any) -> None:
+    def _note_layers(self, model: Any) -> None:
         """Note the tied weights, and the layers that transformers would hand to bitsandbytes."""
         from transformers.pytorch_utils import Conv1D
         from transformers.quantizers import HfQuantizer
@@ -142,10 +143,7 @@ class _Reader:
 
     def _read(self, name: str, stored: Any) -> Tensor:
         tensor = stored[...]
-        if self._described:
-            self._hashes[name] = _hash(name, tensor)
-        sample = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
-        self._checksum = zlib.crc32(sample.double().numpy().tobytes(), self._checksum)
+        self._hashes[name] = _hash(name, tensor)
         return tensor.to(self._destination.device)  # As it is stored, so that the device does any cast.
 
     def _arrived(self, layer: nn.Module, name: str, parameter: Tensor | None) -> None:
@@ -154,7 +152,7 @@ class _Reader:
             return
         if layer in self._to_quantise and name == "weight":
             self._quantise(layer, parameter)
-            weights.hollow(parameter)
+            weights.free_values(parameter)
         else:
             self._keep_part(parameter)
 
@@ -171,7 +169,7 @@ class _Reader:
 
     def _keep_part(self, parameter: Tensor) -> None:
         if self._destination.parts:
-            weights.keep_part(parameter, self._comm, self._destination.parts, self._checksum)
+            weights.keep_part(parameter, self._comm, self._destination.parts)
 
 
 @dataclass(frozen=True)

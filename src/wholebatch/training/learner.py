@@ -14,7 +14,7 @@ import torch
 from wholebatch._errors import RunError, notice
 from wholebatch.batching.sampling import Batches
 from wholebatch.distributed.communicator import out_of_memory
-from wholebatch.models import loading
+from wholebatch.models import loading, pretrained
 from wholebatch.step import Step
 from wholebatch.terms import Result
 from wholebatch.training import capacity
@@ -43,6 +43,8 @@ class Learner:
             model = recipe.model = recipe.load(device).train()
             capacity.require_room(settings, model, device, comm.size)
             comm.all_gather_or_raise(None)
+        if settings.sharding_stage == 3:
+            pretrained.require_same_weights(model, comm)
         self.stored_rates = loading.set_dropout(model, settings.dropout)
         optimizer = partial(make_optimizer, settings)
         with capacity.explained(settings, "the model's weights and gradients"):

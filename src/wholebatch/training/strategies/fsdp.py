@@ -44,7 +44,7 @@ class FsdpStrategy(Strategy):
                 self.optimizer.add_param_group(group | {"params": replicated})
 
     def _place(self, model: nn.Module) -> nn.Module:
-        weights.require_same_source(super()._place(model), self.comm)
+        super()._place(model)
         self._classes = {unit: type(unit) for unit in [*units.layers(model), model]}
         mesh, dtype = init_device_mesh(self.device.type, (self.comm.size,)), DTYPES[self.precision]
         # Inputs are left to autocast, since some models keep their rotary angles or masks in fp32 on purpose.

@@ -68,7 +68,6 @@ class ZeroStrategy(Strategy):
                 weights.join_parts([parameter], self.comm)
                 yield parameter
 
-        weights.require_same_source(model, self.comm)
         exact = units.kept_in_fp32(model, dtype)
         rounded = [p for p in self._trained().values() if p.ndim >= 2 and p not in exact]
         internals.partition(one_by_one(), config)
