@@ -9,7 +9,10 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
+from wholebatch.distributed.communicator import Communicator
 from wholebatch.training.learner import Learner
+from wholebatch.training.settings import Settings
+from wholebatch.training.strategies import strategy_for
 
 
 @dataclass
@@ -51,6 +54,12 @@ def signal_at(monkeypatch, step, number, rank=0):
         return own(learner, batch)
 
     monkeypatch.setattr(Learner, "train_on", signalled)
+
+
+def strategy_of(model, **flags):
+    """The model on the host, as a command with these flags would hold it."""
+    settings = Settings(model="model", data="data", out=Path("out"), **flags)
+    return strategy_for(model, settings, torch.device("cpu"), Communicator())
 
 
 def contents(folder):

@@ -13,6 +13,7 @@ import torch
 import toys
 import transformers
 from distributed import engines
+from runs import strategy_of
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -20,7 +21,6 @@ from sentence_transformers.sentence_transformer import modules
 import wholebatch as wb
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.training import checkpoints, files
-from wholebatch.training.strategies.config import ParallelConfig
 
 LAYOUTS = {
     "fsdp": ["--engine", "fsdp"],
@@ -157,10 +157,7 @@ def test_fp16_redoes_the_steps_that_overflow_and_resumes_with_its_scale(home, la
 def discarding(stage):
     """The gradient of a discarded step, the very first, must reach neither the weights nor the optimizer."""
     model, rows = toys.Tagger().float(), toys.examples(random.Random(0), 4)
-    twin, comm = copy.deepcopy(model), Communicator()
-    strategy = ParallelConfig("deepspeed", stage, False).strategy(
-        model, lambda model: torch.optim.AdamW(model.parameters()), torch.device("cpu"), "fp32", comm
-    )
+    twin, strategy = copy.deepcopy(model), strategy_of(model, engine="deepspeed", zero_stage=stage)
     step = wb.Step(strategy.model, toys.tagging())
     step.backward(toys.collate(rows[:2]))
     strategy.gradient_norm()
@@ -214,10 +211,8 @@ def test_processes_on_one_disk_share_the_checksums_of_a_checkpoint(tmp_path, mon
     def files_read():
         comm, read, checksum = Communicator(), [], files.checksum
         files.checksum = lambda file: read.append(file.name) or checksum(file)
-        sgd = lambda model: torch.optim.SGD(model.parameters())  # noqa: E731
-        strategy = ParallelConfig("ddp", 3, False).strategy(toys.Tagger(), sgd, torch.device("cpu"), "fp32", comm)
         stored = checkpoints.Checkpoints(tmp_path / "checkpoints", comm, files.OwnFiles(tmp_path))
-        stored.save(1, strategy, {})
+        stored.save(1, strategy_of(toys.Tagger()), {})
         assert stored.newest().step == 1
         return [name for name in read if name.endswith(".safetensors")]
 

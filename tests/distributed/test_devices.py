@@ -5,11 +5,12 @@ import copy
 import pytest
 import ranks
 import torch
+from runs import strategy_of
 from torch import nn
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.engine import Engine
-from wholebatch.training.strategies.base import Stored, Strategy
+from wholebatch.training.strategies.base import Stored
 
 HOST, GPU = torch.device("cpu"), torch.device("cuda", 3)
 
@@ -49,11 +50,8 @@ def test_a_tensor_that_the_back_end_cannot_carry_travels_on_the_device_of_the_mo
 
 
 def test_optimizer_state_is_loaded_beside_its_parameter_when_that_is_offloaded():
-    def strategy(model):
-        return Strategy(model, lambda model: torch.optim.Adafactor(model.parameters()), HOST, "fp32", Communicator())
-
-    first = strategy(nn.Linear(3, 2))
-    second = strategy(copy.deepcopy(first.module))
+    first = strategy_of(nn.Linear(3, 2), optimizer="adafactor")
+    second = strategy_of(copy.deepcopy(first.module), optimizer="adafactor")
     first.module(torch.ones(3)).sum().backward()
     first.optimizer.step()
     tensors, values = first.state()

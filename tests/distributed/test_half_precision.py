@@ -9,25 +9,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed import engines
+from runs import strategy_of
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import wholebatch as wb
-from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.experts import autocast_experts
 from wholebatch.models.loading import DTYPES
-from wholebatch.training.strategies.config import ParallelConfig
 
-HOST = torch.device("cpu")
 # ZeRO 3 leaves a parameter of under 100,000 numbers gathered, so the experts are larger than that.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "output_router_logits": False, "initializer_range": 0.05}
 ALL_EXPERTS = {"num_experts_per_tok": 4}  # Or rounding would send a token elsewhere.
-ENGINES = {
-    "ddp": ParallelConfig("ddp", 3, False),
-    "fsdp": ParallelConfig("fsdp", 3, False),
-    "zero3": ParallelConfig("deepspeed", 3, False),
-}
+ENGINES = ["ddp", "fsdp", "deepspeed"]
 
 
 class Traffic(TorchDispatchMode):
@@ -55,19 +49,12 @@ def batch(rank=None):
     return {"input_ids": ids if rank is None else ids[2 * rank : 2 * rank + 2]}
 
 
-def trainee_of(engine, model, precision):
-    def sgd(model):
-        return torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad])
-
-    return ENGINES[engine].strategy(model, sgd, HOST, precision, Communicator())
-
-
 def step_of(engine, model, precision):
     """Takes a step of SGD, and requires the plain fp32 gradient of every parameter, and exact weights before it."""
     twin = copy.deepcopy(model)
     twin(**batch(), labels=batch()["input_ids"]).loss.backward()
     before = {name: parameter for name, parameter in twin.named_parameters() if parameter.requires_grad}
-    strategy = trainee_of(engine, model, precision)
+    strategy = strategy_of(model, engine=engine, precision=precision, optimizer="sgd")
     step = wb.Step(strategy.model, wb.losses.causal_lm(fast=False), scaler=strategy.scaler, micro_rows=1, fast=False)
     with strategy.autocast(), Traffic() as traffic:
         step.backward(batch(dist.get_rank()))
@@ -116,7 +103,7 @@ def graph_holds_no_weights(engine):
         held.append(sum(not cast.expired() for cast in casts))
         return logits.float().sum()
 
-    held, strategy = [], trainee_of(engine, model, "bf16")
+    held, strategy = [], strategy_of(model, engine=engine, precision="bf16")
     with strategy.autocast():
         wb.Step(strategy.model, wb.Mean(total, lambda micro: 1)).backward(batch(0))
     assert held == [12] if engine == "ddp" else held[0] <= 3

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +17,11 @@ from wholebatch.models import loading, pretrained
 from wholebatch.step import Step
 from wholebatch.terms import Result
 from wholebatch.training import capacity
-from wholebatch.training.optimizers import learning_rate, make_optimizer
+from wholebatch.training.optimizers import learning_rate
 from wholebatch.training.prefetcher import Prefetched, Prefetcher
 from wholebatch.training.recipe import Evaluator, Recipe
 from wholebatch.training.report import Timings
-from wholebatch.training.strategies.config import ParallelConfig
+from wholebatch.training.strategies import strategy_for
 
 _LEAST_SCALE = 2.0**-8  # Of the loss in fp16.
 _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
@@ -46,10 +45,8 @@ class Learner:
         if settings.sharding_stage == 3:
             pretrained.require_same_weights(model, comm)
         self.stored_rates = loading.set_dropout(model, settings.dropout)
-        optimizer = partial(make_optimizer, settings)
         with capacity.explained(settings, "the model's weights and gradients"):
-            parallel = ParallelConfig.of(settings)
-            self.strategy = parallel.strategy(model, optimizer, device, settings.precision or "", comm)
+            self.strategy = strategy_for(model, settings, device, comm)
         self.step = Step(
             self.strategy.model,
             recipe.objective(),

@@ -14,13 +14,13 @@ from wholebatch.training.learner import Learner
 from wholebatch.training.recipe import Recipe
 from wholebatch.training.run import Run
 from wholebatch.training.settings import Settings
-from wholebatch.training.strategies.config import ParallelConfig
+from wholebatch.training.strategies import prepare_engine
 
 
 def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]) -> int:
     """Run a recipe to its end, or to a signal, and return the exit code."""
     device = init()
-    ParallelConfig.of(settings).prepare(device)
+    prepare_engine(settings.engine, device)
     settings.precision = settings.precision or _default_precision(device)
     comm = Communicator()
     console, stop = Console(speaks=comm.rank == 0), signals.StopRequests(comm)

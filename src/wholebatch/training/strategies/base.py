@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.experts import autocast_experts
-
-MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
+from wholebatch.training.optimizers import make_optimizer
+from wholebatch.training.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,14 @@ class Strategy:
     _caches_casts = True
     """Whether autocast may keep its cast of a weight for later uses."""
 
-    def __init__(
-        self, model: nn.Module, make_optimizer: MakeOptimizer, device: torch.device, precision: str, comm: Communicator
-    ) -> None:
-        self.device, self.precision, self.comm = device, precision, comm
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device, comm: Communicator) -> None:
+        self.settings, self.precision, self.device, self.comm = settings, settings.precision or "fp32", device, comm
         self.module = model
         """The model as the recipe made it."""
         self.model: nn.Module = self._place(model)
         """What a step takes."""
-        self.optimizer = make_optimizer(model)
-        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
+        self.optimizer = make_optimizer(settings, model)
+        self.scaler = torch.amp.GradScaler(device.type) if self.precision == "fp16" else None
 
     def _place(self, model: nn.Module) -> nn.Module:
         return nn.Module.to(model, self.device)  # transformers' own `to` refuses some quantised models.

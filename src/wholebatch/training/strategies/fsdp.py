@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -16,7 +16,8 @@ from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed import units, weights
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.models.loading import DTYPES
-from wholebatch.training.strategies.base import MakeOptimizer, Strategy
+from wholebatch.training.settings import Settings
+from wholebatch.training.strategies.base import Strategy
 
 
 class FsdpStrategy(Strategy):
@@ -25,18 +26,8 @@ class FsdpStrategy(Strategy):
     Trained shards are in fp32, and so is the sum of their gradients. They are gathered in the run's precision.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        make_optimizer: MakeOptimizer,
-        device: torch.device,
-        precision: str,
-        comm: Communicator,
-        *,
-        offload: bool,
-    ) -> None:
-        self._offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
-        super().__init__(model, make_optimizer, device, precision, comm)
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device, comm: Communicator) -> None:
+        super().__init__(model, settings, device, comm)
         for group in list(self.optimizer.param_groups):  # A fused optimizer takes only one kind of tensor at a time.
             replicated = [parameter for parameter in group["params"] if not isinstance(parameter, DTensor)]
             if 0 < len(replicated) < len(group["params"]):
@@ -49,12 +40,13 @@ class FsdpStrategy(Strategy):
         mesh, dtype = init_device_mesh(self.device.type, (self.comm.size,)), DTYPES[self.precision]
         # Inputs are left to autocast, since some models keep their rotary angles or masks in fp32 on purpose.
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if self.settings.offload else OffloadPolicy()
         # A unit has one precision, and no scalars.
         replicated = {p for p in model.parameters() if p.ndim == 0} | units.kept_in_fp32(model, dtype)
         for unit in self._classes:
             weights.join_parts(unit.parameters(), self.comm)
             with versions.sharding_integers(unit):
-                fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=self._offload, ignored_params=replicated)
+                fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=replicated)
         return model
 
     def gradient_norm(self) -> float:
@@ -72,10 +64,9 @@ class FsdpStrategy(Strategy):
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:
-        with weights.on_first_host(self.module, _gather, self.comm, frozen=frozen), ExitStack() as undo:
-            # Saved configurations name their modules' classes, to which FSDP2 gave new ones.
-            for unit, kind in self._classes.items():
-                undo.enter_context(swapped([(unit, "__class__", kind)]))
+        # Saved configurations name their modules' classes, to which FSDP2 gave new ones.
+        classes = [(unit, "__class__", kind) for unit, kind in self._classes.items()]
+        with weights.on_first_host(self.module, _gather, self.comm, frozen=frozen), swapped(classes):
             yield
 
 

@@ -20,7 +20,8 @@ from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.zero import take_unused
 from wholebatch.models.loading import DTYPES
-from wholebatch.training.strategies.base import MakeOptimizer, Stored, Strategy
+from wholebatch.training.settings import Settings
+from wholebatch.training.strategies.base import Stored, Strategy
 
 _BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
@@ -34,26 +35,15 @@ class ZeroStrategy(Strategy):
 
     model: Any
 
-    def __init__(
-        self,
-        model: nn.Module,
-        make_optimizer: MakeOptimizer,
-        device: torch.device,
-        precision: str,
-        comm: Communicator,
-        *,
-        stage: int,
-        offload: bool,
-    ) -> None:
-        self.module, self.device, self.precision, self.comm, self.scaler = model, device, precision, comm, None
-        self.optimizer = make_optimizer(model)  # First, because partitioning takes the parameters' shapes away.
-        self._scale, self._good_steps = _FIRST_SCALE if precision == "fp16" else 1.0, 0
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device, comm: Communicator) -> None:
+        super().__init__(model, settings, device, comm)  # The optimizer needs the shapes that partitioning takes away.
+        self._scale, self._good_steps = _FIRST_SCALE if self.precision == "fp16" else 1.0, 0
+        self.scaler, stage = None, settings.sharding_stage
         self._caches_casts = stage < 3  # The cache would come to hold the whole model.
-        config = _config(stage, offload, device, sum(parameter.numel() for parameter in self._trained().values()))
+        config = _config(stage, settings.offload, device, sum(p.numel() for p in self._trained().values()))
         deepspeed.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
         internals.skip_compiling()
-        self._place(model)
         self.model = self._partition(config) if stage == 3 else self._initialize(config)
         self.model.optimizer.override_loss_scale(self._scale)
 
