@@ -37,7 +37,9 @@ class Strategy:
         self.model: nn.Module = self._place(model)
         """What a step takes."""
         self.optimizer = make_optimizer(settings, model)
-        self.scaler = torch.amp.GradScaler(device.type) if self.precision == "fp16" else None
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
+        self.scaler = self._scaler if self._scaler.is_enabled() else None
+        """For a step that must scale the loss."""
 
     def _place(self, model: nn.Module) -> nn.Module:
         return nn.Module.to(model, self.device)  # transformers' own `to` refuses some quantised models.
@@ -51,19 +53,25 @@ class Strategy:
     @property
     def loss_scale(self) -> float:
         """1, unless the precision is fp16. Discarding a gradient that was measured as not finite halves it."""
-        return self.scaler.get_scale() if self.scaler else 1.0
+        return self._scaler.get_scale()
 
     @loss_scale.setter
     def loss_scale(self, scale: float) -> None:
-        if self.scaler:
-            self.scaler.scale(torch.zeros((), device=self.device))  # It takes no update before its first use.
-            self.scaler.update(scale)
+        self._scaler.scale(torch.zeros((), device=self.device))  # It takes no update before its first use.
+        self._scaler.update(scale)
 
     def gradient_norm(self) -> float:
         """The norm of the whole unscaled gradient. Call it once after each step's backward."""
-        if self.scaler is not None:
-            self.scaler.unscale_(self.optimizer)
+        self._scaler.unscale_(self.optimizer)
         return torch.nn.utils.get_total_norm([p.grad for p in self.module.parameters() if p.grad is not None]).item()
+
+    def _unscaled(self, norm: float) -> float:
+        """For a sharded gradient, which the scaler cannot inspect. It learns of an overflow from the norm instead."""
+        if self._scaler.is_enabled():
+            witness = torch.zeros((), device=self.device)
+            witness.grad = self._scaler.scale(witness + 0 * norm)  # NaN, unless the norm is finite.
+            self._scaler.unscale_(torch.optim.SGD([witness]))
+        return norm / self.loss_scale
 
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         """Clip a gradient of finite `norm` to `max_norm`, unless that is 0, apply it and clear it."""
@@ -76,8 +84,8 @@ class Strategy:
 
     def discard(self, measured: bool) -> None:
         """Clear the gradient. `measured` says that `gradient_norm` has seen it."""
-        if self.scaler is not None and measured:
-            self.scaler.update()
+        if measured:
+            self._scaler.update()
         self.optimizer.zero_grad()
 
     @contextmanager
@@ -88,7 +96,7 @@ class Strategy:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """What training has changed: tensors named after the model's parameters, and values that JSON can hold."""
         tensors = self._model_state()
-        values: dict[str, Any] = {"scaler": self.scaler.state_dict() if self.scaler else {}, "optimizer": {}}
+        values: dict[str, Any] = {"scaler": self._scaler.state_dict(), "optimizer": {}}
         for name, parameter in self._trained().items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor):
@@ -116,8 +124,7 @@ class Strategy:
         stored.read(tensors)
         for name, values in stored.values["optimizer"].items():
             self.optimizer.state[trained[name]].update(values)
-        if self.scaler is not None and stored.values["scaler"]:
-            self.scaler.load_state_dict(stored.values["scaler"])
+        self._scaler.load_state_dict(stored.values["scaler"])
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}

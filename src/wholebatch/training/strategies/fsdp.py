@@ -53,14 +53,9 @@ class FsdpStrategy(Strategy):
         grads = [p.grad for p in self.module.parameters() if p.grad is not None]
         mine = [_local(grad) for grad in grads if isinstance(grad, DTensor) or self.comm.rank == 0]
         norm = math.hypot(*self.comm.all_gather_or_raise(torch.nn.utils.get_total_norm(mine).item()))
-        if self.scaler is None:
-            return norm
-        # The scaler takes no mixture of shards and whole tensors. It learns of an overflow from the norm instead.
-        scale, witness = self.scaler.get_scale(), torch.zeros((), device=self.device)
-        witness.grad = torch.full_like(witness, norm)
-        self.scaler.unscale_(torch.optim.SGD([witness]))
-        torch._foreach_mul_([_local(grad) for grad in grads], 1 / scale)
-        return norm / scale
+        if (scale := self.loss_scale) != 1:
+            torch._foreach_mul_([_local(grad) for grad in grads], 1 / scale)
+        return self._unscaled(norm)
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:

@@ -24,7 +24,6 @@ from wholebatch.training.settings import Settings
 from wholebatch.training.strategies.base import Stored, Strategy
 
 _BUCKET = 50_000_000  # Elements. DeepSpeed's default takes 2 GB, whatever the size of the model.
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
 
 
 class ZeroStrategy(Strategy):
@@ -37,15 +36,13 @@ class ZeroStrategy(Strategy):
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device, comm: Communicator) -> None:
         super().__init__(model, settings, device, comm)  # The optimizer needs the shapes that partitioning takes away.
-        self._scale, self._good_steps = _FIRST_SCALE if self.precision == "fp16" else 1.0, 0
-        self.scaler, stage = None, settings.sharding_stage
+        self.scaler, stage = None, settings.sharding_stage  # The engine scales the loss, by what `autocast` sets.
         self._caches_casts = stage < 3  # The cache would come to hold the whole model.
         config = _config(stage, settings.offload, device, sum(p.numel() for p in self._trained().values()))
         deepspeed.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Said of DeepSpeed's calls.
         internals.skip_compiling()
         self.model = self._partition(config) if stage == 3 else self._initialize(config)
-        self.model.optimizer.override_loss_scale(self._scale)
 
     def _initialize(self, config: dict[str, Any]) -> Any:
         return deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
@@ -67,18 +64,12 @@ class ZeroStrategy(Strategy):
         internals.gather_together([*units.layers(model), *adapted])
         return engine
 
-    @property
-    def loss_scale(self) -> float:
-        return self._scale
-
-    @loss_scale.setter
-    def loss_scale(self, scale: float) -> None:
-        self._scale = scale
-        self.model.optimizer.override_loss_scale(scale)
+    def autocast(self) -> Any:
+        self.model.optimizer.override_loss_scale(self.loss_scale)
+        return super().autocast()
 
     def gradient_norm(self) -> float:
-        self._norm = internals.gradient_norm(self.model) / self._scale
-        return self._norm
+        return self._unscaled(internals.gradient_norm(self.model))
 
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         for group in self.optimizer.param_groups:
@@ -86,14 +77,14 @@ class ZeroStrategy(Strategy):
         self.model.optimizer.clip_grad = max_norm if norm > max_norm else 0.0
         with internals.skipping(self.model, take_unused(self.model, self.comm)):
             self.model.step()
-        self._rescale(overflow=False)
+        self._scaler.update()
 
     def discard(self, measured: bool) -> None:
         with swapped([(self.optimizer, "step", lambda: None)]):  # Only its step makes DeepSpeed let go of a gradient.
             self.model.step()
         take_unused(self.model, self.comm)
         if measured:
-            self._rescale(overflow=not self._norm < float("inf"))
+            self._scaler.update()
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:
@@ -109,8 +100,7 @@ class ZeroStrategy(Strategy):
                 tensors[f"optimizer/{key}/{name}"] = self._shard(safe_get_full_optimizer_state(parameter, key))
             if step is not None:
                 tensors[f"optimizer/step/{name}"] = torch.tensor(step)
-        scaler = torch.amp.GradScaler("cpu", self._scale, enabled=self.precision == "fp16").state_dict()
-        return tensors, {"scaler": scaler and scaler | {"_growth_tracker": self._good_steps}, "optimizer": {}}
+        return tensors, {"scaler": self._scaler.state_dict(), "optimizer": {}}
 
     def load_state(self, stored: Stored) -> None:
         trained, tensors = self._trained(), self._model_state()
@@ -128,8 +118,7 @@ class ZeroStrategy(Strategy):
                 tensor = tensors.pop(label)
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 internals.assign(self.model, trained[name], whole, *key)
-        if scaler := stored.values["scaler"]:
-            self.loss_scale, self._good_steps = scaler["scale"], scaler["_growth_tracker"]
+        self._scaler.load_state_dict(stored.values["scaler"])
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -146,11 +135,6 @@ class ZeroStrategy(Strategy):
         if whole.ndim == 0:
             return whole.cpu()
         return distribute_tensor(whole.cpu(), self._mesh, [Shard(0)], src_data_rank=None).clone()
-
-    def _rescale(self, overflow: bool) -> None:
-        if self.precision == "fp16":
-            self._good_steps = 0 if overflow else (self._good_steps + 1) % _GROWTH_INTERVAL
-            self.loss_scale *= 0.5 if overflow else 1 if self._good_steps else 2
 
 
 def _config(stage: int, offload: bool, device: torch.device, trained: int) -> dict[str, Any]:
