@@ -63,7 +63,7 @@ def read(path, count, in_a_list):
             found = [json.loads(line) for line in file]
     else:
         table = read_table(str(path))
-        found = read_pairs(table, None, skip_bad_rows=False)
+        found = read_pairs(table)
         assert table.fingerprint
     assert len(found) == count
     return time.perf_counter() - began

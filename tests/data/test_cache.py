@@ -77,11 +77,11 @@ def test_whatever_decides_the_tokens_has_an_entry_of_its_own(tmp_path, monkeypat
         {"tokenizer": extended},
         {"max_length": 6},
         {"train_on_prompt": True},
-        {"columns": "prompt=prompt,completion=other"},
     ]
     usual = {"tokenizer": tiny.tokenizer(chat_template=TEMPLATE), "max_length": 99}
     found = [str(tokenise(read_table(source), **usual | change).dataset.to_list()) for change in changes]
-    assert len(set(found)) == len(changes)
+    other = read_table(source, columns="prompt=prompt,completion=other")
+    assert len({*found, str(tokenise(other, **usual).dataset.to_list())}) == len(changes) + 1
 
 
 def test_a_template_that_writes_the_date_is_rendered_again_on_another_day(tmp_path, monkeypatch):
@@ -108,7 +108,7 @@ def test_a_copy_of_a_file_gets_the_notices_under_its_own_name(tmp_path):
         (tmp_path / name).write_bytes("Title\ntext,id\nA café’s menu,1\nx,2,3\n".encode("cp1252"))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            read_table(name).convert(copy, TEXT, skip_bad_rows=True)
+            read_table(name, skip_bad_rows=True).convert(copy, TEXT)
         told.append([str(notice.message) for notice in caught])
     assert len(told[0]) == 3 and told[1] == [text.replace("a.csv", "b.csv") for text in told[0]]
 

@@ -119,9 +119,9 @@ def table(tmp_path, monkeypatch):
     monkeypatch.setattr("wholebatch._errors._said", set())
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
-    def table(*rows):
+    def table(*rows, **options):
         (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return read_table(str(tmp_path / "a.jsonl"))
+        return read_table(str(tmp_path / "a.jsonl"), **options)
 
     return table
 
@@ -281,8 +281,8 @@ SHAREGPT = [{"from": "human", "value": "q\n\nx"}, {"from": "gpt", "value": "7"}]
     ],
 )
 def test_every_format_gives_the_same_conversation(table, row, columns):
-    rows = table(row)
-    chat = detect(rows, columns)(rows[0])
+    rows = table(row, columns=columns)
+    chat = detect(rows)(rows[0])
     assert (chat.messages, chat.trained) == (turns("q\n\nx", "7"), [1])
 
 
@@ -317,10 +317,10 @@ def test_parquet_and_sharegpt_tool_calls_equal_json_ones(table, tmp_path):
     ],
 )
 def test_bad_rows_name_their_line(table, row, message):
-    rows, tokenizer = table({"messages": turns("q", "a")}, row), make_tokenizer(CHATML)
+    rows, tokenizer = [{"messages": turns("q", "a")}, row], make_tokenizer(CHATML)
     with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
-        tokenise(rows, tokenizer, max_length=99)
-    assert list(tokenise(rows, tokenizer, max_length=99, skip_bad_rows=True).dataset["row"]) == [0]
+        tokenise(table(*rows), tokenizer, max_length=99)
+    assert list(tokenise(table(*rows, skip_bad_rows=True), tokenizer, max_length=99).dataset["row"]) == [0]
 
 
 @pytest.mark.parametrize(
@@ -329,7 +329,7 @@ def test_bad_rows_name_their_line(table, row, message):
 )
 def test_unknown_formats(table, columns, message):
     with pytest.raises(InputError, match=message):
-        detect(table({"a": 1, "b": 2}), columns)
+        detect(table({"a": 1, "b": 2}, columns=columns))
 
 
 def test_the_end_token_is_a_target_although_it_pads(table):

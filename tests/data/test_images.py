@@ -98,8 +98,8 @@ def test_a_cell_may_be_content_a_path_or_a_record_of_either(tmp_path):
 def test_images_are_checked_and_hashed_by_their_content(tmp_path):
     red, white = (encoded(Image.new("RGB", (2, 2), colour)) for colour in (RED, WHITE))
     rows = [{"caption": "a", "image": image} for image in (red, white, b"no image", red)]
-    table = read_table(tiny_towers.parquet(tmp_path / "data.parquet", rows))
+    table = read_table(tiny_towers.parquet(tmp_path / "data.parquet", rows), skip_bad_rows=True)
     with ThreadPoolExecutor(2) as workers, pytest.warns(Notice, match=r"Skipped 1 of 4 .* images\.\n.*row 3"):
-        data = read_captions(table, None, True, workers, lambda work: [work(worker, 3) for worker in range(3)])
+        data = read_captions(table, workers, lambda work: [work(worker, 3) for worker in range(3)])
     first, second, third = data.rows["image_id_0"]
     assert list(data.rows["row"]) == [0, 1, 3] and first == third != second

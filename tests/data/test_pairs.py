@@ -33,13 +33,13 @@ def test_every_layout_of_data_gives_the_same_row(tmp_path, row, columns, suffix)
     if suffix == "csv":
         with path.open("w", newline="") as file:
             csv.writer(file).writerows([row, [x if isinstance(x, str) else json.dumps(x) for x in row.values()]])
-    found = read_pairs(read_table(str(path)), columns, skip_bad_rows=False)
+    found = read_pairs(read_table(str(path), columns=columns))
     assert list(found) == [{"query": "q", "positives": ["a b"], "negatives": ["n", "m"], "row": 0}]
 
 
 def test_an_answer_that_looks_like_a_list_stays_text(tmp_path):
     table = read_table(tiny.write(tmp_path / "rows.jsonl", [{"question": "q", "answer": "[1, 2]"}]))
-    assert read_pairs(table, None, skip_bad_rows=False)[0]["positives"] == ["[1, 2]"]
+    assert read_pairs(table)[0]["positives"] == ["[1, 2]"]
 
 
 def test_epochs_take_turns_through_the_texts():
@@ -52,6 +52,6 @@ def test_a_rows_cost_is_the_bytes_that_the_model_reads(tmp_path, monkeypatch, ne
     monkeypatch.setattr("wholebatch.data.tables.table._BATCH_ROWS", 4)
     texts = [tiny.text(random.Random(seed)) for seed in range(70)] + ["é"]
     rows = [{"query": texts[-i], "pos": texts[i : i + 2], "neg": texts[50 + i : 50 + i + i % 4]} for i in range(11)]
-    dataset = read_pairs(read_table(tiny.write(tmp_path / "rows.jsonl", rows)), None, skip_bad_rows=False)
+    dataset = read_pairs(read_table(tiny.write(tmp_path / "rows.jsonl", rows)))
     read = [[row["query"], row["pos"][0], *row["neg"][:negatives]] for row in rows]
     assert costs(dataset, 5, negatives).tolist() == [sum(min(len(x.encode()), 20) for x in some) for some in read]

@@ -191,8 +191,9 @@ def test_a_hub_data_sets_fingerprint_follows_its_values_and_not_its_cache(monkey
 
 def test_roles():
     table = read_table(save("a.jsonl", {" Question ": 1, "ANSWER": 2, "Body, long": 3}))
-    assert table.roles(USUAL, None, ["query"]) == {"query": " Question ", "positive": "ANSWER"}
-    assert table.roles(USUAL, "Query=answer, negative=body, long", []) == {"query": "ANSWER", "negative": "Body, long"}
+    assert table.roles(USUAL, ["query"]) == {"query": " Question ", "positive": "ANSWER"}
+    table = read_table("a.jsonl", columns="Query=answer, negative=body, long")
+    assert table.roles(USUAL) == {"query": "ANSWER", "negative": "Body, long"}
 
 
 @pytest.mark.parametrize(
@@ -207,21 +208,21 @@ def test_roles():
 )
 def test_role_errors_say_the_fix(chosen, message):
     with pytest.raises(InputError, match=message):
-        read_table(save("a.jsonl", {"title": 1, "answer": 2})).roles(USUAL, chosen, ["query"])
+        read_table(save("a.jsonl", {"title": 1, "answer": 2}), columns=chosen).roles(USUAL, ["query"])
 
 
 def test_convert_equals_a_comprehension():
     table = read_table(f"{save('a.jsonl', *map(str, range(700)))},{save('b.jsonl', *map(str, range(700, 2500)))}")
 
     def finish(rows):
-        return [{"ids": [row["n"]]} if row["n"] % 3 else None for row in rows]
+        return [row | {"ids": [row["n"]]} for row in rows]
 
     dataset = table.convert(
         lambda row: {"n": int(row["text"])} if int(row["text"]) % 2 else None,
         {"ids": List(Value("int32"))},
         finish=finish,
     )
-    assert dataset.to_list() == [{"ids": [n], "row": n} for n in range(2500) if n % 2 and n % 3]
+    assert dataset.to_list() == [{"ids": [n], "row": n} for n in range(2500) if n % 2]
     assert len(table.convert(lambda row: None, TEXT)) == 0
 
 
@@ -233,12 +234,12 @@ def test_bad_rows_are_named_or_counted(tmp_path):
     with pytest.raises(InputError, match="line 4: it is not valid JSON"):
         table[2]
     with pytest.warns(Notice) as notices:
-        dataset = table.convert(copy_text, TEXT, skip_bad_rows=True)
+        dataset = read_table("a.jsonl", skip_bad_rows=True).convert(copy_text, TEXT)
     first, *quoted = str(notices[0].message).splitlines()
     assert first == "Skipped 3 of 5 rows in a.jsonl as bad." and quoted[2].endswith("but is [1].")
     assert dataset.to_list() == [{"text": "a", "row": 0}, {"text": "b", "row": 4}]
     with pytest.raises(InputError, match="Every row"):
-        read_table(save("b.jsonl", {"text": ["a"]})).convert(copy_text, TEXT, skip_bad_rows=True)
+        read_table(save("b.jsonl", {"text": ["a"]}), skip_bad_rows=True).convert(copy_text, TEXT)
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,7 @@ def tokenised(source):
             with warnings.catch_warnings(record=True) as told:
                 warnings.simplefilter("always")
                 try:
-                    data = tokenise(
-                        read_table(source),
-                        tokenizer,
-                        max_length=10,
-                        skip_bad_rows=skip,
-                    )
+                    data = tokenise(read_table(source, skip_bad_rows=skip), tokenizer, max_length=10)
                     result = data.dataset.to_list(), data.statistics, data.plain_template
                 except InputError as error:
                     result = str(error)

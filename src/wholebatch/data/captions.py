@@ -32,25 +32,21 @@ class CaptionedImages(NamedTuple):
     image_columns: ImageColumns
 
 
-def read_captions(
-    table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather
-) -> CaptionedImages:
-    roles = table.roles(CAPTIONS, columns, required=list(CAPTIONS))
+def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
+    roles = table.roles(CAPTIONS, required=list(CAPTIONS))
     caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
 
     def convert(row: Mapping[str, Any]) -> dict[str, str]:
         return {"caption": as_text(row[caption], caption)}
 
-    rows = table.convert(convert, {"caption": Value("string")}, skip_bad_rows=skip_bad_rows, columns=[caption])
-    rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
+    rows = table.convert(convert, {"caption": Value("string")}, columns=[caption])
+    rows, sound = image_columns.checked(rows, gather)
     return CaptionedImages(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
 
 
-def read_preferences(
-    table: Table, columns: str | None, skip_bad_rows: bool, workers: Executor, gather: Gather
-) -> CaptionedImages:
+def read_preferences(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
-    roles = table.roles(PREFERENCES, columns, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
+    roles = table.roles(PREFERENCES, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
     image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -64,10 +60,10 @@ def read_preferences(
         return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
     why = "have no label, and are left out"
-    rows = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, columns=roles.values(), left_out=why)
+    rows = table.convert(convert, _FEATURES, columns=roles.values(), left_out=why)
     if not len(rows):
         raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in all.")
-    rows, sound = image_columns.checked(rows, gather, skip_bad_rows)
+    rows, sound = image_columns.checked(rows, gather)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))

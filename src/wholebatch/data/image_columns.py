@@ -1,9 +1,8 @@
 """The images of a table. They stay where they are, and workers read them when they are needed."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from wholebatch._errors import InputError
 from wholebatch.data import images
-from wholebatch.data.tables import Table
+from wholebatch.data.tables import BadRow, Table
 from wholebatch.data.truncation import Gather
 
 _CHECKED_TOGETHER = 4096
@@ -25,13 +24,13 @@ class ImageColumns:
     def __init__(self, table: Table, columns: Sequence[str], workers: Executor) -> None:
         self.table, self.columns, self._workers = table, list(columns), workers
 
-    def checked(self, dataset: Dataset, gather: Gather, skip_bad_rows: bool) -> tuple[Dataset, np.ndarray]:
+    def checked(self, dataset: Dataset, gather: Gather) -> tuple[Dataset, np.ndarray]:
         """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are sound.
 
         Every image is decoded, so that a bad one cannot end a run hours after its start.
         """
         ids, sound = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
-        shown: list[str] = []
+        faults = []
 
         def check(rows: list[int], worker: int, workers: int) -> list[list[int] | str]:
             return list(self._workers.map(self._check, rows[worker::workers]))
@@ -39,16 +38,14 @@ class ImageColumns:
         for start in range(0, len(dataset), _CHECKED_TOGETHER):
             rows = dataset[start : start + _CHECKED_TOGETHER]["row"]
             everyone = gather(partial(check, rows))
-            for offset in range(len(rows)):
+            for offset, row in enumerate(rows):
                 found = everyone[offset % len(everyone)][offset // len(everyone)]
-                if not isinstance(found, str):
-                    ids[:, start + offset] = found
-                elif skip_bad_rows:
+                if isinstance(found, str):
+                    faults.append(self.table.reject(row, found))
                     sound[start + offset] = False
-                    shown.append(found)
                 else:
-                    raise InputError(f"{found} Mend the row, or pass --skip-bad-rows.")
-        self.table.report_skipped(int((~sound).sum()), len(sound), shown, "for their images")
+                    ids[:, start + offset] = found
+        self.table.report_skipped(len(faults), len(sound), faults, "for their images")
         for side, column in enumerate(ids):
             dataset = dataset.add_column(f"image_id_{side}", column)
         return dataset, sound
@@ -57,37 +54,34 @@ class ImageColumns:
         """Call `take(wanted[row][side], picture)` for all that are wanted, in the workers."""
 
         def load(row: int) -> None:
-            cells = self._cells(row)
+            cells = self.table[row]
             for side, key in wanted[row].items():
-                with self._naming(row, cells, side):
-                    picture = images.decode(images.read(cells[side], self.table.folder(row)))
+                try:
+                    _, picture = self._open(row, cells, self.columns[side])
+                except BadRow as why:
+                    raise InputError(self.table.describe(row, str(why))) from None
                 take(key, picture)
 
         list(self._workers.map(load, wanted))
 
     def _check(self, row: int) -> list[int] | str:
         """The ids of the row's images, or what is wrong with them."""
-        cells, ids = self._cells(row), []
+        cells = self.table[row]
         try:
-            for side, cell in enumerate(cells):
-                with self._naming(row, cells, side):
-                    content = images.read(cell, self.table.folder(row))
-                    images.decode(content, least=1)
-                ids.append(int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True))
-        except InputError as error:
-            return str(error)
-        return ids
+            contents = (self._open(row, cells, column, least=1)[0] for column in self.columns)
+            return [int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True) for content in contents]
+        except BadRow as why:
+            return str(why)
 
-    def _cells(self, row: int) -> list[Any]:
-        record = self.table[row]
-        return [record[column] for column in self.columns]
-
-    @contextmanager
-    def _naming(self, row: int, cells: Sequence[Any], side: int) -> Iterator[None]:
+    def _open(
+        self, row: int, cells: Mapping[str, Any], column: str, least: int | None = None
+    ) -> tuple[bytes, Image.Image]:
+        """The content of an image's file, and its picture."""
+        cell, folder = cells[column], self.table.folder(row)
         try:
-            yield
+            content = images.read(cell, folder)
+            return content, images.decode(content, least)
         except images.BadImage as why:
-            what, cell = repr(self.columns[side]), cells[side]
-            if isinstance(cell, str) and cell.strip():
-                what += f" ({cell[:200] if '://' in cell else self.table.folder(row) / cell[:200]})"
-            raise InputError(f"{self.table.where(row)}: {what} {why}.") from None
+            is_path = isinstance(cell, str) and cell.strip()
+            path = f" ({cell[:200] if '://' in cell else folder / cell[:200]})" if is_path else ""
+            raise BadRow(f"{column!r}{path} {why}") from None

@@ -17,8 +17,8 @@ _LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages"
 _BYTES_PER_TOKEN = 4
 
 
-def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Dataset:
-    roles = table.roles(PAIRS, columns, required=["query", "positive"])
+def read_pairs(table: Table) -> Dataset:
+    roles = table.roles(PAIRS, required=["query", "positive"])
     numbered = [name for name in table.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
     negatives = dict.fromkeys(name for name in [roles.get("negative"), *numbered] if name)
     negatives = {name: None for name in negatives if name not in (roles["query"], roles["positive"])}
@@ -30,7 +30,7 @@ def read_pairs(table: Table, columns: str | None, skip_bad_rows: bool) -> Datase
         against = [text for name in negatives for text in _texts(row[name], name) if text not in positives]
         return {"query": query, "positives": positives, "negatives": against}
 
-    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows)
+    dataset = table.convert(convert, _FEATURES)
     if several := (pc.list_value_length(dataset.data.column("positives")).to_numpy() > 1).sum():
         notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")
     return dataset

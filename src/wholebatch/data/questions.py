@@ -32,10 +32,11 @@ _FEATURES = {
 }
 
 
-def read_questions(source: str) -> Table:
+def read_questions(source: str, skip_bad_rows: bool = False) -> Table:
     """A table with a question, its choices and its answer. CSV files may lack a header, as the original's do."""
-    table = read_table(source, split="eval", wanted=_USUAL["question"], headerless=("question", "choices", "answer"))
-    roles = table.roles(_USUAL, None, required=())
+    names = "question", "choices", "answer"
+    table = read_table(source, split="eval", skip_bad_rows=skip_bad_rows, wanted=_USUAL["question"], headerless=names)
+    roles = table.roles(_USUAL)
     if not ({"question", "answer"} <= roles.keys() and ("choices" in roles or {"A", "B"} <= roles.keys())):
         raise InputError(
             f"--choice-data {source} needs the columns question, choices (or A, B, ...) and answer, or CSV rows of a "
@@ -44,9 +45,9 @@ def read_questions(source: str) -> Table:
     return table
 
 
-def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_rows: bool) -> Dataset:
+def tokenise_questions(table: Table, tokenizer: Any, max_length: int) -> Dataset:
     """Each question's `input_ids` up to "Answer:", the token of each of its `letters`, and which is the `answer`."""
-    roles = table.roles(_USUAL, None, required=())
+    roles = table.roles(_USUAL)
 
     def convert(row: Mapping[str, Any]) -> dict[str, Any]:
         cells = {role: row[column] for role, column in roles.items()}
@@ -63,7 +64,7 @@ def tokenise_questions(table: Table, tokenizer: Any, max_length: int, skip_bad_r
             raise InputError("--choice-data needs a tokenizer that tells the letters of the choices apart.")
         return {"input_ids": ids[-max_length:], "letters": letters, "answer": answer, "cut": len(ids) > max_length}
 
-    dataset = table.convert(convert, _FEATURES, skip_bad_rows=skip_bad_rows, key=rendering_versions())
+    dataset = table.convert(convert, _FEATURES, key=rendering_versions())
     if cut := dataset.data.column("cut").to_numpy().sum():
         notice(
             f"{cut:,} of {len(dataset):,} questions in {table.source} are longer than {max_length} tokens. They are "

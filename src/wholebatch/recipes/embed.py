@@ -54,7 +54,7 @@ class EmbedRecipe(Recipe):
         super().__init__(settings, comm)
 
     def read(self, table: Table) -> Dataset:
-        return read_pairs(table, self.settings.columns, self.settings.skip_bad_rows)
+        return read_pairs(table)
 
     def load(self, device: torch.device) -> nn.Module:
         from wholebatch.models.embedding_model import EmbeddingModel  # A bad file need not wait for this import.

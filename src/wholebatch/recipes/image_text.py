@@ -59,7 +59,7 @@ class ImageTextRecipe(Recipe):
         """The training data, and then any evaluation data."""
 
     def read(self, table: Table) -> Dataset:
-        data = self.reader(table, self.settings.columns, self.settings.skip_bad_rows, self._workers, self.gather)
+        data = self.reader(table, self._workers, self.gather)
         self.sets.append(data)
         return data.rows
 

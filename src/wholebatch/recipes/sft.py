@@ -49,8 +49,9 @@ class SftRecipe(Recipe):
     def __init__(self, settings: SftSettings, comm: Communicator) -> None:
         super().__init__(settings, comm)
         for table in filter(None, self.tables.values()):
-            detect(table, settings.columns)  # A wrong file need not wait for the tokenizer to download.
-        self.tables["choice_data"] = read_questions(settings.choice_data) if settings.choice_data else None
+            detect(table)  # A wrong file need not wait for the tokenizer to download.
+        questions = settings.choice_data
+        self.tables["choice_data"] = read_questions(questions, settings.skip_bad_rows) if questions else None
         self._lm = LanguageModel(settings.model_config)
         self.tokenizer = self._lm.tokenizer
         self._sets: list[tuple[Table, Tokenised]] = []
@@ -61,15 +62,15 @@ class SftRecipe(Recipe):
         self._questions = None
         if questions := self.tables["choice_data"]:
             limit = min(lm.max_length, lm.positions or lm.max_length)
-            self._questions = batches.arrays(
-                tokenise_questions(questions, self.tokenizer, limit, settings.skip_bad_rows)
-            )
-        found = samples(table, data.dataset, settings.columns, self.tokenizer, lm.max_length)
+            self._questions = batches.arrays(tokenise_questions(questions, self.tokenizer, limit))
+        found = samples(table, data.dataset, self.tokenizer, lm.max_length)
         self._samples = list(islice(found, max(_ANSWERS_SEARCHED, settings.samples)))
 
     def read(self, table: Table) -> Dataset:
-        options = {name: getattr(self.settings, name) for name in ("columns", "train_on_prompt", "skip_bad_rows")}
-        data = tokenise(table, self.tokenizer, max_length=self._lm.max_length, today=self.settings.date, **options)
+        settings, limit = self.settings, self._lm.max_length
+        data = tokenise(
+            table, self.tokenizer, max_length=limit, train_on_prompt=settings.train_on_prompt, today=settings.date
+        )
         self._lm.admit(data, table.source)
         self._sets.append((table, data))
         return batches.arrays(data.dataset)

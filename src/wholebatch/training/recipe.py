@@ -18,8 +18,7 @@ from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
-from wholebatch.data.examples import Example, read_examples
-from wholebatch.data.tables import Table, read_table
+from wholebatch.data.tables import BadRow, Table, read_table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
@@ -28,6 +27,9 @@ from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
 from wholebatch.training.settings import Settings, flag
+
+Example = dict[str, Any]
+"""A row of a recipe's data set. Its `row` is its index in the table."""
 
 
 class LocalBatch(NamedTuple):
@@ -88,7 +90,8 @@ class Recipe(ABC):
 
     def __init__(self, settings: Settings, comm: Communicator) -> None:
         self.settings, self.comm = settings, comm
-        read = partial(read_table, columns=settings.columns, wanted=self.columns or ALL_NAMES)
+        wanted = self.columns or ALL_NAMES
+        read = partial(read_table, columns=settings.columns, skip_bad_rows=settings.skip_bad_rows, wanted=wanted)
         self.table: Table = read(settings.data)
         self.eval_table = read(settings.eval_data, split="eval") if settings.eval_data else None
         self.tables = {"data": self.table, "eval_data": self.eval_table}
@@ -108,7 +111,17 @@ class Recipe(ABC):
 
     def read(self, table: Table) -> Dataset:
         """The table's examples, each with its index as `row`. By default they are `convert`'s, in memory."""
-        return read_examples(table, self.columns, self.convert, self.settings.columns, self.settings.skip_bad_rows)
+        roles = table.roles({name: [name] for name in self.columns or table.columns}, required=self.columns)
+
+        def convert(row: dict[str, Any]) -> Example:
+            if missing := [column for column in roles.values() if self.columns and row[column] is None]:
+                raise BadRow(f"{missing[0]!r} is missing")
+            try:
+                return dict(self.convert({name: row[column] for name, column in roles.items()}))
+            except ValueError as why:
+                raise BadRow(str(why)) from None
+
+        return table.convert_in_memory(convert)
 
     def convert(self, row: dict[str, Any]) -> Example:
         """One row's `columns` as an example with `input_ids`. A `ValueError` marks the row as bad."""

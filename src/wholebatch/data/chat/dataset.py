@@ -38,17 +38,10 @@ class Tokenised:
 
 
 def tokenise(
-    table: Table,
-    tokenizer: Any,
-    *,
-    max_length: int,
-    columns: str | None = None,
-    train_on_prompt: bool = False,
-    skip_bad_rows: bool = False,
-    today: str = "",
+    table: Table, tokenizer: Any, *, max_length: int, train_on_prompt: bool = False, today: str = ""
 ) -> Tokenised:
     """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
-    read = detect(table, columns)
+    read = detect(table)
     chats = ChatTokenizer(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt, today=today)
     control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
@@ -67,8 +60,7 @@ def tokenise(
             for row, (ids, labels, cut) in zip(rows, batch, strict=True)
         ]
 
-    key = rendering_versions()
-    dataset = table.convert(render, _FEATURES | _COUNTED, skip_bad_rows=skip_bad_rows, finish=encode, key=key)
+    dataset = table.convert(render, _FEATURES | _COUNTED, finish=encode, key=rendering_versions())
     sizes, counts = lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
     without_targets = np.flatnonzero(counts["targets"] == 0)
     statistics = Statistics(

@@ -73,13 +73,13 @@ class Format:
         return [*turns, _answer(as_text(cells["completion"], self.columns["completion"]))]
 
 
-def detect(table: Table, chosen: str | None = None) -> Format:
-    """The table's format, from its columns and the `--columns` text. A layout that `chosen` names is the only one."""
-    named = parse_choice(chosen, CHATS)
+def detect(table: Table) -> Format:
+    """The table's format, from its columns and `--columns`. A layout that this flag names is the only one."""
+    named = parse_choice(table.chosen, CHATS)
     layouts = [name for name, roles in _LAYOUTS.items() if any(role in named for role in roles)]
     if len(layouts) > 1:
         raise InputError("--columns mixes formats. Name either messages, or prompt and completion, or text.")
-    columns = table.roles(CHATS, chosen, required=_LAYOUTS[layouts[0]] if layouts else ())
+    columns = table.roles(CHATS, required=_LAYOUTS[layouts[0]] if layouts else ())
     layouts = layouts or [name for name, roles in _LAYOUTS.items() if all(role in columns for role in roles)]
     if not layouts:
         raise InputError(

@@ -22,10 +22,10 @@ class Sample(NamedTuple):
     """Whether the answer's last token is the one that ends it."""
 
 
-def samples(table: Table, dataset: Dataset, columns: str | None, tokenizer: Any, max_length: int) -> Iterator[Sample]:
+def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int) -> Iterator[Sample]:
     """The rows that have a target, each up to its first answer."""
     # The data set's labels do not say where a prompt ends under --train-on-prompt.
-    read, chats = detect(table, columns), ChatTokenizer(tokenizer, max_length=max_length)
+    read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
         example = read(table[row])
         [(ids, labels, cut)] = chats.encode([chats.render(example)])

@@ -1,7 +1,7 @@
 """The one reader of the user's data, for every command.
 
 table = read_table("pairs.csv")
-column = table.roles({"query": ["query", "question"]}, chosen=None, required=["query"])["query"]
+column = table.roles({"query": ["query", "question"]}, required=["query"])["query"]
 dataset = table.convert(lambda row: {"text": as_text(row[column], column)}, {"text": Value("string")})
 """
 

@@ -1,27 +1,31 @@
-"""Data sets that `datasets` writes into its cache once, for all the processes and runs on a machine."""
+"""Rows that are written into the cache of `datasets` once, for all the processes and runs on a machine."""
 
 import functools
 import hashlib
+import itertools
 import json
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, Features
+from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
 from wholebatch._errors import InputError, Notice
 
+Facts = dict[str, Any]
+"""JSON values that are stored with the rows. `notices` has those that were given while the rows were made."""
+Build = Callable[[Facts], Iterator[pa.Table]]
 
-def cached(
-    key: Any, build: Callable[[Path], tuple[Dataset, Any]], *, wait: bool = True
-) -> tuple[Dataset, Any, list[str]]:
-    """The data set and the JSON value that `build(empty folder)` returns, and the notices that it gave.
+
+def cached(key: Any, build: Build, *, wait: bool = True) -> tuple[Dataset, Facts]:
+    """The rows that `build(facts)` yields, memory-mapped, and the facts that it has filled in.
 
     `key` holds everything that they depend on, apart from the code of this package. While another process builds the
     same entry, this one waits, or without `wait` raises `filelock.Timeout`.
@@ -43,32 +47,40 @@ def cached(
     return entry
 
 
-def _load(folder: Path) -> tuple[Dataset, Any, list[str]] | None:
-    """None unless the entry is whole. Its index is written last, and a cleaner may have removed other files since."""
+def _load(folder: Path) -> tuple[Dataset, Facts] | None:
+    """None unless the entry is whole. Its index is written last, and a cleaner may have removed its rows since."""
     try:
-        index = json.loads((folder / "index.json").read_bytes())
-        shards = [Dataset.from_file(str(folder / name)) for name in index["files"]] or [Dataset.from_dict({})]
+        facts = json.loads((folder / "index.json").read_bytes())
+        dataset = _rows(folder, facts)
     except (OSError, ValueError):
         return None
-    dataset = datasets.concatenate_datasets(shards)
-    return (dataset, index["value"], index["notices"]) if len(dataset) == index["rows"] else None
+    return (dataset, facts) if len(dataset) == facts["rows"] else None
 
 
-def _build(folder: Path, build: Callable[[Path], tuple[Dataset, Any]]) -> tuple[Dataset, Any, list[str]]:
+def _build(folder: Path, build: Build) -> tuple[Dataset, Facts]:
     shutil.rmtree(folder, ignore_errors=True)  # What a killed process has left.
     folder.mkdir()
+    facts: Facts = {"rows": 0}
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
-            dataset, value = build(folder)
-        files = [str(Path(file["filename"]).relative_to(folder)) for file in dataset.cache_files]
-        notices = list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is Notice))
-        index = {"files": files, "rows": len(dataset), "value": value, "notices": notices}
-        (folder / "index.json").write_text(json.dumps(index))
+            tables = filter(len, build(facts))
+            if first := next(tables, None):
+                features = Features.from_arrow_schema(first.schema)
+                with ArrowWriter(features=features, path=str(folder / "rows.arrow")) as writer:
+                    for table in itertools.chain([first], tables):
+                        writer.write_table(table)
+                    facts["rows"], _ = writer.finalize()
+        facts["notices"] = list(dict.fromkeys(str(x.message) for x in caught if x.category is Notice))
+        (folder / "index.json").write_text(json.dumps(facts))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return dataset, value, notices
+    return _rows(folder, facts), facts
+
+
+def _rows(folder: Path, facts: Facts) -> Dataset:
+    return Dataset.from_file(str(folder / "rows.arrow")) if facts["rows"] else Dataset.from_dict({})
 
 
 @functools.cache

@@ -14,12 +14,11 @@ from typing import Any
 import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, Features
-from datasets.arrow_writer import ArrowWriter
+from datasets import Dataset
 
 from wholebatch._errors import InputError, notice
 from wholebatch.data.tables import csv_files, digests, json_files, limits
-from wholebatch.data.tables.cache import cached
+from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.text_files import Record, TextFile, checked, open_bytes
 from wholebatch.data.tables.values import BadRow, parse_json
 
@@ -59,6 +58,10 @@ class Part:
         """What the rows and their faults depend on."""
         return [self.digest, str(self.dataset.data.schema), str(self.dataset.features)]
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return max(1, self.dataset.data.nbytes // len(self))
+
     def place(self, index: int) -> str:
         return f"row {index + 1}"
 
@@ -96,78 +99,57 @@ def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
     options = name.endswith((".json", ".jsonl", ".ndjson")), sorted(wanted), headerless if name.endswith(".csv") else ()
     key = [checksum] if parquet else [checksum, ".tsv" in name, chardet.__version__, *options]
 
-    def build(folder: Path) -> tuple[Dataset, Any]:
-        result = _unpack_parquet(path, folder) if parquet else _unpack_text(path, folder, *options)
+    def build(facts: Facts) -> Iterator[pa.Table]:
+        with _reading(path):
+            yield from _parquet_rows(path, facts) if parquet else _text_rows(path, facts, *options)
         if _version(path) != before:  # Its rows must not be stored under the checksum of what it held before.
             raise InputError(f"{path} changed while it was read. Run the command again when it is complete.")
-        return result
 
-    dataset, (columns, digest), notices = cached(key, build)
+    dataset, facts = cached(key, build)
     part = (Part if parquet else _TextPart)(str(path), path.absolute().parent, dataset)
-    part.columns, part.digest, part.key, part.files = columns, digest, key, [path]
-    for text in notices:
+    part.columns, part.digest, part.key, part.files = facts["columns"], facts["digest"], key, [path]
+    for text in facts["notices"]:
         notice(f"{path}: {text}")
-    if len(part) and not columns:
+    if len(part) and not part.columns:
         raise InputError(f"{path} has no readable row. At {part.place(0)}, {part.rows(0, 1)[0]}.")
     return part
 
 
-def _unpack_text(
-    path: Path, folder: Path, named_json: bool, wanted: Collection[str], headerless: Sequence[str]
-) -> tuple[Dataset, Any]:
+def _text_rows(
+    path: Path, facts: Facts, named_json: bool, wanted: Collection[str], headerless: Sequence[str]
+) -> Iterator[pa.Table]:
     columns: dict[str, None] = {}
-    digest = hashlib.sha256()
-
-    def read() -> Iterator[pa.Table]:
-        batch: list[Record] = []
-        with _reading(path):
-            file, size = TextFile(path), 0
-            is_json = named_json or "".join(file.head[:4096].split()).startswith(('{"', '[{"'))
-            records = json_files.records(file) if is_json else csv_files.records(file, wanted, headerless)
-            for record in checked(records, columns, path):
-                digest.update(f"{record.json}\n".encode())
-                if (size := size + len(record.json)) > BATCH_BYTES and batch:
-                    yield pa.table(list(zip(*batch, strict=True)), Record._fields)
-                    batch, size = [], 0
-                batch.append(record)
-            if batch:
-                yield pa.table(list(zip(*batch, strict=True)), Record._fields)
-
-    dataset = _write(read(), folder)
-    return dataset, [list(columns), digest.hexdigest()]
+    batch: list[Record] = []
+    file, digest, size = TextFile(path), hashlib.sha256(), 0
+    is_json = named_json or "".join(file.head[:4096].split()).startswith(('{"', '[{"'))
+    records = json_files.records(file) if is_json else csv_files.records(file, wanted, headerless)
+    for record in checked(records, columns, path):
+        digest.update(f"{record.json}\n".encode())
+        if (size := size + len(record.json)) > BATCH_BYTES and batch:
+            yield pa.table(list(zip(*batch, strict=True)), Record._fields)
+            batch, size = [], 0
+        batch.append(record)
+    if batch:
+        yield pa.table(list(zip(*batch, strict=True)), Record._fields)
+    facts.update(columns=list(columns), digest=digest.hexdigest())
 
 
-def _unpack_parquet(path: Path, folder: Path) -> tuple[Dataset, Any]:
+def _parquet_rows(path: Path, facts: Facts) -> Iterator[pa.Table]:
     """Parquet has no cheap random access, so its rows are rewritten as Arrow."""
-    digest = hashlib.sha256()
-
-    def read() -> Iterator[pa.RecordBatch]:
-        with _reading(path), open_bytes(path) as content:
-            while block := content.read(1 << 20):
-                digest.update(block)
-            # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow in gzip.
-            buffer = 0 if isinstance(content, gzip.GzipFile) else BATCH_BYTES
-            file, first = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False), 1
-            for number in range(file.num_row_groups):
-                group = file.metadata.row_group(number)
-                if group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE:
-                    raise limits.too_large(f"{path}, row {first} or one soon after")
-                first += group.num_rows
-                yield from file.iter_batches(_BATCH_ROWS, [number], use_threads=False)
-
-    dataset = _write(map(pa.table, read()), folder)
-    return dataset, [dataset.column_names, digest.hexdigest() if len(dataset) else hashlib.sha256().hexdigest()]
-
-
-def _write(tables: Iterator[pa.Table], folder: Path) -> Dataset:
-    if (first := next(tables, None)) is None:
-        return Dataset.from_dict({})
-    features = Features.from_arrow_schema(first.schema)
-    with ArrowWriter(features=features, path=str(folder / "rows.arrow")) as writer:
-        for table in itertools.chain([first], tables):
-            writer.write_table(table)
-        writer.finalize()
-    return Dataset.from_file(str(folder / "rows.arrow"))
+    with open_bytes(path) as content:
+        digest = hashlib.file_digest(content, "sha256")  # type: ignore[arg-type]
+        # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow in gzip.
+        buffer = 0 if isinstance(content, gzip.GzipFile) else BATCH_BYTES
+        file, rows = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False), 0
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            if group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE:
+                raise limits.too_large(f"{path}, row {rows + 1} or one soon after")
+            rows += group.num_rows
+            yield from map(pa.table, file.iter_batches(_BATCH_ROWS, [number], use_threads=False))
+    facts.update(
+        columns=file.schema_arrow.names if rows else [], digest=(digest if rows else hashlib.sha256()).hexdigest()
+    )
 
 
 def _version(path: Path) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
@@ -30,8 +31,9 @@ Opener = Callable[[Path], Part]
 def read_table(
     source: str,
     *,
-    split: str = "train",
+    split: Literal["train", "eval"] = "train",
     columns: str | None = None,
+    skip_bad_rows: bool = False,
     wanted: Iterable[str] = roles.ALL_NAMES,
     headerless: tuple[str, str, str] | tuple[()] = (),
 ) -> Table:
@@ -44,9 +46,6 @@ def read_table(
     With `headerless`, a file whose first row has none and ends in a letter has no header, and those are the names of
     its first cell, the list of its middle cells and its last cell.
     """
-    if split not in _SPLITS:
-        raise ValueError(f"split must be 'train' or 'eval', not {split!r}")
-    source = os.fspath(source)
     names = [source] if os.path.exists(os.path.expanduser(source)) else [name.strip() for name in source.split(",")]
     if not any(names):
         raise InputError("The name of the data is empty. Give a file, a folder or a hub data set.")
@@ -61,7 +60,7 @@ def read_table(
     for part in parts:
         if not len(part):
             notice(f"{part.name} has no rows.")
-    return Table(source, parts)
+    return Table(source, parts, columns, skip_bad_rows)
 
 
 def _open(source: str, split: str, opener: Opener, alone: bool) -> list[Part]:

@@ -7,6 +7,7 @@ import json
 import math
 import re
 import reprlib
+from collections import Counter
 from typing import Any, Self
 
 from wholebatch.data.tables import limits
@@ -31,11 +32,8 @@ class _Written(float):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadRow(f"the key {show(key)} occurs twice")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadRow(f"the key {show(key)} occurs twice")
     return result
 
 
