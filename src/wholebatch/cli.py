@@ -2,8 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -40,15 +39,16 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 for bad input, and with 1 for a run that could not go on."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    run_and_exit(lambda: _command(arguments[0])(arguments[1:]) if arguments else _usage(2))
+    run_and_exit(lambda: _run(*(sys.argv[1:] if argv is None else argv)))
 
 
-def _command(name: str) -> Callable[[list[str]], int]:
-    if name in ("-h", "--help", "help"):
-        return lambda _: _usage(0)
+def _run(name: str = "", *flags: str) -> int:
+    if name in ("", "-h", "--help", "help"):
+        print(_usage(), file=sys.stdout if name else sys.stderr)
+        return 0 if name else 2
     if name == "--version":
-        return _version
+        print(version("wholebatch"))
+        return 0
     if name not in _COMMANDS:
         close = difflib.get_close_matches(name, _COMMANDS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(_COMMANDS)}."
@@ -56,21 +56,14 @@ def _command(name: str) -> Callable[[list[str]], int]:
     _, needs, function, arguments = _COMMANDS[name]
     if missing := [package for package in needs if find_spec(package) is None]:
         raise InputError(f"`wholebatch {name}` needs {', '.join(missing)}. Install the extra: wholebatch[all].")
-    return partial(resolve_name(f"wholebatch.{function}"), *arguments)
+    return resolve_name(f"wholebatch.{function}")(*arguments, list(flags))
 
 
-def _version(_: list[str]) -> int:
-    print(version("wholebatch"))
-    return 0
-
-
-def _usage(code: int) -> int:
+def _usage() -> str:
     commands = "\n".join(f"  {name:9}{command.purpose}" for name, command in _COMMANDS.items())
-    print(
+    return (
         "usage: wholebatch COMMAND [FLAGS]\n\n"
         "Training with the exact gradient of the whole batch, on any layout.\n\n"
         f"{commands}\n\n"
-        "`wholebatch COMMAND --help` lists a command's flags.",
-        file=sys.stderr if code else sys.stdout,
+        "`wholebatch COMMAND --help` lists a command's flags."
     )
-    return code

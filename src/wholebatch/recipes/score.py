@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from wholebatch._errors import InputError, Notice, printable
-from wholebatch.training.command import parse
+from wholebatch._errors import InputError, Notice, printable, require_text
 
 if TYPE_CHECKING:
     from wholebatch.models.scorer import Scores
@@ -33,7 +32,8 @@ class Flags:
 
 
 def score(argv: list[str]) -> int:
-    flags = parse(Flags, argv, "wholebatch score")
+    flags = tyro.cli(Flags, args=argv, prog="wholebatch score")
+    require_text(flags.model, flags.caption, str(flags.json))
     flags.model, flags.json = os.path.expanduser(flags.model), flags.json and flags.json.expanduser()
     if flags.model.startswith((".", "/", "~")) and not os.path.isdir(flags.model):
         raise InputError(f"--model {flags.model} is not a folder.")

@@ -17,7 +17,7 @@ from wholebatch.training.settings import Settings, flag
 if TYPE_CHECKING:
     from wholebatch.training.recipe import Recipe
 
-T = TypeVar("T")
+S = TypeVar("S", bound=Settings)
 
 
 def main(recipe: "type[Recipe]", settings: type[Settings] = Settings) -> NoReturn:
@@ -46,22 +46,21 @@ def _train(settings: Settings, find_recipe: Callable[[], Any], arguments: list[s
     return processes.run(settings, arguments, work)
 
 
-def parse(kind: type[T], argv: list[str], prog: str | None = None) -> T:
-    """The dataclass that the flags fill. The values in a `--config` file are its defaults."""
+def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
+    """The settings that the flags give. The values in a `--config` file are their defaults."""
     given = {word.split("=")[0].replace("_", "-") for word in argv}
-    defaults: Any = object.__new__(kind)  # It is neither complete nor checked until the flags are in.
-    if issubclass(kind, Settings):
-        file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
-        stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}
-        if given & {"--steps", "--epochs"}:
-            stored |= {"steps": None, "epochs": None}
-        if "--dry-run" in given or stored.get("dry_run"):  # A dry run writes nothing.
-            stored.setdefault("out", Path())
-        vars(defaults).update(stored)
-        given |= {flag(f"no_{name}" if value is False else name) for name, value in stored.items()}
+    file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
+    stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}
+    if given & {"--steps", "--epochs"}:
+        stored |= {"steps": None, "epochs": None}
+    if "--dry-run" in given or stored.get("dry_run"):  # A dry run writes nothing.
+        stored.setdefault("out", Path())
+    defaults = object.__new__(kind)  # It is neither complete nor checked until the flags are in.
+    vars(defaults).update(stored)
     found = tyro.cli(kind, args=argv, default=defaults, prog=prog, description=kind.__doc__)
     require_text(*(str(value) for value in vars(found).values() if isinstance(value, str | Path)))
-    for name, needs in found.unused().items() if isinstance(found, Settings) else ():
+    given |= {flag(f"no_{name}" if value is False else name) for name, value in stored.items()}
+    for name, needs in found.unused().items():
         for spelled in given & {flag(name), flag(f"no_{name}")}:
             raise InputError(f"{spelled} does nothing without {needs}. Add that, or leave {spelled} out.")
     return found
