@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from wholebatch._errors import InputError
 from wholebatch._patch import Swap
@@ -35,8 +37,6 @@ def loading(name: str) -> Iterator[None]:
 
 def hub_commit(name: str, revision: str | None) -> str | None:
     """The commit that a revision of a hub model has now, or had when it was last downloaded. None for a folder."""
-    from transformers.utils.hub import cached_file, extract_commit_hash
-
     if not os.path.isdir(os.path.expanduser(name)):
         for file in ("config.json", "modules.json"):
             with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
@@ -47,10 +47,12 @@ def hub_commit(name: str, revision: str | None) -> str | None:
 def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.device) -> Any:
     """`build(**options)` calls `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
     quantiser = Quantiser(config.bits, config.quant_type, config.double_quant) if config.bits else None
-    parts = None
-    if config.sharded:
-        _refuse_stored_quantised(config)
-        parts = torch.device("cpu") if config.offload else device
+    if config.sharded and stored_config(config.model, config.revision).get("quantization_config"):
+        raise InputError(
+            f"--model {config.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
+            "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
+        )
+    parts = (torch.device("cpu") if config.offload else device) if config.sharded else None
     dtype = DTYPES[config.precision or "fp32"] if config.lora_rank else torch.float32
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
     options = {"dtype": dtype, "use_kernels": False, "revision": config.revision}
@@ -80,16 +82,11 @@ def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str
     return {name: hashlib.sha256(json.dumps(x, sort_keys=True).encode()).hexdigest() for name, x in found.items()}
 
 
-def _refuse_stored_quantised(config: ModelConfig) -> None:
-    from transformers import PreTrainedConfig
-
-    with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
-        stored, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
-        if stored.get("quantization_config"):
-            raise InputError(
-                f"--model {config.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
-                "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
-            )
+def stored_config(name: str, revision: str | None) -> dict[str, Any]:
+    """A model's `config.json`, or nothing if that cannot be read. Loading the model then says what is wrong."""
+    with suppress(OSError, ValueError):
+        return PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)[0]
+    return {}
 
 
 def set_dropout(model: nn.Module, rate: float | None) -> list[Swap]:

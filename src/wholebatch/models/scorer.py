@@ -1,8 +1,7 @@
 """Using a preference model. Only torch is imported until one is loaded."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,14 +28,6 @@ class _BadValue(InputError, ValueError):
     """Python callers catch `ValueError`, and the command line shows an `InputError`."""
 
 
-@contextmanager
-def _value_errors() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise _BadValue(str(error)) from None
-
-
 @dataclass(frozen=True)
 class Scores:
     """Of some images, in the order in which they were given."""
@@ -60,8 +51,10 @@ class Scorer:
     def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
         from wholebatch.models.towers import Towers
 
-        with _value_errors():
+        try:
             self._towers = Towers(ModelConfig(os.fspath(model)))
+        except InputError as error:
+            raise _BadValue(str(error)) from None
         self._model = self._towers.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self._step = Step(self._model, preference(), micro_rows=_IMAGES_PER_PASS, group=ALONE)
 

@@ -26,24 +26,18 @@ KINDS = ("clip", "siglip")
 _PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "visual_projection")}
 
 
-def model_kind(name: str, revision: str | None) -> str | None:
-    """The `model_type` in a model's configuration. Its weights are not read."""
-    with loading.loading(name):
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)
-    return stored.get("model_type")
-
-
 class Towers:
     """Inputs equal those of the model's own processor, with SigLIP's captions padded as it was trained."""
 
     def __init__(self, config: ModelConfig, device: torch.device | None = None) -> None:
         """With a `device` it is loaded for training."""
         self._config, name, revision = config, config.model, config.revision
-        if (kind := model_kind(name, revision)) not in KINDS:
-            found = f"is of type {kind!r}" if kind else "has no config.json with a model_type"
-            raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
-        self.kind, place = kind, os.path.expanduser(name)
+        place = os.path.expanduser(name)
         with loading.loading(name), _quiet():
+            self.kind = transformers.PreTrainedConfig.get_config_dict(place, revision=revision)[0].get("model_type")
+            if self.kind not in KINDS:
+                found = f"is of type {self.kind!r}" if self.kind else "has no config.json with a model_type"
+                raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
             stored = transformers.AutoConfig.from_pretrained(place, revision=revision)
             self.processor = transformers.AutoProcessor.from_pretrained(place, revision=revision)
             self._tokenizer, self._resizer = self.processor.tokenizer, self.processor.image_processor

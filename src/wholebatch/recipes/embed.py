@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,7 +21,8 @@ from wholebatch.distributed.communicator import Communicator
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.metrics import ranking_metrics
-from wholebatch.models.towers import KINDS, model_kind
+from wholebatch.models.loading import stored_config
+from wholebatch.models.towers import KINDS
 from wholebatch.objectives import Objective
 from wholebatch.recipes.embed_images import EmbedImagesRecipe
 from wholebatch.recipes.flags import EmbedSettings
@@ -38,9 +38,7 @@ scores = model.similarity(model.encode_query(["a query"]), model.encode_document
 
 
 def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
-    kind = None
-    with suppress(InputError):  # sentence-transformers knows other layouts, and says what is wrong with the rest.
-        kind = model_kind(settings.model, settings.revision)
+    kind = stored_config(settings.model, settings.revision).get("model_type")
     return (EmbedImagesRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 
 

@@ -77,9 +77,6 @@ class ImageTextRecipe(Recipe):
     def usage(self, name: str) -> Usage:
         return Usage("transformers", "zero-shot-image-classification", _LOADING)
 
-    def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
-
     def tower_inputs(self, examples: Sequence[Example]) -> TowerInputs:
         """Of training rows."""
         return TowerInputs(examples, self.sets[0].image_columns, self.towers, self._with_dropout)

@@ -1,7 +1,7 @@
 """The training loop that all recipes share. Every process makes the same calls, and only the first one writes."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -24,10 +24,9 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
     settings.precision = settings.precision or _default_precision(device)
     comm = Communicator()
     console, stop = Console(speaks=comm.rank == 0), signals.StopRequests(comm)
-    with console.listening(), signals.handled(stop), ExitStack() as held:
-        run = held.enter_context(Run(settings, comm, console))
+    with console.listening(), signals.handled(stop), Run(settings, comm, console) as run:
         with comm.propagate_errors():
-            recipe = held.enter_context(closing(make_recipe(settings, comm)))
+            recipe = make_recipe(settings, comm)
             recipe.prepare_data()
             comm.all_gather_or_raise(None)
         if recipe.preview():

@@ -184,9 +184,6 @@ class Recipe(ABC):
         """The report's extra sections after training: templates in `training/templates`, each with its `section`."""
         return iter(())
 
-    def close(self) -> None:  # noqa: B027
-        """Release whatever outlives the run, such as workers."""
-
     # What follows is for recipes and the loop to call.
 
     model: Any

@@ -12,7 +12,8 @@ from jinja2 import PackageLoader
 
 from wholebatch.batching import memory
 from wholebatch.diagnose import pages
-from wholebatch.diagnose.summary import Phases, RankProfile, summarise
+from wholebatch.diagnose.measures import Phases, RankProfile
+from wholebatch.diagnose.summary import summarise
 from wholebatch.training.charts import chart
 from wholebatch.training.run_folder import REPORT, RunFolder
 from wholebatch.training.settings import Settings, flag, is_local
@@ -36,7 +37,7 @@ class Timings:
         self._counts.update(counts, rows=rows)
 
     def mean(self) -> dict[str, Any] | None:
-        """For `profile`, in values that JSON can hold. None before the first step."""
+        """The fields of a `RankProfile`, in values that JSON can hold. None before the first step."""
         if not self._steps:
             return None
         steps = max(1, self._steps - 1)
@@ -49,19 +50,16 @@ class Timings:
         }
 
 
-def profile(rank: int, timings: Mapping[str, Any]) -> RankProfile:
-    return RankProfile(rank, **{**timings, "seconds": Phases(**timings["seconds"])})
-
-
 def write(
     settings: Settings,
     folder: RunFolder,
     inputs: Sequence[Path],
-    profiles: Sequence[RankProfile],
+    timings: Sequence[Mapping[str, Any]],
     notices: Sequence[str],
     sections: Sequence[tuple[str, dict[str, Any]]],
 ) -> None:
     steps, evaluations = folder.metrics.read(), folder.evaluations.read()
+    profiles = [RankProfile(rank, **{**x, "seconds": Phases(**x["seconds"])}) for rank, x in enumerate(timings)]
     curves = {
         "Loss": [(line["step"], line["loss"]) for line in steps],
         "Gradient norm": [(line["step"], line["grad_norm"]) for line in steps],

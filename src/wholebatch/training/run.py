@@ -133,11 +133,10 @@ class Run(ExitStack):
         if self._needs_report:
             with self._learner.evaluating() as evaluator:
                 sections = list(self._recipe.sections(evaluator))
-            profiles = [report.profile(rank, timings) for rank, timings in enumerate(self._timings())]
             inputs = [file for table in self._recipe.tables.values() if table for file in table.files]
             if optimizations := self._learner.step.optimizations:
                 sections.append(("optimizations.html", optimizations))
-            content = profiles, self._console.notices, sections
+            content = self._timings(), self._console.notices, sections
             self._on_rank0(partial(report.write, self._settings, self._folder, inputs, *content))
         self._record(finished=True)
         for name in [*self.exports, REPORT]:

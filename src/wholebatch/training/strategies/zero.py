@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -86,11 +85,9 @@ class ZeroStrategy(Strategy):
         if measured:
             self._scaler.update()
 
-    @contextmanager
-    def whole(self, frozen: bool = True) -> Iterator[None]:
+    def whole(self, frozen: bool = True) -> Any:
         # At stages 1 and 2 too, where the weights are views of one buffer, which safetensors may refuse.
-        with weights.on_first_host(self.module, self._gather, self.comm, frozen=frozen):
-            yield
+        return weights.on_first_host(self.module, self._gather, self.comm, frozen=frozen)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, (step, keys) = self._model_state(), internals.optimizer_state(self.model)
