@@ -12,9 +12,10 @@ import pytest
 
 from wholebatch.diagnose.comparison import Comparison, Difference
 from wholebatch.diagnose.doctor import Diagnosis
+from wholebatch.diagnose.measures import Phases, RankProfile
 from wholebatch.diagnose.pages import environment, fragment
 from wholebatch.diagnose.snapshots import Check
-from wholebatch.diagnose.summary import Phases, RankProfile, summarise
+from wholebatch.diagnose.summary import summarise
 from wholebatch.diagnose.terminal import print_comparison, print_diagnosis
 from wholebatch.diagnose.trace import Segment, StepTrace
 

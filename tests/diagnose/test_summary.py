@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from wholebatch.diagnose import faults
-from wholebatch.diagnose.measures import Scaling
+from wholebatch.diagnose.measures import Phases, RankProfile, Scaling
 from wholebatch.diagnose.probe import inputs, weights
-from wholebatch.diagnose.summary import Phases, RankProfile, summarise
+from wholebatch.diagnose.summary import summarise
 from wholebatch.diagnose.trace import Trace
 
 BUSY = Phases(forward=0.1, backward=0.2)

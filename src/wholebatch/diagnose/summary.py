@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from wholebatch.diagnose.findings import find
-from wholebatch.diagnose.measures import Finding, Phases, RankProfile
+from wholebatch.diagnose.measures import Finding, RankProfile
 from wholebatch.diagnose.units import counted, duration, number, percent, size
-
-__all__ = ["Finding", "Phases", "RankProfile", "Summary", "summarise"]
 
 
 @dataclass(frozen=True)

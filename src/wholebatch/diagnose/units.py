@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from rich import filesize
+
 
 def duration(seconds: float) -> str:
     if seconds >= 1:
@@ -8,10 +10,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} B"
+    return filesize.decimal(round(count))
 
 
 def number(value: float) -> str:
