@@ -60,7 +60,7 @@ def _beside_blocks() -> int:
 
 def _resident() -> int:
     """Without the pages of a mapped data set, which can be any number and which the system drops when it needs room."""
-    status = _words("/proc/self/status")
+    status = read("/proc/self/status").split()
     total, files, writable = (_after(status, key) * 1024 for key in ("VmRSS:", "RssFile:", "VmData:"))
     if files <= _CODE:
         return total
@@ -75,21 +75,19 @@ def _mapped_weights(*_until_these_change: int) -> int:
     return sum(int(end, 16) - int(start, 16) for start, end in (line[0].split(b"-") for line in files))
 
 
-def field(file: str, key: str) -> int:
+def field(file: str | Path, key: str) -> int:
     """The number after `key` in a file of the kernel's, or 0 where there is none."""
-    return _after(_words(file), key)
+    return _after(read(file).split(), key)
 
 
-def _words(file: str) -> list[str]:
-    with suppress(OSError, ValueError):
-        return Path(file).read_text().split()
-    return []
+def read(file: str | Path) -> str:
+    with suppress(OSError):
+        return Path(file).read_text(errors="surrogateescape")
+    return ""
 
 
 def _after(words: list[str], key: str) -> int:
-    with suppress(ValueError):
-        return int(words[words.index(key) + 1])
-    return 0
+    return int(words[words.index(key) + 1]) if key in words else 0
 
 
 class _MallocInfo(ctypes.Structure):

@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
@@ -24,15 +23,15 @@ def available() -> float:
 
 def free(root: Path = Path("/")) -> float:
     """The least of what the machine has free, and what each cgroup around this process has left."""
-    machine: float = heap.field(str(root / "proc/meminfo"), "MemAvailable:") * 1024
+    machine: float = heap.field(root / "proc/meminfo", "MemAvailable:") * 1024
     if not machine:
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if hasattr(os, "sysconf") else 4 << 30
-    cgroups = _cgroups(root, _text(root / "proc/self/cgroup"))
+    cgroups = _cgroups(root, heap.read(root / "proc/self/cgroup"))
     return min([machine, *(_left(kind, folder, outermost) for kind, folder, outermost in cgroups)])
 
 
 def _left(kind: str, folder: Path, outermost: bool) -> float:
-    texts, statistics = (_text(folder / name).strip() for name in _LIMITS[kind]), str(folder / "memory.stat")
+    texts, statistics = (heap.read(folder / name).strip() for name in _LIMITS[kind]), folder / "memory.stat"
     limit = min((int(text) for text in texts if text.isdigit()), default=_UNLIMITED)
     if outermost and kind == "cgroup":  # The limit of the ancestors that a container does not show.
         limit = min(limit, heap.field(statistics, "hierarchical_memory_limit") or _UNLIMITED)
@@ -58,13 +57,7 @@ def _cgroups(root: Path, memberships: str) -> set[tuple[str, Path, bool]]:
 def _mounts(root: Path) -> Iterator[tuple[str, Path, str]]:
     """Each mount's type, its folder, and the cgroup that this folder is."""
     yield from ((kind, root / folder, "/") for kind, folder in _USUAL_MOUNTS.items())
-    table = _text(root / "proc/self/mountinfo")
+    table = heap.read(root / "proc/self/mountinfo")
     for top, folder, kind, options in re.findall(r"^(?:\S+ ){3}(\S+) /(\S*) .* - (cgroup2?) \S+ (\S+)", table, re.M):
         if kind == "cgroup2" or "memory" in options.split(","):
             yield kind, root / folder, top
-
-
-def _text(file: Path) -> str:
-    with suppress(OSError):
-        return file.read_text(errors="surrogateescape")
-    return ""

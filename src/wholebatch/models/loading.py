@@ -84,7 +84,7 @@ def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str
 
 def stored_config(name: str, revision: str | None) -> dict[str, Any]:
     """A model's `config.json`, or nothing if that cannot be read. Loading the model then says what is wrong."""
-    with suppress(OSError, ValueError):
+    with suppress(InputError), loading(name):
         return PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)[0]
     return {}
 
