@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TextIO
 
@@ -50,7 +50,7 @@ class Console:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._rich = RichConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not speaks)
-        self._bar: rich_progress.Progress | None = None
+        self._shows_bars = speaks and self._rich.is_terminal
         self._total, self._last_line = 0, -math.inf
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self.notices: list[str] = []
@@ -71,7 +71,7 @@ class Console:
                 if self._speaks:
                     print(f"notice: {printable(str(message))}", file=sys.stderr, flush=True)
 
-        if not (self._speaks and self._rich.is_terminal):
+        if not self._shows_bars:
             transformers.logging.disable_progress_bar()
             datasets.disable_progress_bars()
         streams = [(sys, name, _Forgiving(getattr(sys, name))) for name in ("stdout", "stderr")]
@@ -80,25 +80,20 @@ class Console:
             warnings.showwarning = receive  # type: ignore[assignment]
             yield
 
-    @contextmanager
-    def progress(self, done: int, total: int) -> Iterator[None]:
+    def progress(self, done: int, total: int) -> AbstractContextManager[object]:
         self._total = total
-        if not (self._speaks and self._rich.is_terminal):
-            yield
-            return
         status = rich_progress.TextColumn("{task.description}", markup=False)
         columns = (rich_progress.BarColumn(20), rich_progress.MofNCompleteColumn(), status)
-        with rich_progress.Progress(*columns, console=self._rich, refresh_per_second=2) as self._bar:
-            self._bar.add_task("", total=total, completed=done)
-            yield
-        self._bar = None
+        self._bar = rich_progress.Progress(*columns, console=self._rich, refresh_per_second=2)
+        self._bar.add_task("", total=total, completed=done)
+        return self._bar if self._shows_bars else nullcontext()
 
     def step(self, line: Mapping[str, Any]) -> None:
         self._recent.append((line["seconds"], line["tokens"]))
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._total - line["step"])))
         status = f"loss {line['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
-        if self._bar is not None:
+        if self._shows_bars:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=status)
         elif line["step"] == self._total or time.monotonic() - self._last_line >= _LINE_SECONDS:
             self._last_line = time.monotonic()

@@ -67,7 +67,7 @@ class Run(ExitStack):
         best = ["best"] * bool(recipe.best and recipe.evaluates and not finished)
         self._on_rank0(partial(folder.require_room, [*self.exports, *best, *[REPORT] * self._needs_report]))
         self._on_rank0(folder.own.tidy)
-        self._record(finished=finished)
+        self._on_rank0(partial(self._record, finished=finished))
         self.push(self._note_failure)
         if self._needs_report:
             with learner.evaluating() as evaluator:
@@ -138,7 +138,7 @@ class Run(ExitStack):
                 sections.append(("optimizations.html", optimizations))
             content = self._timings(), self._console.notices, sections
             self._on_rank0(partial(report.write, self._settings, self._folder, inputs, *content))
-        self._record(finished=True)
+        self._on_rank0(partial(self._record, finished=True))
         for name in [*self.exports, REPORT]:
             self._console.say(f"{Path(name).stem.capitalize() + ':':8}{self._folder.path / name}")
 
@@ -197,16 +197,13 @@ class Run(ExitStack):
         if upgrades := checkpoint.upgrades():
             notice(f"Later steps may differ from those of a run without a break, after {checkpoint.folder}.{upgrades}")
 
-    def _state(self, finished: bool, failed: bool) -> dict[str, Any]:
+    def _record(self, *, finished: bool, failed: bool = False) -> None:
         state = {"steps": self._learner.total_steps, "finished": finished, "failed": failed, "pinned": self._pinned}
-        return state | self._fingerprint.stored()
-
-    def _record(self, *, finished: bool) -> None:
-        self._on_rank0(lambda: self._folder.write_record(self._state(finished, failed=False)))
+        self._folder.write_record(state | self._fingerprint.stored())
 
     def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, SettingsFailed) and self._comm.rank == 0:
-            self._folder.write_record(self._state(finished=False, failed=True))
+            self._record(finished=False, failed=True)
 
     def _is_due(self, every: int) -> bool:
         step = self._learner.steps_done

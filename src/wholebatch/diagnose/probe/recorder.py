@@ -5,6 +5,7 @@ import contextlib
 import re
 import resource
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils.data import dataloader, get_worker_info
 
 from . import collectives, inputs, scaling, weights
+from .call_sites import count_sites
 from .hooks import Observer, observe
 from .operators import Profile
 from .patching import around
-from .sampler import Sampler
 from .session import WARM_UP, Session
 from .timeline import Timeline
 
@@ -28,7 +29,7 @@ class Recorder(Observer):
         super().__init__(session)
         self.timeline = Timeline(session)
         self.collectives = collectives.Collectives(self.timeline)
-        self.profile, self.sampler = Profile(), Sampler(self.timeline)
+        self.profile, self.sites = Profile(), Counter[str]()
         self.steps, self.last_step = 0, WARM_UP + session.settings["steps"]
         self.models: dict[int, nn.Module] = {}
         self.ddp: nn.Module | None = None
@@ -158,7 +159,7 @@ class Recorder(Observer):
         with timeline.span("probe"):
             timeline.add("delays", timeline.clock.helper_delays())
             if self.steps == 1:
-                self.sampler.start()
+                threading.Thread(target=count_sites, args=(timeline, self.sites), daemon=True).start()
             else:
                 self.profile.stop()
             if self.steps < WARM_UP or not timeline.clock.streams:  # on a GPU, writing would empty its queue
@@ -172,8 +173,11 @@ class Recorder(Observer):
         if timeline.muted or not self.steps:
             return
         timeline.muted = self.collectives.forbidden = True
-        coupled = self.collectives.inside_model
-        timeline.add("facts", {"input_site": self.sampler.busiest(), "coupled": coupled, **self.profile.facts()})
+        coupled, sites = self.collectives.inside_model, self.sites.copy()
+        timeline.add(
+            "facts",
+            {"input_site": max(sites, key=sites.__getitem__, default=None), "coupled": coupled, **self.profile.facts()},
+        )
         timeline.flush()
         models = [calls for calls in self.previous_calls.values() if len(calls) >= 8]
         if models and not coupled and not self.sharded:
