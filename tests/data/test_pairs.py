@@ -7,7 +7,7 @@ import random
 import pytest
 import tiny
 
-from wholebatch.data.pairs import costs, read_pairs, turn
+from wholebatch.data.pairs import costs, read_pairs, rotate
 from wholebatch.data.tables import read_table
 
 
@@ -43,7 +43,7 @@ def test_an_answer_that_looks_like_a_list_stays_text(tmp_path):
 
 
 def test_epochs_take_turns_through_the_texts():
-    assert ["".join(turn(list("abc"), 2, epoch)) for epoch in range(3)] == ["ab", "ca", "bc"]
+    assert ["".join(rotate(list("abc"), 2, epoch)) for epoch in range(3)] == ["ab", "ca", "bc"]
 
 
 @pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")

@@ -80,7 +80,7 @@ class MemoryBudget:
         self._keep_ceiling = math.inf
         self._trainable = -1
         self._running: MicroBatch | None = None
-        self._heap: heap.Watch | None = None
+        self._heap: heap.HeapMonitor | None = None
         self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
         self.reserved = 0.0
 
@@ -96,7 +96,7 @@ class MemoryBudget:
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept, self._keepable = None, 0.0, min(_KEPT * self._room, self._keep_ceiling)
         self.reserved = 0.0
-        self._heap = heap.Watch(self._room + gradients) if self._fast is _HOST else None
+        self._heap = heap.HeapMonitor(self._room + gradients) if self._fast is _HOST else None
 
     def forget(self) -> None:
         """Drop what was learnt, because the model now builds other graphs."""

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEEP_UNTIL, _RELEASE_FROM = 0.55, 0.92  # Shares of a step's room.
+_KEEP_UNTIL, _RELEASE_FROM = 0.55, 0.92  # Fractions of a step's room.
 _CODE = 300 << 20  # About what torch and transformers keep resident of their shared libraries.
 _LIBRARY = re.compile(rb"\.so[.\d]*$")
 
 
-class Watch:
+class HeapMonitor:
     """Follows the resident size through one step, in which `room` more bytes may come into use."""
 
     def __init__(self, room: float) -> None:

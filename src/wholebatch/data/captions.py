@@ -26,7 +26,7 @@ _ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
 
 
 class CaptionedImages(NamedTuple):
-    """A table's sound rows, each with its `caption` and the ids from `ImageColumns.checked`."""
+    """A table's valid rows, each with its `caption` and the ids from `ImageColumns.checked`."""
 
     rows: Dataset
     image_columns: ImageColumns
@@ -40,8 +40,8 @@ def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedI
         return {"caption": as_text(row[caption], caption)}
 
     rows = table.convert(convert, {"caption": Value("string")}, columns=[caption])
-    rows, sound = image_columns.checked(rows, gather)
-    return CaptionedImages(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+    rows, valid = image_columns.checked(rows, gather)
+    return CaptionedImages(rows if valid.all() else rows.select(valid.nonzero()[0]), image_columns)
 
 
 def read_preferences(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
@@ -63,11 +63,11 @@ def read_preferences(table: Table, workers: Executor, gather: Gather) -> Caption
     rows = table.convert(convert, _FEATURES, columns=roles.values(), left_out=why)
     if not len(rows):
         raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in all.")
-    rows, sound = image_columns.checked(rows, gather)
+    rows, valid = image_columns.checked(rows, gather)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
-    stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=sound)[caption]
+    stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=valid)[caption]
     rows = rows.add_column("weight", 1 / np.where(stated > 0, stated, counted.clip(min=1)))
-    return CaptionedImages(rows if sound.all() else rows.select(sound.nonzero()[0]), image_columns)
+    return CaptionedImages(rows if valid.all() else rows.select(valid.nonzero()[0]), image_columns)
 
 
 def _count(cell: Any, column: str) -> float:

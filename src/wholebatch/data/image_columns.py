@@ -25,11 +25,11 @@ class ImageColumns:
         self.table, self.columns, self._workers = table, list(columns), workers
 
     def checked(self, dataset: Dataset, gather: Gather) -> tuple[Dataset, np.ndarray]:
-        """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are sound.
+        """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are valid.
 
         Every image is decoded, so that a bad one cannot end a run hours after its start.
         """
-        ids, sound = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
+        ids, valid = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
         faults = []
 
         def check(rows: list[int], worker: int, workers: int) -> list[list[int] | str]:
@@ -42,13 +42,13 @@ class ImageColumns:
                 found = everyone[offset % len(everyone)][offset // len(everyone)]
                 if isinstance(found, str):
                     faults.append(self.table.reject(row, found))
-                    sound[start + offset] = False
+                    valid[start + offset] = False
                 else:
                     ids[:, start + offset] = found
-        self.table.report_skipped(len(faults), len(sound), faults, "for their images")
+        self.table.report_skipped(len(faults), len(valid), faults, "for their images")
         for side, column in enumerate(ids):
             dataset = dataset.add_column(f"image_id_{side}", column)
-        return dataset, sound
+        return dataset, valid
 
     def each(self, wanted: Mapping[int, Mapping[int, int]], take: Callable[[int, Image.Image], None]) -> None:
         """Call `take(wanted[row][side], picture)` for all that are wanted, in the workers."""

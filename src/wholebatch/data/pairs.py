@@ -1,4 +1,4 @@
-"""Rows of any layout as a query, its positives and its hard negatives."""
+"""Rows of any format as a query, its positives and its hard negatives."""
 
 import re
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def _passage(item: Any, column: str) -> str:
     return as_text(f"{title} {text}" if title.strip() else text, column)
 
 
-def turn(texts: list[str], count: int | None, epoch: int) -> list[str]:
+def rotate(texts: list[str], count: int | None, epoch: int) -> list[str]:
     """`count` of the texts, going on in each epoch from where the one before stopped."""
     if count is None or count >= len(texts):
         return texts

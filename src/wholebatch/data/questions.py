@@ -1,4 +1,4 @@
-"""Multiple-choice questions in MMLU's layout."""
+"""Multiple-choice questions in MMLU's format."""
 
 import re
 from collections.abc import Mapping

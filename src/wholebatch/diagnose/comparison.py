@@ -139,8 +139,8 @@ def _explain_factors(base: Comparison, a: Ranks, b: Ranks, tolerance: float) -> 
 
 
 def _explain_rows(base: Comparison, a: Ranks, b: Ranks, tolerance: float) -> Comparison:
-    """Rows were reweighted if each pulls its activations the same way in both runs, but not equally hard."""
-    ours, theirs = snapshots.pulls_by_row(a, b)
+    """Rows were reweighted if each one's gradient has the same direction in both runs, but another length."""
+    ours, theirs = snapshots.gradients_by_row(a, b)
     pairs = [(ours[row], theirs[row]) for row in ours.keys() & theirs.keys()]
     floor = 1e-2 * max((float(x.norm()) for x, _ in pairs), default=0)
     fits = [_fit(x, y, 0) for x, y in pairs if x.shape == y.shape and x.norm() > floor]
@@ -161,7 +161,7 @@ def _explain_rows(base: Comparison, a: Ranks, b: Ranks, tolerance: float) -> Com
         return replace(
             base,
             pattern="different",
-            verdict=f"{verdict} Single rows pull in other directions too, so they are not merely reweighted.",
+            verdict=f"{verdict} The rows' gradients differ in direction too, so they are not merely reweighted.",
             fix="Either labels differ, or rows affect each other within a micro-batch: in-batch negatives (see "
             "`wholebatch.Coupled`), BatchNorm, or padding that is not masked.",
         )

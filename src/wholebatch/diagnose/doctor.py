@@ -87,9 +87,11 @@ def diagnose(command: Sequence[str], *, steps: int = 8, timeout: float = 1800, a
     serial = faults.serial_ranks(traces, ranks, watched) or faults.serial_devices(traces[0], ranks[0])
     known = [crash, faults.replicas_diverge(traces, ranks, same_rows), serial]
     # The later stages of a pipeline run the first one's rows again.
-    fed = [faults.has_stages(traces) and any(c["fed"] for c in trace.steps[-1].passes) for trace in traces]
+    later_stage = [
+        faults.has_stages(traces) and any(c["later_stage"] for c in trace.steps[-1].passes) for trace in traces
+    ]
     world = max(traces[0].facts["world"], len(traces))
-    rows = sum(rank.rows for rank, stage in zip(ranks, fed, strict=True) if all(fed) or not stage)
+    rows = sum(rank.rows for rank, stage in zip(ranks, later_stage, strict=True) if all(later_stage) or not stage)
     summary = summarise(ranks, known=filter(None, known), global_batch=rows * world / len(traces))
     if serial:  # of stages that take turns, the longest is no straggler
         summary = replace(summary, findings=tuple(item for item in summary.findings if item.id != "straggler"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from wholebatch.diagnose.findings import noise
 from wholebatch.diagnose.intervals import Intervals, length, union, within
 from wholebatch.diagnose.measures import Finding, RankProfile
-from wholebatch.diagnose.profiles import low
+from wholebatch.diagnose.profiles import lower_quartile
 from wholebatch.diagnose.trace import Trace
 from wholebatch.diagnose.units import counted, duration, percent, size
 
@@ -43,8 +43,8 @@ def ready_twice(traces: Sequence[Trace]) -> Finding | None:
 def has_stages(traces: Sequence[Trace]) -> bool:
     """Whether ranks hand activations to each other, and so hold different parts of one model."""
     kinds = {collective.kind for trace in traces for collective in trace.collectives}
-    fed = {any(call["fed"] for step in trace.steps for call in step.passes) for trace in traces}
-    return bool(kinds & {"send", "receive", "all-to-all"}) or len(fed) > 1
+    later_stage = {any(call["later_stage"] for step in trace.steps for call in step.passes) for trace in traces}
+    return bool(kinds & {"send", "receive", "all-to-all"}) or len(later_stage) > 1
 
 
 def replicas_diverge(traces: Sequence[Trace], ranks: Sequence[RankProfile], same_rows: bool) -> Finding | None:
@@ -102,9 +102,9 @@ def serial_ranks(traces: Sequence[Trace], ranks: Sequence[RankProfile], watched:
         for trace in traces
     ]
     turns = [_turns([within(spans, step.start, step.end) for spans in busy]) for step in steps]
-    cost, at_once = low(cost for cost, _ in turns), -low(-at_once for _, at_once in turns)
-    seconds = low(step.end - step.start for step in steps)
-    lost = max(low(sum(s.delay for s in step.segments) for step in trace.steps[watched]) for trace in traces)
+    cost, at_once = lower_quartile(cost for cost, _ in turns), -lower_quartile(-at_once for _, at_once in turns)
+    seconds = lower_quartile(step.end - step.start for step in steps)
+    lost = max(lower_quartile(sum(s.delay for s in step.segments) for step in trace.steps[watched]) for trace in traces)
     if cost < max(lost + noise(ranks[0], collectives=ranks[0].collectives), 0.2 * seconds):
         return None
     if at_once > 0.6 * len(ranks):

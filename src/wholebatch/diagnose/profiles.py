@@ -16,8 +16,8 @@ def phase_of(label: str) -> str:
     return "data" if label in ("prefetch", "workers") else label
 
 
-def low(values: Iterable[float]) -> float:
-    """The lower quartile. Noise only adds time, so a fault must show in three steps of four to count."""
+def lower_quartile(values: Iterable[float]) -> float:
+    """Noise only adds time, so a fault must show in three steps of four to count."""
     ordered = sorted(values)
     return ordered[len(ordered) // 4]
 
@@ -32,7 +32,7 @@ def profile(trace: Trace, watched: slice) -> RankProfile:
             real[phase_of(segment.phase)] += (segment.end - segment.start) / len(steps)
             handover = _HANDOVER if segment.phase == "prefetch" and device == "cpu" else 0
             seconds[segment.phase] += max(segment.end - segment.start - segment.delay - handover, 0)
-    steady = {phase: low(seconds[phase] for seconds in quiet) for phase in PHASES}
+    steady = {phase: lower_quartile(seconds[phase] for seconds in quiet) for phase in PHASES}
     # Workers deliver in bursts, so that most steps of an input-bound script may not wait at all.
     steady["data"] += fmean(seconds["prefetch"] for seconds in quiet)
     counts = [_counts(step) for step in steps]
@@ -52,9 +52,11 @@ def profile(trace: Trace, watched: slice) -> RankProfile:
         device=device,
         sharded=facts.get("sharded", False),
         gradient_bytes=facts.get("gradient_bytes", 0),
-        reductions=1 if facts.get("coupled") else low(_reductions(s, facts.get("gradient_elements")) for s in steps),
+        reductions=1
+        if facts.get("coupled")
+        else lower_quartile(_reductions(s, facts.get("gradient_elements")) for s in steps),
         steady=Phases(**steady) if warm else Phases(),
-        contention=low(step.contention for step in steps),
+        contention=lower_quartile(step.contention for step in steps),
         bandwidth=median(rates) if rates else None,
         cores=_cores(trace.steps[watched.start - 1], steps) if warm else None,
         operators=tuple(Operator(*operator) for operator in facts.get("operators", ())),

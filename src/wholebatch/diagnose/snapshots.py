@@ -70,7 +70,7 @@ def same_weights(ours: dict[str, Any], theirs: dict[str, Any], tolerance: float)
 def _entries(ranks: Ranks) -> list[dict[str, Any]]:
     """The passes of the first model to run, without those of a pipeline's later stages."""
     calls = [call for rank in ranks for call in rank["passes"] if call["model"] == rank["passes"][0]["model"]]
-    return [call for call in calls if not call["fed"]] or calls
+    return [call for call in calls if not call["later_stage"]] or calls
 
 
 def _unpadded(a: Ranks, b: Ranks) -> list[list[Any]]:
@@ -99,15 +99,15 @@ def same_rows(a: Ranks, b: Ranks) -> Check:
     return Check(False, f"The runs see different rows: {ours.total()} in A, {theirs.total()} in B, {common} in both.")
 
 
-def pulls_by_row(a: Ranks, b: Ranks) -> list[dict[Any, Tensor]]:
+def gradients_by_row(a: Ranks, b: Ranks) -> list[dict[Any, Tensor]]:
     """The gradient of each distinct row's first activations, in both runs, as it counts after DDP's average."""
     runs = []
     for ranks, rows in zip((a, b), _unpadded(a, b), strict=True):
-        pulls = [pull for call in _entries(ranks) for pull in call.get("pulls", [None] * len(call["rows"]))]
+        gradients = [x for call in _entries(ranks) for x in call.get("row_gradients", [None] * len(call["rows"]))]
         sums: dict[Any, Any] = defaultdict(float)
-        for row, pull in zip(rows, pulls, strict=True):
-            if pull is not None:
-                sums[row] += pull / len(ranks)
+        for row, gradient in zip(rows, gradients, strict=True):
+            if gradient is not None:
+                sums[row] += gradient / len(ranks)
         runs.append(dict(sums))
     return runs
 

@@ -90,9 +90,9 @@ def read(folder: Path) -> list[Trace]:
         for collective in collectives:
             collective.joined = joined[collective.name]
         early = union((c.start, c.joined) for c in collectives)
-        flying = union((c.start, c.end or c.start) for c in collectives)
+        in_flight = union((c.start, c.end or c.start) for c in collectives)
         for step in trace.steps:
-            step.segments = [part for segment in _fill(step.segments) for part in _split(segment, flying, early)]
+            step.segments = [part for segment in _fill(step.segments) for part in _split(segment, in_flight, early)]
     return chosen
 
 
@@ -159,10 +159,10 @@ def _fill(segments: Sequence[Segment]) -> Iterator[Segment]:
             yield replace(segment, phase="data" if following in _MODEL else "other")
 
 
-def _split(segment: Segment, flying: Intervals, early: Intervals) -> Iterator[Segment]:
+def _split(segment: Segment, in_flight: Intervals, early: Intervals) -> Iterator[Segment]:
     """A rank that is blocked is waiting until the last rank has issued the collective, and communicating after that."""
     start, end = segment.start, segment.end
-    if end == start or not (segment.phase == "communication" or (segment.stalled and within(flying, start, end))):
+    if end == start or not (segment.phase == "communication" or (segment.stalled and within(in_flight, start, end))):
         yield segment
         return
     edges = [start, *(edge for interval in within(early, start, end) for edge in interval), end]

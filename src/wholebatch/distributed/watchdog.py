@@ -65,13 +65,13 @@ class Watchdog:
         """Tell the others that this process ends with `error`, and return the job's first failure."""
         own = Failure.of(error, self.rank)
         with self._lock:
-            self._hear(self._ask(lambda: self._store.compare_set("news", "", json.dumps(astuple(own)))))
+            self._note_failure(self._ask(lambda: self._store.compare_set("failure", "", json.dumps(astuple(own)))))
             self._first = self._first or own
             return self._first
 
     def stalled(self) -> str:
         """A sentence on the ranks that the others wait for, unless one has said why it failed."""
-        has_failed = self._first or self._ask(lambda: self._store.check(["news"]))
+        has_failed = self._first or self._ask(lambda: self._store.check(["failure"]))
         if has_failed is None:
             return "The first process, or its launcher, does not answer."
         with suppress(RuntimeError):
@@ -92,18 +92,18 @@ class Watchdog:
         answered = self._ask(lambda: roll_call.answer(self._roll, self.rank, sys.maxsize))
         while self._first is None and not self._over.wait(_POLL_SECONDS):
             answered = self._ask(partial(roll_call.answer, self._roll, self.rank, answered))
-            self._hear(self._ask(lambda: self._store.check(["news"]) and self._store.get("news")))
+            self._note_failure(self._ask(lambda: self._store.check(["failure"]) and self._store.get("failure")))
         if self._first and not self._over.wait(STOP_SECONDS):
             with suppress(OSError, ValueError):
                 self._first.show()
                 sys.stdout.flush()
             os._exit(self._first.exit_code)
 
-    def _hear(self, news: bytes | None) -> None:
-        """The news is a failure, or null when rank 0 leaves early."""
-        if news:
+    def _note_failure(self, stored: bytes | None) -> None:
+        """Take note of the stored failure, which is null when rank 0 leaves early."""
+        if stored:
             with self._lock:
-                if (failure := json.loads(news)) and self._first is None:
+                if (failure := json.loads(stored)) and self._first is None:
                     self._first = Failure(*failure)
                 self._disconnect()
 
@@ -115,7 +115,7 @@ class Watchdog:
                 torch.cuda.synchronize()  # Others may need this process's part of a collective that is still queued.
         together = self._all_leave()
         if self.rank == 0 and not together:
-            self._hear(self._ask(lambda: self._store.compare_set("news", "", "null")))
+            self._note_failure(self._ask(lambda: self._store.compare_set("failure", "", "null")))
         self._disconnect()
         if self.rank == 0:  # The store may go with this process.
             with suppress(RuntimeError):

@@ -45,7 +45,7 @@ class LanguageModel:
         self.positions: int | None = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
         self.max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, self.positions or _DEFAULT_MAX_LENGTH)
 
-    def admit(self, data: Tokenised, source: str) -> None:
+    def check_rows(self, data: Tokenised, source: str) -> None:
         """Refuse rows that the model has no embedding for, and take over the template that they were written in."""
         text, longest = self._stored.get_text_config(), data.statistics.longest
         if self.positions and longest > self.positions:
@@ -62,7 +62,7 @@ class LanguageModel:
                 )
         self._template = data.plain_template or self._template
 
-    def outline(self) -> Any:
+    def without_weights(self) -> Any:
         """What `load` would give without `--bits`, on the meta device."""
         with torch.device("meta"), loading.loading(self._config.model):
             return self._adapted(AutoModelForCausalLM.from_config(copy.deepcopy(self._stored)))

@@ -15,13 +15,13 @@ from wholebatch.models.towers import Towers
 
 
 class TowerInputs:
-    """`apart` has the towers, `text` or `image`, whose repeats must each be encoded, as they must under dropout."""
+    """`with_dropout` has the towers, `text` or `image`, whose repeats must each be encoded, for their own draws."""
 
     def __init__(
-        self, examples: Sequence[Any], image_columns: ImageColumns, towers: Towers, apart: Collection[str] = ()
+        self, examples: Sequence[Any], image_columns: ImageColumns, towers: Towers, with_dropout: Collection[str] = ()
     ) -> None:
         self._towers, self._sides = towers, len(image_columns.columns)
-        self._ids = [_row_ids(example, self._sides, apart) for example in examples]
+        self._ids = [_row_ids(example, self._sides, with_dropout) for example in examples]
         self._caption_at: dict[int, int] = {}
         self._image_at: dict[int, int] = {}
         self._order = _repeats_together(self._ids)
@@ -58,7 +58,7 @@ class TowerInputs:
         }
 
     def rows(self, columns: Mapping[str, Tensor]) -> Rows:
-        """A batch for a mean over rows, with further `columns`. Rows cost alike, so a pass is a run of them."""
+        """A batch for a mean over rows, with further `columns`. Rows cost alike, so a pass is a range of them."""
         length = self._width + self._sides * self._towers.image_tokens
         return Rows(self._order, partial(self._collate, columns), length=lambda _: length)
 
@@ -84,10 +84,10 @@ class TowerInputs:
         return {"caption_id": whole(list(captions)), "image_id": whole(list(images)), "row_ids": row_ids}
 
 
-def _row_ids(example: Mapping[str, Any], sides: int, apart: Collection[str]) -> list[int]:
+def _row_ids(example: Mapping[str, Any], sides: int, with_dropout: Collection[str]) -> list[int]:
     row = example["row"]
-    images = [row * sides + side if "image" in apart else example[f"image_id_{side}"] for side in range(sides)]
-    return [row if "text" in apart else text_id(example["caption"]), *images]
+    images = [row * sides + side if "image" in with_dropout else example[f"image_id_{side}"] for side in range(sides)]
+    return [row if "text" in with_dropout else text_id(example["caption"]), *images]
 
 
 def _repeats_together(ids: list[list[int]]) -> list[int]:

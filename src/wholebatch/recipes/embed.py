@@ -13,7 +13,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from wholebatch._errors import InputError
-from wholebatch.data.pairs import costs, read_pairs, turn
+from wholebatch.data.pairs import costs, read_pairs, rotate
 from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
@@ -152,7 +152,7 @@ class EmbedRecipe(Recipe):
 
     def _candidates(self, example: Example, epoch: int) -> list[Any]:
         """The row's positive, then its hard negatives."""
-        return turn(example["positives"], 1, epoch) + turn(example["negatives"], self.settings.negatives, epoch)
+        return rotate(example["positives"], 1, epoch) + rotate(example["negatives"], self.settings.negatives, epoch)
 
     def _embed(self, evaluator: Evaluator, texts: Mapping[int, str], task: str) -> tuple[Tensor, dict[int, int]]:
         """The vectors of all processes' `texts`, each encoded by one that has it, and each id's place among them."""

@@ -21,7 +21,7 @@ class SftSettings(Settings):
     train_on_prompt: bool = False
     """Make every token after the first a target, not only the answers."""
     choice_data: str | None = setting(None, free=True)  # Its content is compared instead.
-    """Multiple-choice questions in MMLU's layout, whose accuracy is part of each evaluation."""
+    """Multiple-choice questions in MMLU's format, whose accuracy is part of each evaluation."""
     samples: int = setting(0, least=0, free=True)
     """Prompts of the data that the report shows answered, before and after training."""
     sample_tokens: int = setting(64, least=1, free=True)

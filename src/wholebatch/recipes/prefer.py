@@ -26,7 +26,7 @@ class PreferRecipe(ImageTextRecipe):
     settings: PreferSettings
     reader = staticmethod(read_preferences)
     best = "accuracy"
-    _judged: tuple[Tensor, Tensor] | None = None
+    _evaluated: tuple[Tensor, Tensor] | None = None
     """The scores and labels of the last evaluation."""
 
     def load(self, device: torch.device) -> nn.Module:
@@ -42,13 +42,13 @@ class PreferRecipe(ImageTextRecipe):
         )
 
     def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
-        inputs, columns = self.tower_inputs(examples), _judgements(examples)
+        inputs, columns = self.tower_inputs(examples), _labels_and_weights(examples)
         batch = inputs.streams() | columns if self.settings.in_batch_negatives else inputs.rows(columns)
         return LocalBatch(batch, inputs.tokens)
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         loss, scores, label = self._score(evaluator, self.sets[1])
-        self._judged = scores, label
+        self._evaluated = scores, label
         threshold, tie_aware = best_threshold(scores, label)
         metrics = {"accuracy": accuracy(scores, label), "tie_aware_accuracy": tie_aware, "tie_threshold": threshold}
         return {"loss": loss, **metrics}
@@ -64,7 +64,7 @@ class PreferRecipe(ImageTextRecipe):
         data = self.sets[-1]
         if not self.eval_table:
             data = CaptionedImages(data.rows.take(min(shown, len(data.rows))), data.image_columns)
-        scores, label = self._judged or self._score(evaluator, data)[1:]
+        scores, label = self._evaluated or self._score(evaluator, data)[1:]
         section: dict[str, Any] = {"source": data.image_columns.table.source, "threshold": None}
         if self.eval_table:
             threshold, best = best_threshold(scores, label)
@@ -79,7 +79,7 @@ class PreferRecipe(ImageTextRecipe):
         scale = evaluator.step.call(lambda model, _: logit_scale(model), None).item()
         total, weight, scores, labels = 0.0, 0.0, [], []
         for batch in self.embedded(evaluator, data):
-            columns = _judgements(batch.examples)
+            columns = _labels_and_weights(batch.examples)
             scores.append(pair_scores(batch.captions, batch.images, scale).cpu())
             labels.append(columns["label"])
             if self.settings.in_batch_negatives:
@@ -90,7 +90,7 @@ class PreferRecipe(ImageTextRecipe):
         return total / weight, torch.cat(scores), torch.cat(labels)
 
 
-def _judgements(examples: Sequence[Example]) -> dict[str, Tensor]:
+def _labels_and_weights(examples: Sequence[Example]) -> dict[str, Tensor]:
     label, weight = (torch.tensor([example[name] for example in examples]) for name in ("label", "weight"))
     return {"label": label.view(-1, 2), "weight": weight}
 

@@ -71,7 +71,7 @@ class SftRecipe(Recipe):
         data = tokenise(
             table, self.tokenizer, max_length=limit, train_on_prompt=settings.train_on_prompt, today=settings.date
         )
-        self._lm.admit(data, table.source)
+        self._lm.check_rows(data, table.source)
         self._sets.append((table, data))
         return batches.arrays(data.dataset)
 

@@ -20,10 +20,10 @@ class Chart:
 
 def chart(series: Sequence[tuple[float, float | None]]) -> Chart:
     points = [(x, y) for x, y in series if y is not None and math.isfinite(y)]
-    if len(points) > _MOST_POINTS:  # Each run's lowest and highest, so that spikes stay visible.
+    if len(points) > _MOST_POINTS:  # Each bucket's lowest and highest, so that spikes stay visible.
         size = math.ceil(2 * len(points) / _MOST_POINTS)
-        runs = [sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size)]
-        points = sorted({point for run in runs for point in (run[0], run[-1])})
+        buckets = [sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size)]
+        points = sorted({point for bucket in buckets for point in (bucket[0], bucket[-1])})
     xs, ys = zip(*points, strict=True) if points else ((0,), (0,))
     across = _ticks(min(xs), max(xs), whole=all(isinstance(x, int) for x in xs))
     up = _ticks(min(ys), max(ys), whole=False)

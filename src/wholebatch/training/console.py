@@ -1,4 +1,4 @@
-"""What a run shows in the terminal. Only the first process speaks."""
+"""What a run shows in the terminal. Only the first process prints."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from wholebatch._patch import swapped
 _LINE_SECONDS = 5  # Between progress lines, where the output is not a terminal.
 
 
-class _Forgiving:
+class _HangUpSafe:
     """A stream whose reader may go away, as a terminal does at SIGHUP, without ending the run before it has saved."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -47,10 +47,10 @@ class _Forgiving:
 
 
 class Console:
-    def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
-        self._rich = RichConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not speaks)
-        self._shows_bars = speaks and self._rich.is_terminal
+    def __init__(self, is_rank0: bool) -> None:
+        self._is_rank0 = is_rank0
+        self._rich = RichConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=not is_rank0)
+        self._shows_bars = is_rank0 and self._rich.is_terminal
         self._total, self._last_line = 0, -math.inf
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self.notices: list[str] = []
@@ -59,7 +59,7 @@ class Console:
         self._rich.print(printable(text))
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def showing_notices(self) -> Iterator[None]:
         """Show each notice once, as a plain line, and keep it for the report."""
         show = warnings.showwarning
 
@@ -68,13 +68,13 @@ class Console:
                 show(message, category, *where)
             elif str(message) not in self.notices:
                 self.notices.append(str(message))
-                if self._speaks:
+                if self._is_rank0:
                     print(f"notice: {printable(str(message))}", file=sys.stderr, flush=True)
 
         if not self._shows_bars:
             transformers.logging.disable_progress_bar()
             datasets.disable_progress_bars()
-        streams = [(sys, name, _Forgiving(getattr(sys, name))) for name in ("stdout", "stderr")]
+        streams = [(sys, name, _HangUpSafe(getattr(sys, name))) for name in ("stdout", "stderr")]
         with warnings.catch_warnings(), swapped(streams):
             warnings.simplefilter("always", Notice)
             warnings.showwarning = receive  # type: ignore[assignment]

@@ -40,7 +40,7 @@ def show(settings: Settings, model: LanguageModel, sets: Sequence[tuple[Table, T
         block(title, _marked(example, model.tokenizer))
     for table, tokenised in sets:
         block(table.source, *_statistics(tokenised, model.max_length))
-    block("Plan", *_plan(settings, model.outline(), batches.lengths(data.dataset), processes))
+    block("Plan", *_plan(settings, model.without_weights(), batches.lengths(data.dataset), processes))
     console.print("This was a dry run: no weights were loaded, and nothing was written.")
 
 
@@ -66,11 +66,11 @@ def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     yield f"  cut      {counts.cut_rows:,} of the rows, at {max_length:,} tokens"
 
 
-def _plan(settings: Settings, outline: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
+def _plan(settings: Settings, model: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
     per_epoch = math.ceil(len(lengths) / settings.batch_size)
     steps = settings.total_steps(per_epoch)
-    trained = sum(parameter.numel() for parameter in outline.parameters() if parameter.requires_grad)
-    total = sum(parameter.numel() for parameter in outline.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    total = sum(parameter.numel() for parameter in model.parameters())
     method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "full fine-tuning"
     base = {None: "", 4: f" on a base in 4 bits ({settings.quant_type})", 8: " on a base in 8 bits"}[settings.bits]
     yield f"  weights  {trained:,} of {total:,} train: {method}{base}, computing in {settings.precision}"
@@ -81,7 +81,7 @@ def _plan(settings: Settings, outline: Any, lengths: np.ndarray, processes: int)
     size = min(settings.batch_size, len(lengths))
     batch = np.sort(lengths)[(2 * np.arange(size) + 1) * len(lengths) // (2 * size)].tolist()
     local = [batch[row] for row in divide(batch, processes)[0]]
-    budget = MemoryBudget(outline, None, settings.micro_tokens, None)
+    budget = MemoryBudget(model, None, settings.micro_tokens, None)
     budget.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
     limits = budget.limits("", counted=True)
     passes = len(plan(local, limits, packed=settings.fast))

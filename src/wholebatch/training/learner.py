@@ -181,7 +181,7 @@ class Learner:
 
 
 def bisect_nonfinite_rows(rows: Sequence[int], fails: Callable[[Sequence[int]], bool], most: int = 3) -> list[int]:
-    """Some rows that `fails` alone, or else a run of them that fails only together. All of `rows` is known to fail."""
+    """Some rows that `fails` alone, or else a range of them that fails only together. `rows` is known to fail."""
     if len(rows) == 1:
         return list(rows)
     found: list[int] = []

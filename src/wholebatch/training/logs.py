@@ -16,7 +16,7 @@ class Log:
     def read(self) -> list[dict[str, Any]]:
         return [line for line in map(_parse, self._lines()) if line]
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         """Whether it holds only what a run writes. A crash can cut the last line short, or leave zeros in its place."""
         if self.path.is_symlink() or self.path.is_dir():
             return False

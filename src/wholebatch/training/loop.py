@@ -23,8 +23,8 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
     prepare_engine(settings.engine, device)
     settings.precision = settings.precision or _default_precision(device)
     comm = Communicator()
-    console, stop = Console(speaks=comm.rank == 0), signals.StopRequests(comm)
-    with console.listening(), signals.handled(stop), Run(settings, comm, console) as run:
+    console, stop = Console(is_rank0=comm.rank == 0), signals.StopRequests(comm)
+    with console.showing_notices(), signals.handled(stop), Run(settings, comm, console) as run:
         with comm.propagate_errors():
             recipe = make_recipe(settings, comm)
             recipe.prepare_data()

@@ -48,7 +48,7 @@ class Evaluator:
     between_batches: Callable[[], None]
 
     def batches(self, dataset: Dataset, size: int, costs: Any = None) -> Iterator[list[Example]]:
-        """This process's part of each `size` rows, in file order: a consecutive run, or an equal part of `costs`."""
+        """This process's part of each `size` rows, in file order: a consecutive range, or an equal part of `costs`."""
         for start in range(0, len(dataset), size):
             self.between_batches()
             rows, processes = range(len(dataset))[start : start + size], self.comm.size

@@ -72,7 +72,7 @@ class RunFolder:
         if record and self.own.is_empty:
             self._adopt(record)
         logs = [log for log in (self.metrics, self.evaluations) if os.path.lexists(log.path)]
-        self._refuse([log.path for log in logs if not (self.own.is_a("log", log.path) and log.is_sound())])
+        self._refuse([log.path for log in logs if not (self.own.is_a("log", log.path) and log.is_valid())])
         self._refuse([path for path in [self.path / "checkpoints"] if os.path.lexists(path) and not path.is_dir()])
         self._refuse([] if record else files.walk(self.path / RECORD))
         if not (saved or self.metrics.path in [log.path for log in logs] or self.exported()):
@@ -144,7 +144,7 @@ class RunFolder:
         for file, checksum in checkpoints.described(self.path / "checkpoints").items():
             own.adopt(file, checksum=checksum)
         for log in (self.metrics, self.evaluations):
-            if log.is_sound():
+            if log.is_valid():
                 own.adopt(log.path, kind="log")
         for path in (self.path / name for name in (REPORT, *_EXPORTS)):
             for file in _visible(path) if record["finished"] or path.name == "best" else []:

@@ -1,4 +1,4 @@
-"""From a row, in any of the usual layouts, to a conversation or a plain text. Needs no tokenizer."""
+"""From a row, in any of the usual formats, to a conversation or a plain text. Needs no tokenizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from wholebatch.data.tables.values import parse_json, show
 
 Message = dict[str, Any]
 
-_LAYOUTS = {"messages": ("messages",), "exchange": ("prompt", "completion"), "text": ("text",)}
+_FORMATS = {"messages": ("messages",), "exchange": ("prompt", "completion"), "text": ("text",)}
 _SPEAKERS = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -36,24 +36,24 @@ class Chat:
 class Format:
     """`format(row)` is the row's `Chat`, or its text. Raises `BadRow`."""
 
-    layouts: tuple[str, ...]
+    formats: tuple[str, ...]
     """Those of "messages", "exchange" and "text" that the table has columns for. A row takes the first it holds."""
     columns: dict[str, str]
     """The column of each role."""
 
     def __call__(self, row: Mapping[str, Any]) -> Chat | str:
         cells = {role: row[column] for role, column in self.columns.items()}
-        held = (name for name in self.layouts if any(cells[role] is not None for role in _LAYOUTS[name]))
-        layout = next(held, self.layouts[0])
-        if layout == "text":
+        held = (name for name in self.formats if any(cells[role] is not None for role in _FORMATS[name]))
+        kind = next(held, self.formats[0])
+        if kind == "text":
             return as_text(cells["text"], self.columns["text"])
-        turns = _turns(cells["messages"], self.columns["messages"]) if layout == "messages" else self._exchange(cells)
+        turns = _turns(cells["messages"], self.columns["messages"]) if kind == "messages" else self._exchange(cells)
         if not is_blank(cells.get("system")) and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": as_text(cells["system"], self.columns["system"])})
         tools = [_object(tool, "a tool") for tool in as_list(cells.get("tools"), self.columns.get("tools", ""))]
         trained = [index for index, turn in enumerate(turns) if turn.pop("trained", False)]
         single = [turn["role"] for turn in turns if turn["role"] != "system"] == ["user", "assistant"]
-        is_exchange = layout == "exchange" and single and not tools and "tool_calls" not in turns[-1]
+        is_exchange = kind == "exchange" and single and not tools and "tool_calls" not in turns[-1]
         return Chat(turns, trained, tools or None, is_exchange)
 
     def _exchange(self, cells: Mapping[str, Any]) -> list[Message]:
@@ -74,14 +74,14 @@ class Format:
 
 
 def detect(table: Table) -> Format:
-    """The table's format, from its columns and `--columns`. A layout that this flag names is the only one."""
+    """The table's format, from its columns and `--columns`. A format that this flag names is the only one."""
     named = parse_choice(table.chosen, CHATS)
-    layouts = [name for name, roles in _LAYOUTS.items() if any(role in named for role in roles)]
-    if len(layouts) > 1:
+    formats = [name for name, roles in _FORMATS.items() if any(role in named for role in roles)]
+    if len(formats) > 1:
         raise InputError("--columns mixes formats. Name either messages, or prompt and completion, or text.")
-    columns = table.roles(CHATS, required=_LAYOUTS[layouts[0]] if layouts else ())
-    layouts = layouts or [name for name, roles in _LAYOUTS.items() if all(role in columns for role in roles)]
-    if not layouts:
+    columns = table.roles(CHATS, required=_FORMATS[formats[0]] if formats else ())
+    formats = formats or [name for name, roles in _FORMATS.items() if all(role in columns for role in roles)]
+    if not formats:
         raise InputError(
             f"{table.source} is in no known format: it needs messages, prompt and completion (or instruction and "
             f"output, input and output, question and answer), or text. Its columns are {listing(table.columns)}. "
@@ -90,7 +90,7 @@ def detect(table: Table) -> Format:
     # Data sets that have a finished prompt often keep the input that it was made from.
     if plain(columns.get("prompt", "")) == "prompt" and "input" not in named:
         columns.pop("input", None)
-    return Format(tuple(layouts), columns)
+    return Format(tuple(formats), columns)
 
 
 def _user(text: str) -> Message:
@@ -150,7 +150,7 @@ def _content(content: Any) -> str:
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    """The call as chat templates expect it: OpenAI's layout, but with the arguments as an object."""
+    """The call as chat templates expect it: OpenAI's format, but with the arguments as an object."""
     call = _object(call, "a tool call")
     function = _object(call.get("function") or call, "a tool call")
     arguments = function.get("arguments") or function.get("parameters") or {}

@@ -39,7 +39,7 @@ class Template:
         tokens = "|".join(map(re.escape, sorted(filter(str.strip, added), key=len, reverse=True))) or "(?!)"
         self._token = re.compile(tokens)
         self._next_token = re.compile(rf"\s*(?:{tokens})")
-        self._sound_shapes: set[int] = set()
+        self._valid_shapes: set[int] = set()
         try:
             asked, answered = self._render([_USER]), self._render([_USER, _ANSWER])
             prompted = self._render([_USER], add_generation_prompt=True)
@@ -117,11 +117,11 @@ class Template:
         """Templates skip what they do not know, without a word."""
         # By the order of the turns, so that a row's verdict does not depend on which rows this process has seen.
         shape = hash((bool(tools), *((turn["role"], "tool_calls" in turn) for turn in messages)))
-        if shape not in self._sound_shapes:
+        if shape not in self._valid_shapes:
             for role in sorted({turn["role"] for turn in messages} - {"assistant"}):
                 marked = [_marked(turn) if turn["role"] == role else turn for turn in messages]
                 self._around(self._render(marked, tools), f"{role} turns")
-            self._sound_shapes.add(shape)
+            self._valid_shapes.add(shape)
         if tools and text == self._render(messages):
             notice("The chat template has no place for the list of tools, so the model does not see it.")
 

@@ -1,4 +1,4 @@
-"""The observer behind `compare`: it saves what the first optimizer step is about to use, then parks the process."""
+"""The observer behind `compare`: it saves what the first optimizer step is about to use, and waits to be stopped."""
 
 import hashlib
 import itertools
@@ -51,13 +51,13 @@ class Capture(Observer):
             return
         self.autocast |= torch.is_autocast_enabled(found.main.device.type)
         rows = _rows(found)
-        record = {"model": list(self.models).index(id(module)), "rows": rows, "fed": found.main.requires_grad}
+        record = {"model": list(self.models).index(id(module)), "rows": rows, "later_stage": found.main.requires_grad}
         self.passes.append(record)
 
         def note(gradient: Tensor) -> None:
             # Where rows do not interact, the gradient of a row's activations is proportional to its weight in the loss.
             per_row = gradient.detach().reshape(len(gradient), -1, gradient.shape[-1])
-            record["pulls"] = torch.stack([weights.sketch(row.sum(0), 31) for row in per_row])
+            record["row_gradients"] = torch.stack([weights.sketch(row.sum(0), 31) for row in per_row])
 
         if (activation := next((t for t in activations if len(t) == len(rows)), None)) is not None:
             activation.register_hook(note)
@@ -105,7 +105,7 @@ class Capture(Observer):
         torch.save(
             {"parameters": saved, "passes": self.passes, **facts, **self.session.place()}, self.session.path("pt")
         )
-        self.session.park()
+        self.session.wait_to_be_stopped()
 
 
 def install(session: Session) -> None:

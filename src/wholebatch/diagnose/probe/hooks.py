@@ -61,7 +61,7 @@ class Observer:
                 f"was stopped after {updates.passes - 1} backward passes, because it updates its weights by hand. "
                 "A step is known by its update, so that must come from a `torch.optim` optimizer or a DeepSpeed engine",
             )
-            self.session.park()
+            self.session.wait_to_be_stopped()
 
 
 Some = TypeVar("Some", bound=Observer)

@@ -1,4 +1,4 @@
-"""The doctor's observer: it records the first steps of training, then parks the process."""
+"""The doctor's observer: it records the first steps of training, and waits to be stopped."""
 
 import atexit
 import contextlib
@@ -74,7 +74,7 @@ class Recorder(Observer):
         if found is None or kwargs is None or (nested and not found.is_text):
             return
         snapshot, calls = found.snapshot(), self.calls[id(module)]
-        record = {"model": f"{id(module)} {nested}", "nested": nested, "fed": found.main.requires_grad}
+        record = {"model": f"{id(module)} {nested}", "nested": nested, "later_stage": found.main.requires_grad}
         first_row = found.main.detach()[0].sum() if not calls and not found.main.is_sparse else 0
         self.timeline.add("pass", lambda: {**record, **snapshot.counts(), "first_row": abs(complex(first_row))})
         if len(calls) < (scaling.MOST_CALLS if len(found.main) <= scaling.MOST_ROWS else 1):
@@ -166,7 +166,7 @@ class Recorder(Observer):
                 timeline.flush()
         if self.steps == self.last_step:
             self.finish()
-            self.session.park()
+            self.session.wait_to_be_stopped()
 
     def finish(self) -> None:
         timeline = self.timeline

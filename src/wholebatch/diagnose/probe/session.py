@@ -46,8 +46,8 @@ class Session:
             return {"rank": dist.get_rank(), "world": dist.get_world_size()}
         return {"rank": int(os.environ.get("RANK") or 0), "world": int(os.environ.get("WORLD_SIZE") or 1)}
 
-    def park(self) -> NoReturn:
-        """Wait to be stopped. Exiting would fail the other ranks."""
+    def wait_to_be_stopped(self) -> NoReturn:
+        """Exiting would fail the other ranks."""
         import signal
 
         with contextlib.suppress(ValueError, OSError):
