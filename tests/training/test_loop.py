@@ -190,9 +190,9 @@ def test_checkpointing_turns_on_only_when_a_useful_pass_does_not_fit(job, unbrok
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_the_same_curve(job, unbroken, precision):
-    assert job.run("--precision", precision, "--steps", 6) == 0
-    assert job.metrics()[0]["loss"] == pytest.approx(unbroken.metrics()[0]["loss"], rel=0.05)
-    assert job.metrics()[0]["loss"] != unbroken.metrics()[0]["loss"]
+    assert job.run("--precision", precision) == 0
+    found, expected = ([x[key] for x in run.metrics() for key in ("loss", "grad_norm")] for run in (job, unbroken))
+    assert found == pytest.approx(expected, rel=0.05) and found != expected
 
 
 def test_the_launcher_gives_the_same_curve_and_ends_when_a_rank_dies(job, unbroken):
