@@ -30,6 +30,14 @@ def test_the_threshold_is_the_best_of_all(seed):
     assert best >= max(curve) - 1e-12
 
 
+def test_rounding_in_a_repeated_pair_does_not_move_the_threshold():
+    scores = torch.tensor([[0.1, 0], [1, 0], [1, 0], [3, 0]])
+    label = torch.tensor([[0.5, 0.5], [0.5, 0.5], [1, 0], [1, 0]])
+    expected = metrics.best_threshold(scores, label)
+    scores[2, 0] += 1e-6
+    assert metrics.best_threshold(scores, label) == pytest.approx(expected, rel=1e-5)
+
+
 def test_plain_accuracy_leaves_out_ties():
     scores = torch.tensor([[2.0, 1], [2, 1], [1, 2], [1, 1], [9, 0]])
     label = torch.tensor([[1, 0], [0, 1], [0.3, 0.7], [1, 0], [0.5, 0.5]])

@@ -6,6 +6,7 @@ from torch import Tensor
 
 _TILE_ELEMENTS = 1 << 22
 _TOP = 10
+_ROUNDING = 1e-5  # Of a margin. A pair that occurs twice may be scored in different passes.
 
 
 def ranking_metrics(queries: Tensor, documents: Tensor, relevant: Tensor) -> dict[str, float]:
@@ -58,7 +59,8 @@ def best_threshold(scores: Tensor, label: Tensor) -> tuple[float, float]:
     Between 0 and 1 it lies halfway between two margins, so that rounding moves no row across it.
     """
     gaps = margin(scores).abs().nan_to_num().unique()
-    thresholds = F.pad(F.pad((gaps[:-1] + gaps[1:]) / 2, (1, 0)), (0, 1), value=1)
+    halfway = ((gaps[:-1] + gaps[1:]) / 2)[gaps.diff() > _ROUNDING]
+    thresholds = F.pad(F.pad(halfway, (1, 0)), (0, 1), value=1)
     found = tie_aware_accuracy(scores, label, thresholds)
     return thresholds[found.argmax()].item(), found.max().item()
 
