@@ -121,7 +121,7 @@ class Settings:
     timeout: float | None = setting(None, least=1, below=10**9, free=True)
     """Seconds that a process waits for the others, to join and in each collective. Default: 1800."""
     engine: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", free=True)
-    """ddp gives each process the whole model. fsdp and deepspeed shard it, and decay unused weights too."""
+    """ddp gives each process the whole model. fsdp and deepspeed shard it."""
     zero_stage: Literal[1, 2, 3] | None = setting(None, free=True)
     """What deepspeed shards: 1 the optimizer, 2 the gradient too, 3 the weights too. Default: 3."""
     offload: bool = setting(False, free=True)
