@@ -137,7 +137,7 @@ def _text_rows(
 def _parquet_rows(path: Path, facts: Facts) -> Iterator[pa.Table]:
     """Parquet has no cheap random access, so its rows are rewritten as Arrow."""
     with open_bytes(path) as content:
-        digest = hashlib.file_digest(content, "sha256")  # type: ignore[arg-type]
+        digest = hashlib.file_digest(content, "sha256")  # type: ignore[call-overload]
         # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow in gzip.
         buffer = 0 if isinstance(content, gzip.GzipFile) else BATCH_BYTES
         file, rows = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False), 0
