@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,10 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that i
 CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="test-cache-")
 # Tests fork their ranks, and a fork hangs in any OpenMP pool that its parent has started.
 torch.set_num_threads(1)
+# Tests send these signals to the processes that they start, which under `nohup` or `&` would inherit ignoring them.
+for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

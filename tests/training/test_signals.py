@@ -80,10 +80,11 @@ def wait_for_steps(job, process):
         time.sleep(0.05)
 
 
-def test_a_terminal_that_closes_leaves_a_checkpoint_of_the_last_step(job):
+def test_a_terminal_that_closes_leaves_a_checkpoint_of_the_last_step(job, request):
     terminal, device = pty.openpty()
     words = [sys.executable, "-m", "wholebatch", *endless(job)]
     process = subprocess.Popen(words, stdout=device, stderr=device, env=os.environ | {"TERM": "xterm"})
+    request.addfinalizer(process.kill)
     wait_for_steps(job, process)
     os.close(terminal)
     os.close(device)
@@ -91,8 +92,9 @@ def test_a_terminal_that_closes_leaves_a_checkpoint_of_the_last_step(job):
     assert process.wait(60) == 128 + signal.SIGHUP and job.checkpoints() == [f"step-{len(job.metrics())}"]
 
 
-def test_ctrl_c_names_a_suspended_rank_and_still_saves(job):
+def test_ctrl_c_names_a_suspended_rank_and_still_saves(job, request):
     process = tiny.start(*endless(job, "--nproc", 2))
+    request.addfinalizer(process.kill)
     wait_for_steps(job, process)
     workers = [pid for file in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in file.read_text().split()]
     os.kill(int(workers[-1]), signal.SIGSTOP)
