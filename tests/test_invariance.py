@@ -179,12 +179,13 @@ def test_rows_whose_padding_matters_are_refused_unless_it_is_fixed(make, encoder
         return collate(rows, extra=30 - max(len(row["labels"]) for row in rows))
 
     model, objective = make(), wb.losses.info_nce(encoder) if encoder else wb.losses.causal_lm()
-    step = wb.Step(model, objective, micro_rows=3)
-    with lm.notices(), pytest.raises(ValueError, match=cause):
-        step.backward(batch(collate))
+    for fast in (False, True):
+        step = wb.Step(model, objective, micro_rows=3, fast=fast)
+        with lm.notices(), pytest.raises(ValueError, match=cause):
+            step.backward(batch(collate))
     with lm.notices():
         got = step.backward(batch(fixed)).loss, lm.take_gradients(model)
-        assert lm.error(got, lm.stepped(model, batch(collate), objective, fast=False)) < 1e-4
+        assert lm.error(got, lm.stepped(model, batch(collate), objective, fast=False, micro_rows=7)) < 1e-4
 
 
 def test_an_encoder_that_pools_the_last_column_takes_rows_padded_on_the_left():

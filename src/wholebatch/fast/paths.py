@@ -41,22 +41,24 @@ class Choice:
         self.reads_padding = False
         """Whether the outputs depend on the padding on the right, by far more than any rounding."""
         names = [name for name in PATHS if name in allowed]
-        if not names:
-            return
         with self._attempt(*names), perturbed(context):
             trial = Trial(context, forward, part)
-            for name in names:
-                self._add(name, trial)
+            self._choose(names, trial)
             with suppress(Unsupported), as_unsupported():
-                trial.require(_without_layers(self.on))
-                return
-            suspects, self.on = self.on, {}
-            for name in suspects:
-                self._add(name, trial, compare=True)
-            with suppress(Unsupported), as_unsupported():
-                for training in trial.by_mode if "trim" in self.off else ():
+                for training in () if "trim" in self.on else trial.by_mode:
                     errors = trial.errors(trial.run({"trim": Trim()}, training=training), training)
                     self.reads_padding |= max(errors) > BEYOND_ROUNDING * trial.tolerance
+
+    def _choose(self, names: list[str], trial: Trial) -> None:
+        for name in names:
+            self._add(name, trial)
+        with suppress(Unsupported), as_unsupported():
+            if self.on:
+                trial.require(_without_layers(self.on))
+            return
+        suspects, self.on = self.on, {}
+        for name in suspects:
+            self._add(name, trial, compare=True)
 
     def _add(self, name: str, trial: Trial, compare: bool = False) -> None:
         if name not in self.off:

@@ -60,7 +60,7 @@ def padded_sample(context: ModelContext, stream: str) -> Any:
 
 def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
     """It trims a stream's passes if `encode` gives the same result with and without padding on the right."""
-    if not context.fast or (padded := padded_sample(context, stream)) is None:
+    if (padded := padded_sample(context, stream)) is None:
         return InputSpec()
     head = {(key,): x[:, : 2 * _LEFT] for key, x in per_token(padded).items()}
     head["attention_mask",] = torch.ones_like(mask := head["attention_mask",])
@@ -77,9 +77,10 @@ def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
         fix = "Let it ignore padding." if -1 in found else "Pad on the right, or give it position_ids."
         return f"The encoder's result depends on how far a row is padded. {fix}" if found else None
 
-    if right and all(close for close, _ in right):
+    if context.fast and right and all(close for close, _ in right):
         return InputSpec("trimmed", trim, reads_padding=reads_padding)
-    notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
+    if context.fast:
+        notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
     return InputSpec(reads_padding=reads_padding)
 
 
