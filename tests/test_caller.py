@@ -30,6 +30,16 @@ def test_saved_tensor_hooks_see_every_pass():
     torch.testing.assert_close(model.weight.grad, expected)
 
 
+def test_a_callback_may_use_torch_func():
+    def total(model, x):
+        return model(x).sum() + torch.func.vmap(torch.func.jacrev(model))(x).square().sum()
+
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), torch.randn(6, 3)
+    expected = torch.autograd.grad(total(model, x) / 6, model[0].weight)[0]
+    wb.Step(model, wb.Mean(total, len), micro_rows=2).backward(x)
+    torch.testing.assert_close(model[0].weight.grad, expected)
+
+
 def compiled_with_its_own_backend():
     graphs, model, x = [], nn.Sequential(nn.Linear(3, 5), nn.Tanh()), torch.randn(4, 3)
     wrapper = nn.parallel.DistributedDataParallel(model)

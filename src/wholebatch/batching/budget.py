@@ -166,7 +166,7 @@ class MemoryBudget:
         if not (torch.is_grad_enabled() and self._unmeasured(micro)):
             yield
             return
-        with memory.graph_bytes(self._model) as storages:
+        with memory.graph_bytes(self._model, int(micro.tokens * self._estimate)) as storages:
             yield
         self._measured[micro.stream] = micro.longest, sum(storages.values()) / max(1, micro.tokens)
 

@@ -1,13 +1,14 @@
 """How much memory a process has, uses, and spends on a graph."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from wholebatch._patch import swapped
 from wholebatch.batching import heap, host
 
 _USABLE = {"cpu": 0.7, "cuda": 0.9}  # Of what is free. A host that runs out kills the process, so it gets more slack.
@@ -50,10 +51,11 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
 
 
 @contextmanager
-def graph_bytes(model: nn.Module) -> Iterator[dict[int, int]]:
+def graph_bytes(model: nn.Module, guess: int = 0) -> Iterator[dict[int, int]]:
     """Fills the dict with the size of each storage that autograd saves inside the block, the weights aside.
 
-    The caller's own saved-tensor hooks still run, and what they move to another device does not count.
+    The caller's own saved-tensor hooks still run, and what they move to another device does not count. `torch.func`
+    allows no such hooks, so `guess` stands for what is saved from its first call on.
     """
     weights = {_storage(parameter)[0] for parameter in model.parameters()}
     storages: dict[int, int] = {}
@@ -66,7 +68,15 @@ def graph_bytes(model: nn.Module) -> Iterator[dict[int, int]]:
             storages.update(_storage(x) for x in kept if x.device == tensor.device and not isinstance(x, nn.Parameter))
         return packed
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+    def give_way(message: str, at_once: bool = True) -> None:
+        if at_once:  # A compiled graph only forbids new hooks.
+            hooks.close()
+            storages[0] = guess
+        forbid(message, at_once)
+
+    forbid = torch._C._autograd._saved_tensors_hooks_disable
+    with ExitStack() as hooks, swapped([(torch._C._autograd, "_saved_tensors_hooks_disable", give_way)]):
+        hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
         yield storages
 
 

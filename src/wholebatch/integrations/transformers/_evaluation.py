@@ -20,7 +20,9 @@ def evaluate(
 
     `predicts` says that the trainer's own loop runs too, and shows the progress.
     """
-    comm, results, held, rows = Communicator(), [], [], 0
+    comm, rows = Communicator(), 0
+    results: list[Result] = []
+    held: list[Any] = []
     windows = iter(Windows(Unrepeated(loader, for_trainer=True), 1))
     first = next(windows, None)
     if predicts:
