@@ -39,7 +39,7 @@ def test_gpu_check_passes_at_toy_size_without_the_packages_that_it_may_not_need(
     assert [result["steps"][-1]["passes"] for result in (results[1], results[5])] == [1, 2]
     assert (text := (out / "report.md").read_text()) in printed
     assert all(
-        words in text for words in ["× Trainer; target", "× sentence-transformers; target", "idle", " lora,", ": trim"]
+        words in text for words in ["× Trainer; target", "× sentence-transformers; target", "idle", " lora,", ", trim"]
     )
 
 

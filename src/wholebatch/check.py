@@ -202,8 +202,11 @@ def _loss(objective: Objective, plain: Bound, device: torch.device, model: Any, 
 
     def each(callback: Callback, micros: list[Any]) -> list[Any]:
         """As parts of one call, which all start from the same buffers."""
-        start = Snapshot([], with_buffers(model))
-        return [(start.restore(), callback(model, micro))[1] for micro in micros]
+        start, results = Snapshot([], with_buffers(model)), []
+        for micro in micros:
+            start.restore()
+            results.append(callback(model, micro))
+        return results
 
     def prepared(stream: str) -> list[Any]:
         return [pytree.fresh(plain.specs[stream].prepare(batch), device) for batch in batches(stream)]
