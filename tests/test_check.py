@@ -63,11 +63,12 @@ def test_a_total_that_is_a_mean_is_caught_and_a_right_bert_is_not(times_count, o
     assert ("does `total` return a mean" in str(report)) != ok
 
 
-def test_batch_norm_fails_and_keeps_its_buffers():
+@pytest.mark.parametrize("batch_norm", ["exact", "per-pass"])
+def test_batch_norm_fails_only_for_each_pass_and_keeps_its_buffers(batch_norm):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    with pytest.warns(wb.Notice):
-        report = wb.Step(model, wb.Mean(lambda m, x: m(x).exp().sum(), len)).check(torch.randn(8, 3))
-    assert not report.ok and "BatchNorm" in str(report)
+    step = wb.Step(model, wb.Mean(lambda m, x: m(x).exp().sum(), len), batch_norm=batch_norm)
+    report = step.check(torch.randn(8, 3))
+    assert report.ok == (batch_norm == "exact") == ("BatchNorm" not in str(report))
     assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
 
 

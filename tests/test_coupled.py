@@ -184,13 +184,11 @@ def test_a_frozen_tower_is_exact_and_not_replayed(side):
         assert kept == replayed
 
 
-def test_batch_norm_gets_one_notice_and_one_update_for_each_row():
+def test_batch_norm_for_each_pass_gets_one_update_for_each_row():
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
-    step = wb.Step(model, pairs(), **REPLAY)
-    with pytest.warns(wb.Notice, match="BatchNorm") as notices:
-        step.backward(random_pairs())
-        step.backward(random_pairs())
-    assert len(notices) == 1
+    step = wb.Step(model, pairs(), batch_norm="per-pass", **REPLAY)
+    step.backward(random_pairs())
+    step.backward(random_pairs())
     assert model[1].num_batches_tracked == 12
 
 

@@ -7,8 +7,10 @@ from torch import nn
 
 import wholebatch as wb
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed import engine_for
 from wholebatch.schedule import Tape
+from wholebatch.stateful import StatefulLayers
 
 # Each pass continues the states of the passes that it names. The last has two parents, and the first two readers.
 PARENTS = [(), (0,), (0,), (1, 2)]
@@ -39,8 +41,10 @@ def on_tape(model, order, memory=None, scaler=None):
     engine = engine_for(model, None, scaler)
     budget = MemoryBudget(model, None, None, memory)
     budget.begin(engine.devices)
+    layers = StatefulLayers(engine, MicroBatcher(budget, engine.comm, False), "exact")
+    layers.begin(None)
     with engine.step(budget.shrink, True), engine.reducing():
-        order(tape := Tape(engine, budget, torch.device("cpu")))
+        order(tape := Tape(engine, budget, layers))
         tape.verify()
 
 
@@ -113,7 +117,7 @@ def test_a_replay_starts_from_the_buffers_of_its_first_pass_and_does_not_move_th
     model, x = Counting(size, feedback), torch.randn(12, 3).double()
     _, expected = toys.reference(model, lambda model: torch.cat([model(part) for part in x.split(3)]).std())
     objective = wb.Coupled({"x": lambda model, x: model(x)}, lambda model, batch: batch["x"].std())
-    wb.Step(model, objective, micro_rows=3, memory=1).backward({"x": x})
+    wb.Step(model, objective, micro_rows=3, memory=1, batch_norm="per-pass").backward({"x": x})
     toys.assert_same(toys.gradients(model), expected)
     assert model.rows.unique().tolist() == [12]
 

@@ -129,7 +129,7 @@ def _step(name, pipes, log):
 def race(contenders, rounds, *, together=False, start="spawn"):
     """Each contender's records: one step to warm up, and then `rounds` steps in turns.
 
-    `propagate_errors` puts all in one process, where they share its memory and its luck.
+    `together` puts all in one process, where they share its memory and its luck.
     """
     records = {contender.name: [] for contender in contenders}
     with ExitStack() as stack:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-Swap = tuple[Any, str, Any]
+Swap = tuple[Any, Any, Any]
 """`(owner, name, value)`: an attribute, or an item if the owner is a dict."""
 
 _ABSENT = object()

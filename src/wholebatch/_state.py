@@ -1,7 +1,7 @@
 """The state that a forward pass changes besides its output: generators and buffers."""
 
-import math
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeGuard
 
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from wholebatch import _tree
-from wholebatch._errors import notice
+
+Cell = tuple[nn.Module, str]
+"""A module, and the name of one of its buffers or attributes."""
 
 _SMALL_BUFFER = 1 << 16
 
@@ -19,66 +21,111 @@ class RandomState:
     """The state of the host's generator and of those of some devices."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._host = torch.get_rng_state()
-        self._devices = {
+        self.states = {torch.device("cpu"): torch.get_rng_state()} | {
             device: torch.get_device_module(device).get_rng_state(device)
             for device in devices
             if device.type not in ("cpu", "meta")
         }
 
     def restore(self) -> None:
-        torch.set_rng_state(self._host)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        for device, state in self.states.items():
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(bytes(state.tolist()) for state in self.states.values())).hexdigest()
+
+
+@contextmanager
+def reseeded(devices: Iterable[torch.device], seed: str) -> Iterator[None]:
+    """The block draws from generators of its own. Each of the caller's moves by one number if its stand-in was used."""
+    outer = RandomState(devices)
+    number = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7])
+    torch.default_generator.manual_seed(number)
+    for offset, device in enumerate(list(outer.states)[1:], 1):
+        with (module := torch.get_device_module(device)).device(device):
+            module.manual_seed(number + offset)
+    inner = RandomState(outer.states)
+    try:
+        yield
+    finally:
+        used = [x for x, state in RandomState(outer.states).states.items() if not torch.equal(state, inner.states[x])]
+        outer.restore()
+        for device in used:
+            torch.rand((), device=device)
 
 
 class Snapshot:
     """The generators, the autocast state, and the buffers of some modules with the numbers that they keep beside them.
 
-    A buffer of more than `limit` elements is nearly always a constant. It is copied only if it has changed `since`.
+    A buffer of more than 65,536 elements is nearly always a constant. It is copied only if it is one of the `large`.
     """
 
     def __init__(
-        self,
-        devices: Iterable[torch.device],
-        modules: Iterable[nn.Module],
-        limit: float = _SMALL_BUFFER,
-        since: "Snapshot | None" = None,
+        self, devices: Iterable[torch.device], modules: Iterable[nn.Module], large: Collection[Cell] = ()
     ) -> None:
         self._devices, self._modules = list(devices), list(modules)
-        self._random, self._autocast = RandomState(self._devices), autocast_state(self._devices)
-        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            (owner, {name: value for name, value in owner.items() if isinstance(value, int | float | Tensor | None)})
+        self.random, self._autocast = RandomState(self._devices), autocast_state(self._devices)
+        self._values: dict[Cell, Any] = {
+            (module, name): value
             for module in self._modules
             for owner in (vars(module), module._buffers)
-        ]
-        buffers = [x for module in self._modules for x in module._buffers.values() if _is_writable(x)]
-        self._versions = {buffer: buffer._version for buffer in buffers}
-        changed = {x for x, version in since._versions.items() if x._version != version} if since else ()
-        self._copies = [(x, x.detach().clone()) for x in buffers if x.numel() <= limit or x in changed]
+            for name, value in owner.items()
+            if isinstance(value, int | float | Tensor | None)
+        }
+        tensors = {cell: value for cell, value in self._values.items() if _is_writable(value)}
+        self._versions = {cell: x._version for cell, x in tensors.items()}
+        small = (cell for cell, x in tensors.items() if x.numel() <= _SMALL_BUFFER and not x.requires_grad)
+        self._copies = {cell: tensors[cell].detach().clone() for cell in {*small, *tensors.keys() & large}}
 
-    def restore(self) -> None:
-        """Put back the generators and the buffers."""
-        self._random.restore()
-        for owner, values in self._attributes:
-            owner.update(values)
-        for buffer, value in self._copies:
-            # Through `.data`, because a graph that is still to be differentiated may have saved the buffer.
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)
+    def restore(self, only: Collection[Cell] | None = None) -> None:
+        """Put back the generators and all the cells, or `only` some cells."""
+        if only is None:
+            self.random.restore()
+        for module, name in self._values if only is None else self._values.keys() & only:
+            value = self._values[module, name]
+            (module._buffers if name in module._buffers else vars(module))[name] = value
+            if (copy := self._copies.get((module, name))) is not None:
+                # Through `.data`, because a graph that is still to be differentiated may have saved the buffer.
+                if value.shape == copy.shape:
+                    value.data.copy_(copy)
+                else:
+                    value.data = copy.clone()
+                self._versions[module, name] = value._version
+
+    def changed(self, by_value: bool = False) -> set[Cell]:
+        """The cells that have been written since. `by_value` also finds writes that autograd does not count."""
+        found = set()
+        for (module, name), old in self._values.items():
+            # A flag or a private value outside a layer with buffers records a library's set-up, which must stay done.
+            if name.startswith("ds_") or (not module._buffers and (name[0] == "_" or isinstance(old, bool | None))):
+                continue
+            cell = module, name
+            new: Any = module._buffers.get(name, vars(module).get(name))
+            if new is not old:
+                written = isinstance(new, Tensor) or isinstance(old, Tensor) or new != old
             else:
-                buffer.data = value.clone()
+                written = cell in self._versions and new._version != self._versions[cell]
+            if written or (by_value and cell in self._copies and not _same(new, self._copies[cell])):
+                found.add(cell)
+        return found
 
     @contextmanager
     def replay(self) -> Iterator[None]:
         """The block starts from this state, and leaves no trace in the present one."""
-        present = Snapshot(self._devices, self._modules, since=self)
+        present = Snapshot(self._devices, self._modules, large=self.changed() | self._copies.keys())
         self.restore()
         with ExitStack() as undo:
             undo.callback(present.restore)
             for kind, dtype in set(self._autocast) - set(present._autocast):
                 undo.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
             yield
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (b != b)).all())
 
 
 def autocast_state(devices: Iterable[torch.device]) -> tuple[tuple[str, torch.dtype | None], ...]:
@@ -92,9 +139,9 @@ def with_buffers(model: nn.Module) -> list[nn.Module]:
     return [module for module in found if module.training or not isinstance(module, _BatchNorm)]
 
 
-def _is_writable(buffer: Tensor | None) -> TypeGuard[Tensor]:
+def _is_writable(buffer: Any) -> TypeGuard[Tensor]:
     """A sparse or expanded tensor cannot be written to in place."""
-    if buffer is None or buffer.layout != torch.strided or buffer.is_inference():
+    if not isinstance(buffer, Tensor) or buffer.layout != torch.strided or buffer.is_inference() or buffer.is_meta:
         return False
     return all(stride or size < 2 for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
 
@@ -103,26 +150,17 @@ def mixes_rows(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or not module.track_running_stats)
 
 
-def warn_of_batch_norm(model: nn.Module) -> bool:
-    """Give a notice if a layer lets the rows of a pass change each other, and say whether one does."""
-    if found := any(map(mixes_rows, _tree.modules(model))):
-        notice(
-            "BatchNorm in training mode normalises each pass by its own rows, so the gradient is not that of the "
-            "whole batch. Put those layers in eval mode, or use GroupNorm or LayerNorm."
-        )
-    return found
-
-
 @contextmanager
 def eval_and_restore(model: nn.Module, devices: Iterable[torch.device]) -> Iterator[None]:
-    """Run the model without dropout, then put back its modes, its buffers and the generators.
+    """Run the model without dropout, then put back its modes, its state and the generators.
 
     Evaluation mode is the only switch that reaches functional dropout. BatchNorm keeps its mode, since that changes
     what is computed, and so do recurrent layers, which cuDNN differentiates only in training mode.
     """
     modes = {module: module.training for module in model.modules()}
     rates = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
-    snapshot = Snapshot(devices, with_buffers(model), limit=math.inf)
+    buffers = {(layer, name) for layer in with_buffers(model) for name in layer._buffers}
+    snapshot = Snapshot(devices, modes, large=buffers)
     for module in modes:
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
@@ -135,4 +173,5 @@ def eval_and_restore(model: nn.Module, devices: Iterable[torch.device]) -> Itera
             module.training = training
         for recurrent, rate in rates.items():
             recurrent.dropout = rate
-        snapshot.restore()
+        snapshot.restore(buffers | snapshot.changed())
+        snapshot.random.restore()

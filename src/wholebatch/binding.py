@@ -16,15 +16,16 @@ from torch.nn.modules import module as torch_module
 from wholebatch import _tree, invariance
 from wholebatch._errors import notice
 from wholebatch._patch import Swap, swapped
-from wholebatch._state import autocast_state
+from wholebatch._state import RandomState, autocast_state
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.columns import ListUse, require_unambiguous
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
-from wholebatch.batching.shares import Rows
+from wholebatch.batching.shares import Rows, require_same_source
 from wholebatch.distributed.engine import Engine
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
+from wholebatch.probes import Probes
 from wholebatch.terms import add_up, read_counts
 
 _RESTLESS = 3
@@ -38,7 +39,7 @@ class Mapped(Bound):
 
     def __init__(self, fn: Callback, spec: InputSpec) -> None:
         super().__init__({"": spec})
-        self.fn = fn
+        self.fn, self.callbacks = fn, {"": fn}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ class Plan:
     global_counts: Mapping[str, float]
     swaps: list[Swap]
     """Changes to the model for all passes."""
+    cut_lists: set[ListUse]
+    """The lists of numbers that are cut as columns for the first time."""
+    own_seed: str | None
+    """For this process's passes, if another process was seeded alike and would draw the same dropout masks."""
+    shared_seed: str | None
+    """For a loss that several processes each compute, and for which they must draw the same numbers."""
 
 
 class Binder:
@@ -94,6 +101,10 @@ class Binder:
         if tentative and self._by_form.get(plan.form) is not plan.objective:
             plan, _ = self._plan(self._by_form.get(plan.form) or self._bind(batch), batch, devices, tentative=False)
         self.current = self._by_form[plan.form] = plan.objective
+        lone = "" in plan.objective.specs
+        if lists := {"" if lone else path[0]: path for path, _ in sorted(plan.cut_lists, key=str)}:
+            Probes(plan.objective, batch, self._engine, self._batcher).require_columns(lists)
+            self._lists |= plan.cut_lists
         return plan
 
     def unchanged(self) -> AbstractContextManager[None]:
@@ -157,11 +168,17 @@ class Binder:
             keys = {key for micro in passes for key in micro.keys} if self._watching else set()
             uses = {use for micro in passes for use in micro.lists}
             counts = counts or {}
-            everyone = comm.all_gather_or_raise((stale, add_up(counts.values()), padding, set(streams), keys, uses))
-        stales, all_counts, paddings, *sets = zip(*everyone, strict=True)
+            data = {name: share.source for name, share in streams.items() if isinstance(share, Rows) and share.source}
+            random = (torch.initial_seed(), RandomState(devices).digest()) if comm.size > 1 else (0, None)
+            everyone = comm.all_gather_or_raise(
+                (stale, add_up(counts.values()), padding, data, *random, set(streams), keys, uses)
+            )
+        stales, all_counts, paddings, sources, seeds, states, *sets = zip(*everyone, strict=True)
+        require_same_source(sources)
         present, keys, uses = (set().union(*theirs) for theirs in sets)
         require_unambiguous(uses, self._lists)
-        self._lists |= uses
+        cut = {use for use in uses - self._lists if use[1]}
+        self._lists |= uses - cut
         missing = specs.keys() - objective.optional - present if isinstance(objective, Coupled) else ()
         if missing and present and not tentative:  # A tentative binding has never seen this form, so it will go.
             raise ValueError(f"The batch has no stream {min(missing)!r} to encode. Its streams are {sorted(present)}.")
@@ -171,7 +188,9 @@ class Binder:
         if not tentative or (not any(stales) and self._by_form.get(form) is objective):
             invariance.agree(passes, hazards, paddings)
         totals, swaps = add_up(all_counts), hazards.without_reentry()
-        return Plan(objective, form, devices[0], passes, encoded, others, counts, totals, swaps), any(stales)
+        seed = f"{states[comm.rank]} {comm.rank}" if seeds.count(seeds[comm.rank]) > 1 else None
+        plan = Plan(objective, form, devices[0], passes, encoded, others, counts, totals, swaps, cut, seed, states[0])
+        return plan, any(stales)
 
 
 def _counts(objective: Mean, passes: list[MicroBatch]) -> dict[MicroBatch, Mapping[str, float]]:

@@ -36,7 +36,7 @@ class Hazards(NamedTuple):
     def of(cls, model: nn.Module) -> "Hazards":
         marked = [module for module in _tree.modules(model) if not module.__dict__.keys().isdisjoint(_MARKS)]
         noisy = [module for module in marked if module.training and vars(module).get(_NEFTUNE)]
-        return cls([module for module in marked if _goes_by_length(module)], noisy, marked)
+        return cls([module for module in marked if goes_by_length(module)], noisy, marked)
 
     @property
     def read_width(self) -> bool:
@@ -80,7 +80,7 @@ class Hazards(NamedTuple):
                 )
 
 
-def _goes_by_length(module: nn.Module) -> bool:
+def goes_by_length(module: nn.Module) -> bool:
     kind = str(vars(module).get("rope_type", type(module).__name__ if "inv_freq" in module._buffers else ""))
     scaled = re.search("dynamic|longrope|suscaled", kind, re.IGNORECASE)
     return bool(scaled) and "position_ids" in inspect.signature(module.forward).parameters

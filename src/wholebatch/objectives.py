@@ -94,6 +94,9 @@ class Objective:
 class Bound(Objective):
     """An objective that a step runs as it is."""
 
+    callbacks: Mapping[str, Callback]
+    """What a pass of each stream runs."""
+
     def __init__(
         self,
         specs: Mapping[str, InputSpec],
@@ -137,7 +140,7 @@ class Mean(Bound):
         if not callable(total) or not callable(count):
             raise TypeError("Mean takes two functions: total(model, micro) and count(micro).")
         super().__init__({"": spec or InputSpec()}, weights, optimizations)
-        self.total, self.count, self.finite = total, count, finite
+        self.total, self.count, self.finite, self.callbacks = total, count, finite, {"": total}
 
 
 class Summed(Bound):
@@ -173,7 +176,7 @@ class Summed(Bound):
         if not all(map(callable, (total, loss, count))):
             raise TypeError("Summed takes three functions: total(model, micro), loss(model, sums) and count(sums).")
         super().__init__({"": spec or InputSpec()}, weights, optimizations)
-        self.total, self.loss, self.count = total, loss, count
+        self.total, self.loss, self.count, self.callbacks = total, loss, count, {"": total}
 
 
 class Coupled(Bound):
@@ -219,4 +222,4 @@ class Coupled(Bound):
             raise ValueError("A stream needs a name that is not empty.")
         super().__init__({name: (specs or {}).get(name, InputSpec()) for name in encoders}, weights, optimizations)
         self.encoders, self.loss, self.count, self.split = dict(encoders), loss, count, split
-        self.optional, self.on_host = frozenset(optional), frozenset(on_host)
+        self.optional, self.on_host, self.callbacks = frozenset(optional), frozenset(on_host), self.encoders

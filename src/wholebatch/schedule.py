@@ -5,6 +5,7 @@ al., 2021).
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch._patch import swapped
-from wholebatch._state import Snapshot, with_buffers
+from wholebatch._state import Snapshot
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
+from wholebatch.stateful import StatefulLayers
 
 Grads = Mapping[pytree.Path, Tensor | float]
 """The loss's gradient by some tensors of a nesting, without any loss scale. A number stands for every element, and a
@@ -40,6 +42,8 @@ class Node:
     state: Snapshot | None = None
     """The generators, the autocast state and the buffers that the pass began with, if it is to be replayed."""
     sketches: dict[pytree.Path, "_Sketch"] = field(default_factory=dict)
+    zeros: list[Tensor] = field(default_factory=list)
+    """Of a kept graph: its layers that wait for the other processes in the backward pass."""
     readers: int = 0
     """Passes that read this one, and whose backward is still to come."""
 
@@ -59,10 +63,9 @@ class Tape:
     `held_rows` says for how many rows the caller will hold outputs or their copies. Kept graphs leave room for those.
     """
 
-    def __init__(self, engine: Engine, budget: MemoryBudget, device: torch.device, held_rows: float = 0) -> None:
-        self._engine, self._budget, self._device, self._held_rows = engine, budget, device, held_rows
-        self._train = torch.is_grad_enabled()
-        self._stateful: tuple[list[torch.device], list[torch.nn.Module]] | None = None
+    def __init__(self, engine: Engine, budget: MemoryBudget, layers: StatefulLayers, held_rows: float = 0) -> None:
+        self._engine, self._budget, self._layers, self._held_rows = engine, budget, layers, held_rows
+        self._device, self._train = engine.comm.model_device, torch.is_grad_enabled()
         self._drifts: dict[str, list[Tensor]] = {}
 
     def forward(
@@ -74,12 +77,14 @@ class Tape:
         engine holds no other graph.
         """
         node = Node(fn, micro, reads)
+        self._layers.rewind(micro)
         if self._train and not keep:
-            self._stateful = self._stateful or (self._engine.devices, with_buffers(self._engine.module))
-            node.state = Snapshot(*self._stateful)
-        graph = self._train and (keep or (not self._engine.lockstep and self._budget.builds_graph(micro)))
-        with torch.set_grad_enabled(graph):
+            node.state = self._layers.snapshot()
+        may_keep = not self._engine.lockstep and self._layers.keeps(micro.stream)
+        graph = self._train and (keep or (may_keep and self._budget.builds_graph(micro)))
+        with torch.set_grad_enabled(graph), self._layers.running(micro) as node.zeros:
             output = self._call(node, "forward")
+        self._layers.inspect(micro)
         self._engine.comm.timer.counts.update(passes=1)
         if self._train and not graph:
             torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
@@ -120,11 +125,11 @@ class Tape:
             if leaf.grad is not None:
                 grads[path] = grads.get(path, 0) + self.unscaled(leaf.grad)
         graph, state, node.graph, node.state = node.graph, node.state, None, None
-        if state is not None and (grads or self._engine.lockstep):
-            with state.replay():
-                self._backward(node, surrogate(self._replay(node, grads), grads), last)
-        else:
-            self._backward(node, surrogate(graph or {}, grads), last)
+        with self._layers.running(node.micro) as zeros, ExitStack() as replay:
+            if state is not None and (grads or self._engine.lockstep):
+                replay.enter_context(state.replay())
+                graph = self._replay(node, grads)
+            self._backward(node, surrogate(graph or {}, grads), zeros, last)
         for parent in node.reads:
             parent.readers -= 1
 
@@ -151,7 +156,13 @@ class Tape:
         with self._engine.comm.timer(phase), self._budget.watch(node.micro), swapped(node.micro.swaps):
             return self._engine.call(run, pytree.fresh(node.micro.batch, self._device))
 
-    def _backward(self, node: Node, loss: Tensor | None, last: bool) -> None:
+    def _backward(self, node: Node, loss: Tensor | None, zeros: list[Tensor], last: bool) -> None:
+        if loss is not None and node.micro.batch is not None:
+            inputs = dict(enumerate([node.micro.batch, *(parent.value for parent in node.reads)]))
+            self._engine.refuse_outside(loss, pytree.tensors(inputs).values())
+        for zero in (*node.zeros, *zeros):
+            loss = zero if loss is None else loss + zero
+        node.zeros = []
         with swapped(node.micro.swaps):  # Checkpointed layers run again.
             self._engine.backward(loss, last)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from torch import nn
 
 from wholebatch import _tree
 from wholebatch._patch import swapped
-from wholebatch._state import Snapshot, warn_of_batch_norm, with_buffers
+from wholebatch._state import reseeded
 from wholebatch._timer import PhaseTimer
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MemoryBudget
@@ -25,7 +25,9 @@ from wholebatch.distributed import engine_for
 from wholebatch.distributed.communicator import Retry
 from wholebatch.fast import general
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Summed
+from wholebatch.probes import Probes
 from wholebatch.schedule import Grads, Node, Tape, surrogate
+from wholebatch.stateful import StatefulLayers
 from wholebatch.terms import Result, Terms, add_up, read_counts
 
 _COPIES = 3.5  # Of the representations: themselves, their gradient, the outputs of kept graphs, and one stream of two.
@@ -53,6 +55,8 @@ class Step:
         scaler: For fp16. Gradients are then scaled as usual.
         group: The data-parallel process group. Default: the world.
         fast: False turns off every rewrite of the model's code, the objective's included.
+        batch_norm: BatchNorm in training mode is exact with one pass on each process, and refused with more.
+            `"per-pass"` lets it normalise each pass by its own rows, which is not the whole batch's gradient.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Step:
         scaler: torch.amp.GradScaler | None = None,
         group: dist.ProcessGroup | None = None,
         fast: bool = True,
+        batch_norm: Literal["exact", "per-pass"] = "exact",
     ) -> None:
         if not isinstance(objective, Objective):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
@@ -76,7 +81,7 @@ class Step:
         self._objective, self._fast = objective, fast
         self._binder = Binder(objective, self._engine, self._batcher, fast)
         self._map_binders: list[tuple[Callback, Binder]] = []
-        self._told_batch_norm = False
+        self._layers = StatefulLayers(self._engine, self._batcher, batch_norm)
 
     def backward(self, batch: Any) -> Result:
         """Equals `loss(model, global_batch).backward()`. After an error nothing was added to any `.grad`."""
@@ -106,7 +111,7 @@ class Step:
         known = next((binder for theirs, binder in self._map_binders if theirs == fn), None)
         binder = known or Binder(self._objective, self._engine, self._batcher, self._fast, fn)
         with self._calling("map", batch):
-            result = self._run(binder, batch, train=False)
+            result = self._run(binder, batch, train=False, fn=fn)
         if not known and isinstance(binder.current, Mapped) and binder.current.fn is not fn:
             self._map_binders.append((fn, binder))
         return result
@@ -123,7 +128,7 @@ class Step:
     def check(self, batch: Any) -> Report:
         """Compare the step's gradient with plain autograd's, on the rows that fit in one pass. It leaves no trace."""
         backward = partial(self._run, self._binder, train=True)
-        with self._calling("check", batch), self._binder.unchanged():
+        with self._calling("check", batch), self._binder.unchanged(), self._engine.deferring_hooks(fire=False):
             return check(backward, self._objective, batch, self._engine, self._batcher)
 
     def prepare(self, batch: Any) -> None:
@@ -160,19 +165,20 @@ class Step:
     def _calling(self, method: str, batch: Any) -> AbstractContextManager[None]:
         return self._comm.calling(f"Step.{method}", batch.origin if isinstance(batch, Rows) else "")
 
-    def _run(self, binder: Binder, batch: Any, train: bool) -> Any:
-        """One step, begun again with smaller passes whenever a process runs out of memory."""
-        with _tree.walked_once(module := self._engine.module):
-            self._told_batch_norm = self._told_batch_norm or warn_of_batch_norm(module)
-            start = Snapshot(devices := self._engine.devices, with_buffers(module))
+    def _run(self, binder: Binder, batch: Any, train: bool, fn: Callback | None = None) -> Any:
+        """One step. It begins again if a process runs out of memory, or a pass shows a layer that has state."""
+        engine, devices = self._engine, self._engine.devices
+        with _tree.walked_once(engine.module), engine.deferring_hooks(fire=train):
             while True:
                 self._budget.begin(devices)
+                self._layers.begin(fn)
                 plan = binder.plan(batch, devices)
+                self._layers.expect(plan.passes)
                 try:
-                    with self._engine.step(self._budget.shrink, train), self._rewrites(devices[0]), swapped(plan.swaps):
+                    with engine.step(self._budget.shrink, train), self._around_passes(plan):
                         return self._in_order(plan)
                 except Retry:
-                    start.restore()
+                    self._layers.learn(Probes(plan.objective, batch, engine, self._batcher))
                 finally:
                     binder.settle()
 
@@ -189,9 +195,9 @@ class Step:
 
     def _mean(self, objective: Mean, plan: Plan) -> Result:
         """Each pass's total over the global count is a part of the loss, so its backward can follow at once."""
-        tape = Tape(self._engine, self._budget, plan.device)
+        tape = Tape(self._engine, self._budget, self._layers)
         terms = Terms(objective.weights, plan.global_counts, divide=True)
-        with self._engine.reducing():
+        with self._engine.reducing(overlap=not self._layers.communicates):
             for micro in plan.passes:
                 node = tape.forward(objective.total, micro, keep=True)
                 counts = None if objective.finite else plan.counts.get(micro, {})
@@ -201,7 +207,7 @@ class Step:
 
     def _summed(self, objective: Summed, plan: Plan) -> Result:
         """Add up all passes, differentiate the loss by those sums, then send that gradient through each pass."""
-        tape = Tape(self._engine, self._budget, plan.device)
+        tape = Tape(self._engine, self._budget, self._layers)
         nodes = [tape.forward(objective.total, micro) for micro in plan.passes]
         local = pytree.fetched(add_up(node.value for node in nodes if not node.micro.is_dummy))
         sums = add_up(self._comm.all_gather_or_raise(local))
@@ -209,7 +215,7 @@ class Step:
 
         sums = pytree.fresh(sums, plan.device)
         leaves = {path: x.requires_grad_() for path, x in pytree.tensors(sums).items() if x.is_floating_point()}
-        result = self._loss(objective.loss, sums, terms, part=1 / self._comm.size)
+        result = self._loss(objective.loss, sums, terms, plan, split=False)
 
         grads = {path: tape.unscaled(x.grad) * self._comm.size for path, x in leaves.items() if x.grad is not None}
         self._backwards(tape, nodes if grads else [], lambda x: dict.fromkeys(grads, 0) if x.micro.is_dummy else grads)
@@ -218,7 +224,7 @@ class Step:
     def _coupled(self, objective: Coupled, plan: Plan) -> Result:
         """Encode all rows, differentiate the loss by the representations, then send that gradient through each pass."""
         rows = self._comm.size * sum(len(micro.rows) for micro in plan.passes)
-        tape = Tape(self._engine, self._budget, plan.device, held_rows=_COPIES * rows)
+        tape = Tape(self._engine, self._budget, self._layers, held_rows=_COPIES * rows)
         outputs = {name: PassOutputs(f"the encoder of {name!r}") for name in plan.encoded}
         nodes = []
         for micro in plan.passes:
@@ -237,8 +243,7 @@ class Step:
 
         counts = read_counts(objective.count(whole.value) if objective.count and whole.rows else whole.rows)
         loss = (lambda model, batch: objective.loss(model, batch, whole.own)) if objective.split else objective.loss
-        part = 1 if objective.split else 1 / self._comm.size
-        result = self._loss(loss, whole.value, Terms(objective.weights, counts, divide=False), part)
+        result = self._loss(loss, whole.value, Terms(objective.weights, counts, divide=False), plan, objective.split)
 
         grads = pytree.rebuild(whole.gradients(objective.split, self._budget.tidy), lambda _, x: tape.unscaled(x))
         nodes = [node for node in nodes if node.micro.stream in grads]
@@ -253,7 +258,7 @@ class Step:
 
     def _map(self, fn: Callback, plan: Plan) -> Any:
         """Only the first half: each pass's result leaves the device while the next pass runs."""
-        tape, outputs = Tape(self._engine, self._budget, plan.device), PassOutputs("fn")
+        tape, outputs = Tape(self._engine, self._budget, self._layers), PassOutputs("fn")
         for micro in plan.passes:
             outputs.add(micro, tape.forward(fn, micro).take(), to_host=True)
         joined = outputs.join(torch.device("cpu"))
@@ -261,28 +266,34 @@ class Step:
         found = joined or next(filter(None, blanks), None)
         return found.tree if found else torch.empty(0)
 
-    def _loss(self, loss: Callback, batch: Any, terms: Terms, part: float) -> Result:
-        """Differentiate `part` of a loss on the outputs of passes, by them and by any parameter that it uses."""
+    def _loss(self, loss: Callback, batch: Any, terms: Terms, plan: Plan, split: bool) -> Result:
+        """Differentiate this process's part of a loss on the outputs of passes, by them and by any parameter."""
         if not terms.empty:
-            with self._comm.timer("forward"):
+            with self._comm.timer("forward"), _drawing(None if split else plan.shared_seed, self._engine.devices):
                 value = self._engine.call(loss, batch)
-            self._engine.backward(surrogate(pytree.tensors(value), terms.add(value, part=part)))
+            own = surrogate(pytree.tensors(value), terms.add(value, part=1 if split else 1 / self._comm.size))
+            self._engine.backward_with_outside(own, pytree.tensors(batch).values(), split)
         return terms.result(self._comm)
 
     def _backwards(self, tape: Tape, nodes: Iterable[Node], grads_of: Callable[[Node], Grads]) -> None:
         """The last passes of a step. Kept graphs come first, so that replays have their memory."""
         nodes = sorted((node for node in nodes if node.differentiable), key=lambda node: node.graph is None)
-        with self._engine.reducing():
+        with self._engine.reducing(overlap=not self._layers.communicates):
             for node in nodes:
                 tape.backward(node, grads_of(node), last=node is nodes[-1])
             tape.verify()
 
     @contextmanager
-    def _rewrites(self, device: torch.device) -> Iterator[None]:
-        """The fast paths that serve any objective."""
+    def _around_passes(self, plan: Plan) -> Iterator[None]:
+        """The changes to the model that last for a step, and this process's own random numbers."""
         torch.clear_autocast_cache()  # It may hold weights from before the last update, or without a graph.
+        fast = general.applied(self._engine.module, plan.device) if self._fast else nullcontext()
         try:
-            with general.applied(self._engine.module, device) if self._fast else nullcontext():
+            with fast, swapped(plan.swaps), _drawing(plan.own_seed, self._engine.devices):
                 yield
         finally:
             torch.clear_autocast_cache()
+
+
+def _drawing(seed: str | None, devices: list[torch.device]) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else reseeded(devices, seed)

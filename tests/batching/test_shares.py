@@ -21,7 +21,7 @@ class Record:
 
 def micros(batch, model=None, **limits):
     seen = []
-    objective = wb.Mean(lambda model, micro: seen.append(micro) or next(model.parameters()).sum(), lambda micro: 1)
+    objective = wb.Mean(lambda model, micro: seen.append(micro) or 0.0, lambda micro: 1)
     wb.Step(model or nn.Linear(1, 1), objective, **limits).backward(batch)
     return seen
 
@@ -36,7 +36,7 @@ def test_any_nesting_is_cut_by_row_and_keeps_its_types():
         "numbers": [0, 1, 2],
         "constants": {"none": None, "name": "abc", "rate": 0.5, "scalar": torch.tensor(7), "size": (1, 2, 3)},
     }
-    _, last = micros(batch, micro_rows=2)
+    *_, last = micros(batch, micro_rows=2)
     cut = [last["pair"].left, last["pair"].right[0], last["pair"].right[1].x, last["record"].x, last["array"]]
     assert [item.tolist() for item in cut] == [[2]] * 5
     assert (last["texts"], last["numbers"], last["constants"]) == (["c"], [2], batch["constants"])
@@ -89,7 +89,7 @@ def test_an_impossible_limit_is_named(limit):
 
 @pytest.mark.parametrize("sizes", [(5, 6), (6, 5)])
 def test_a_list_that_fits_the_rows_of_only_some_batches_is_refused(sizes):
-    step = wb.Step(nn.Linear(1, 1), wb.Mean(lambda model, micro: model.bias.sum(), lambda micro: 1), micro_rows=2)
+    step = wb.Step(nn.Linear(1, 1), wb.Mean(lambda model, micro: micro["x"].sum(), len), micro_rows=2)
     first, second = ({"x": torch.ones(size), "weights": [1, 2, 3, 4, 5, 6]} for size in sizes)
     step.backward(first)
     with pytest.raises(ValueError, match=r"batch\['weights'\].*make it a tuple"):

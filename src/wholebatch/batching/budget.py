@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from wholebatch import _tree
 from wholebatch._patch import Swap
 from wholebatch.batching import heap, memory
 from wholebatch.batching.columns import ListUse
 from wholebatch.batching.plan import Limits
+from wholebatch.batching.shares import ELEMENTS_PER_TOKEN
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
 _KEPT = 0.8  # The part of the room that kept graphs may take. The rest is for the loss and the backward passes.
@@ -83,6 +85,8 @@ class MemoryBudget:
         self._heap: heap.HeapMonitor | None = None
         self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
         self.reserved = 0.0
+        self.uncut: Collection[str] = ()
+        """The streams that are cut only where memory or a given limit demands it."""
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
@@ -127,6 +131,8 @@ class MemoryBudget:
         ceiling = self._ceilings.get(stream, math.inf)
         if self.given.rows < math.inf or (counted and self.given.tokens < math.inf):
             return replace(self.given, tokens=min(self.given.tokens if counted else math.inf, ceiling))
+        if stream in self.uncut:
+            return Limits(tokens=self.fitting(stream))
         token_bytes = self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32)
         scale = max(2 if self._uncached else 1, torch.get_num_threads() // 2) if self._fast is _HOST else 1
         least = self._fast.tokens * scale
@@ -198,12 +204,22 @@ def _weight_bytes(model: nn.Module) -> int:
 
 def _estimate_token_bytes(model: nn.Module) -> float:
     """A graph holds about one and a half times the inputs and outputs of its linear and convolutional layers."""
-    total = 0
+    total, places = 0.0, None
     for module in model.modules():
-        weight = getattr(module, "weight", None)
+        # Not `module.weight`, which would run a parametrization, and move a spectral norm.
+        computed = is_parametrized(module)
+        weight = max(module.parameters(), key=Tensor.dim, default=None) if computed else getattr(module, "weight", None)
+        repeats = 1.0
         if hasattr(module, "base_layer") or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             continue
+        if isinstance(module, nn.modules.conv._ConvNd):
+            # A token's worth of pixels or samples is many places, at each of which the layer runs.
+            places = places or ELEMENTS_PER_TOKEN / module.in_channels
+            places *= math.prod(module.stride) ** (1 if module.transposed else -1)
+            repeats = max(1, places)
+        elif places and isinstance(module, nn.MaxPool2d | nn.AvgPool2d):
+            places /= math.prod(nn.modules.utils._pair(module.stride))
         if isinstance(weight, Tensor) and (isinstance(module, nn.Linear) or weight.ndim >= 2):
             width = module.in_features + module.out_features if isinstance(module, nn.Linear) else sum(weight.shape[:2])
-            total += width * max(2, weight.element_size())
+            total += repeats * width * max(2, weight.element_size())
     return max(1024, 1.5 * total)

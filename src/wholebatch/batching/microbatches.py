@@ -1,7 +1,7 @@
 """From a process's share of a batch to its micro-batches."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +44,8 @@ class MicroBatcher:
     lockstep: bool
     fewest: int = 1
     """Passes for a share that can be cut. `Step.check` asks for 2."""
+    together: Collection[str] = ()
+    """Streams of which every process runs equally many passes, because of what the model does in them."""
     _told_uncounted: bool = False
     _drafts: dict[tuple[str, int], Draft] = field(default_factory=dict)
 
@@ -64,8 +66,9 @@ class MicroBatcher:
 
     def passes(self, draft: Draft, lockstep: bool = False) -> list[MicroBatch]:
         """The micro-batches of one stream, collated and prepared. In lockstep every process gets equally many."""
-        micros, spec, lockstep = draft.micros, draft.spec, lockstep or self.lockstep or draft.spec.lockstep
-        wanted = max(len(micros), self.fewest) if micros else 0
+        micros, spec = draft.micros, draft.spec
+        lockstep = lockstep or self.lockstep or spec.lockstep or draft.stream in self.together
+        wanted = max(len(micros), self._fewest(draft.stream)) if micros else 0
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
         cut = [(micro.part, micro.rows) for micro in micros]
@@ -85,17 +88,18 @@ class MicroBatcher:
             micros += [replace(dummy) for _ in range(wanted - len(micros))]
         return micros
 
-    def sample(self, share: Any, group_size: int = 1) -> Any:
-        """A few rows of the first process that has any, the same on every process."""
+    def sample(self, share: Any, group_size: int = 1, most: int = 2) -> Any:
+        """A few rows of the first process that has enough, the same on every process."""
         parts = shares.parts(share, group_size)
-        holders = self.comm.all_gather_or_raise(bool(parts))
-        if not any(holders):
+        part = max(parts, key=lambda part: min(part.size, most), default=None)
+        sizes = self.comm.all_gather_or_raise(min(part.size, most) if part else 0)
+        if not any(sizes):
             return None
-        rows = None
-        if self.comm.rank == holders.index(True):
-            first = range(parts[0].size)[: max(2, parts[0].group_size)]
-            rows = pytree.fresh(parts[0].take(first), torch.device("cpu"))
-        return self.comm.all_gather_or_raise(rows)[holders.index(True)]
+        holder, rows = sizes.index(max(sizes)), None
+        if part and self.comm.rank == holder:
+            first = range(part.size)[: part.group_size * max(1, most // part.group_size)]
+            rows = pytree.fresh(part.take(first), torch.device("cpu"))
+        return self.comm.all_gather_or_raise(rows)[holder]
 
     def streams(self, batch: Any, specs: Mapping[str, InputSpec]) -> dict[str, Any]:
         """A coupled batch of any form as one share per stream. `specs` has the streams that will be encoded."""
@@ -114,6 +118,9 @@ class MicroBatcher:
                 f"A coupled loss takes a mapping with the streams {list(specs)}, not a {type(batch).__name__}."
             )
         return dict(batch)
+
+    def _fewest(self, stream: str) -> int:
+        return 1 if stream in self.budget.uncut else self.fewest
 
     def _draft(self, stream: str, share: Any, spec: InputSpec) -> Draft:
         draft = Draft(stream, share, spec, spec.sharing())
@@ -159,7 +166,8 @@ class MicroBatcher:
             return [rows.collate(rows.examples)]  # Such an objective knows its streams, and can cut them later.
         first = next(iter(specs), "")
         lengths, limits = self._measure(first, shares.Examples(rows), InputSpec(), tell=False)
-        pending = runs(len(rows), max(len(plan(lengths, limits)), self.fewest), rows.group_size)[::-1]
+        fewest = min(map(self._fewest, specs), default=self.fewest)
+        pending = runs(len(rows), max(len(plan(lengths, limits)), fewest), rows.group_size)[::-1]
         mappings = []
         while pending:
             if not (run := pending.pop()):

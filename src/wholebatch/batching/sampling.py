@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from wholebatch._errors import notice
+from wholebatch.batching import contents
 from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
 from wholebatch.batching.plan import divide, group_costs, rows_of, runs
 from wholebatch.batching.shares import Rows, Window, example_lengths, positive, require_groups
@@ -100,6 +101,7 @@ class Batches:
         require_groups(len(dataset) if self._indexed else 0, group_size)
         self._epoch = self._position = 0
         self._started = False
+        self._peeked: tuple[int, int] | None = None
         self._length = length if callable(length) else None
         self._given: Lookup | None = None
         if length is not None and not callable(length):
@@ -112,9 +114,12 @@ class Batches:
         return -(-len(self._dataset) // self._size)
 
     def __iter__(self) -> Iterator[Rows]:
-        if self._started:  # The last iteration was left before its end.
+        if self._peeked:  # A look at the first batch after a resume must not cost the rest of the epoch.
+            self._epoch, self._position = self._peeked
+        elif self._started:  # The last iteration was left before its end.
             self._epoch, self._position = self._epoch + 1, 0
-        self._started = True
+        resumed = self._position and not self._peeked
+        self._started, self._peeked = True, (self._epoch, self._position) if resumed else None
         comm = Communicator(self._group)
         items = islice(self._order() if self._indexed else self._stream(), self._position, None)
         batch = list(islice(items, self._size))
@@ -127,6 +132,7 @@ class Batches:
             rows = self._share(batch, comm)
             rows.origin = origin
             yield rows
+            self._peeked = None
             batch = following + list(islice(items, self._size - 1))
 
     def state_dict(self) -> dict[str, int]:
@@ -135,7 +141,11 @@ class Batches:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
-        self._started = False
+        self._started, self._peeked = False, None
+
+    @cached_property
+    def _digest(self) -> str:
+        return contents.digest(self._dataset) if self._indexed else ""
 
     @cached_property
     def _stored(self) -> Lookup:
@@ -190,4 +200,6 @@ class Batches:
             )
         rows = Rows(examples, self._collate, length=self._given(mine) if self._given else self._length, group_size=run)
         rows.places = places
+        if comm.size > 1:
+            rows.source = hashlib.sha256(repr((self._digest, self._seed, self._size, lengths)).encode()).hexdigest()
         return rows

@@ -11,7 +11,7 @@ from torch import Tensor
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat, require_same_shared
 
-_ELEMENTS_PER_TOKEN = 768  # A 16 × 16 patch of an RGB image.
+ELEMENTS_PER_TOKEN = 768  # A 16 × 16 patch of an RGB image.
 _UNKNOWN_TOKENS = 256
 
 
@@ -47,6 +47,8 @@ class Rows:
         """Where its examples are in the global batch, if it comes from `Batches`."""
         self.origin = ""
         """Where that batch is in the data, in words, if `Batches` has divided it among processes."""
+        self.source = ""
+        """A digest of the data set and of that division, which all processes must agree on."""
         self.length = length if callable(length) else None
         self._lengths = None if length is None or callable(length) else list(map(int, length))
         if self._lengths is not None and len(self._lengths) != len(self):
@@ -72,6 +74,17 @@ def require_groups(rows: int, group_size: int) -> int:
     return group_size
 
 
+def require_same_source(everyone: Sequence[Mapping[str, str]]) -> None:
+    """`everyone` has each process's `Rows.source` by stream."""
+    for rank, theirs in enumerate(everyone):
+        if any(everyone[0].get(stream, source) != source for stream, source in theirs.items()):
+            raise ValueError(
+                f"The data sets of ranks 0 and {rank} differ, so some rows would train twice and others never. Batches "
+                "divides the rows itself: give it the same data, size and seed on every process. A random split or "
+                "shuffle needs a seed too, as in train_test_split(0.1, seed=0)."
+            )
+
+
 def example_lengths(examples: Sequence[Any], length: Callable[[Any], int] | None) -> list[int] | None:
     if length is not None:
         return [int(length(example)) for example in examples]
@@ -85,7 +98,7 @@ def _guess_tokens(row: Iterable[Any]) -> int:
     tokens = 1
     for leaf in row:
         if isinstance(leaf, Tensor):
-            tokens += leaf.numel() // (_ELEMENTS_PER_TOKEN if leaf.is_floating_point() or leaf.ndim > 1 else 1)
+            tokens += leaf.numel() // (ELEMENTS_PER_TOKEN if leaf.is_floating_point() or leaf.ndim > 1 else 1)
         elif isinstance(leaf, list | tuple):
             tokens += len(leaf)
         elif not isinstance(leaf, Number | None):

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -21,6 +23,9 @@ from wholebatch.distributed.placement import ALONE_FIX, placement
 
 T = TypeVar("T")
 
+PATIENCE = 60.0
+"""Seconds after which a process says where it waits."""
+
 _HEADER = 8
 _SLOT = 1024  # Most messages fit in this many bytes, and then take one collective instead of two.
 
@@ -29,7 +34,7 @@ ALONE = cast(dist.ProcessGroup, object())
 
 
 class Retry(Exception):
-    """Raised on every process when all that went wrong is memory that smaller passes will save."""
+    """The step must be planned again, for smaller passes or for what a pass has shown. It reaches every process."""
 
 
 class PeerError(RuntimeError):
@@ -164,7 +169,7 @@ class Communicator:
                 self._told = None
                 raise
             kind: type[Exception] = type(error) if type(error) in _PLAIN else PeerError
-            retry = False
+            retry = isinstance(error, Retry)
             if out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)
                 kind, retry = torch.OutOfMemoryError, shrink()
@@ -199,13 +204,19 @@ class Communicator:
                 tensor.copy_(carried)
         return tensor
 
-    def gather_(self, stack: torch.Tensor) -> None:
-        """Fill in the other processes' entries of `stack`, which has one entry per process."""
+    def gather_(self, stack: torch.Tensor, waiting: Callable[[], None] | None = None) -> None:
+        """Fill in the other processes' entries of `stack`, which has one each. If they are late, call `waiting`."""
         if stack.numel():
             # As bytes, because not every back end carries every type.
             entries = stack.view(self.size, -1).view(torch.uint8)
             self._count(entries[self.rank])
-            dist.all_gather(list(entries), entries[self.rank].clone(), group=self.group)
+            work: Any = dist.all_gather(list(entries), entries[self.rank].clone(), group=self.group, async_op=True)
+            if waiting and stack.is_cpu:  # On a GPU, a wait that times out ends the group.
+                with suppress(RuntimeError):
+                    work.wait(timedelta(seconds=PATIENCE))
+                if not work.is_completed():
+                    waiting()
+            work.wait()
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
         """Overwrite a tensor with the first process's."""
@@ -213,6 +224,11 @@ class Communicator:
         dist.broadcast(carried.view(-1).view(torch.uint8), group=self.group, group_src=0)
         if self.rank:
             tensor.copy_(carried)
+
+    def _tell_wait(self, value: Any) -> None:
+        """The others may be slow, or in a collective of another library, which no exchange can reach."""
+        what = _describe(value) if isinstance(value, _Envelope) else f"after an error: {getattr(value, 'message', '')}"
+        print(f"Rank {self.rank} has waited {PATIENCE:g} s for the others {what}.", file=sys.stderr, flush=True)
 
     def _count(self, tensor: torch.Tensor) -> None:
         Communicator.collectives_begun += 1
@@ -223,18 +239,18 @@ class Communicator:
         message = pickle.dumps(value)
         message = len(message).to_bytes(_HEADER, "little") + message
         with self.timer("waiting"):
-            messages = self._gather_bytes(message[:_SLOT], _SLOT)
+            messages = self._gather_bytes(message[:_SLOT], _SLOT, partial(self._tell_wait, value))
             longest = _HEADER + max(int.from_bytes(item[:_HEADER], "little") for item in messages)
             if longest > _SLOT:
                 messages = self._gather_bytes(message, longest)
         return [value if rank == self.rank else pickle.loads(item[_HEADER:]) for rank, item in enumerate(messages)]
 
-    def _gather_bytes(self, message: bytes, width: int) -> list[bytearray]:
+    def _gather_bytes(self, message: bytes, width: int, waiting: Callable[[], None] | None = None) -> list[bytearray]:
         memory = bytearray(self.size * width)
         memory[self.rank * width : self.rank * width + len(message)] = message
         host = torch.frombuffer(memory, dtype=torch.uint8)
         carried = host.to(self.comm_device(host.device))
-        self.gather_(carried)
+        self.gather_(carried, waiting)
         host.copy_(carried)
         return [memory[start : start + width] for start in range(0, len(memory), width)]
 

@@ -2,8 +2,9 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wholebatch import _tree
 from wholebatch._patch import Swap, swapped
-from wholebatch.distributed.communicator import Communicator
+from wholebatch.distributed.communicator import Communicator, Retry
+from wholebatch.distributed.hooks import deferred_hooks
+from wholebatch.distributed.outside import OutsideGuard, leaves_outside, replicas_among
 from wholebatch.distributed.replicas import GradReducer, broadcast
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -27,6 +30,9 @@ class Engine:
 
     lockstep = False
     """Whether passes communicate, so that every process must run equally many."""
+    _trying = False
+    _surplus = 1
+    """What `backward` multiplies a loss by besides the loss scale, because the engine's reduction divides by it."""
 
     def __init__(self, module: nn.Module, comm: Communicator, scaler: torch.amp.GradScaler | None) -> None:
         self.module, self.comm, self._scaler = module, comm, scaler
@@ -42,6 +48,8 @@ class Engine:
         self._expected: Counter[int] = Counter()
         self._gradients: GradReducer | None = None
         self._scale: Tensor | float = 1.0
+        self._guard, self._overlap = OutsideGuard(), True
+        self._begun_again = self._differentiated = False
         for layer in module.modules():
             # On some CPUs, a 4-bit layer that runs without gradients repacks its weights, spoiling later gradients.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -67,7 +75,7 @@ class Engine:
     @property
     def gain(self) -> Tensor | float:
         """What `backward` multiplies a loss by."""
-        return self._scale
+        return self._scale * self._surplus
 
     def replicated(self, tensor: Tensor) -> bool:
         """Whether a parameter or buffer is the step's own to broadcast and reduce."""
@@ -82,6 +90,10 @@ class Engine:
         with swapped([*self._unwrapped, *self.swaps]):
             return callback(self.module, batch)
 
+    def deferring_hooks(self, fire: bool) -> AbstractContextManager[None]:
+        """Surrounds a step, so that the caller's hooks on parameters see its whole gradient, or nothing."""
+        return deferred_hooks(_tree.parameters(self.module), fire=fire)
+
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         """Surrounds a step. The gradient is added to `.grad` only if the step succeeds on every process."""
@@ -92,22 +104,53 @@ class Engine:
         own = [p for p in _tree.parameters(self.module) if p.requires_grad and self.replicated(p)] if train else []
         gradients = self._gradients = GradReducer(own, self.comm, self._expected)
         try:
-            with self._together(shrink), torch.set_grad_enabled(train):
+            with ExitStack() as self._adopted, self._together(shrink), torch.set_grad_enabled(train):
                 yield
-        except BaseException:
+        except BaseException as error:
+            self._begun_again = isinstance(error, Retry) and self._differentiated
             gradients.restore()
             raise
         else:
+            self._begun_again = False
             self._commit(gradients)
         finally:
-            self._gradients = None
+            self._gradients, self._differentiated = None, False
+
+    def refuse_outside(self, loss: Tensor, inputs: Iterable[Tensor]) -> None:
+        """Before a pass's backward: raise if it would train something that is neither in the model nor an input."""
+        if self.comm.size > 1 or self._begun_again:  # Or it would keep the gradient of an attempt that was given up.
+            self._guard.inspect(leaves_outside(loss, inputs, self._parameter_ids()))
+
+    def backward_with_outside(self, loss: Tensor | None, inputs: Iterable[Tensor], split: bool) -> None:
+        """`backward` of a loss that all processes compute, so that leaves outside the model can be summed as well."""
+        if not torch.is_grad_enabled():
+            return
+        leaves = [] if loss is None else leaves_outside(loss, inputs, self._parameter_ids())
+        leaves = replicas_among(leaves, self.comm, split) if self.comm.size > 1 else leaves
+        if not leaves:
+            return self.backward(loss)
+        self._adopted.enter_context(deferred_hooks(leaves, fire=not self._trying))
+        adopted = GradReducer(leaves, self.comm, Counter())
+        commit = partial(adopted.commit, self._surplus)
+        self._adopted.push(lambda failed, *_: adopted.restore() if failed or self._trying else commit())
+        self.backward(loss)
+        self.comm.all_gather_or_raise(None)
+        adopted.reduce()
 
     @contextmanager
-    def reducing(self) -> Iterator[None]:
-        """Surrounds the last passes of a step, from its last exchange on, and then sums over the processes."""
+    def reducing(self, overlap: bool = True) -> Iterator[None]:
+        """Surrounds the last passes of a step, and then sums over the processes.
+
+        With `overlap` the sums begin during the last backward pass, so the block must make no exchange.
+        """
         assert self._gradients is not None
-        try:
+        self._overlap = overlap
+        if not overlap:
             yield
+            self.comm.all_gather_or_raise(None)
+        try:
+            if overlap:
+                yield
             self._gradients.finish_buckets()
         except Exception as error:
             if not self.lockstep:
@@ -122,7 +165,8 @@ class Engine:
         if loss is None or not loss.requires_grad:
             return
         assert self._gradients is not None
-        with self.comm.timer("backward"), self._gradients.backward(last), without_autocast(loss.device):
+        overlap, self._differentiated = last and self._overlap, True
+        with self.comm.timer("backward"), self._gradients.backward(overlap), without_autocast(loss.device):
             self._backward(loss)
 
     @contextmanager
@@ -134,12 +178,16 @@ class Engine:
         for parameter in earlier:
             parameter.grad = None
         try:
-            yield found
+            with swapped([(self, "_trying", True)]):
+                yield found
             found.update({name: p.grad for name, p in self.module.named_parameters() if p.grad is not None})
         finally:
             self._scaler = scaler
             for parameter, grad in earlier.items():
                 parameter.grad = grad
+
+    def _parameter_ids(self) -> set[int]:
+        return set(map(id, _tree.parameters(self.module)))
 
     def _together(self, shrink: Callable[[], bool]) -> AbstractContextManager[None]:
         """Makes an error on one process an error on all."""
@@ -150,7 +198,7 @@ class Engine:
         (loss * (gain.to(loss.device) if isinstance(gain, Tensor) else gain)).backward()
 
     def _commit(self, gradients: GradReducer) -> None:
-        gradients.commit()
+        gradients.commit(self._surplus)
 
 
 def _uses_tf32(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -63,6 +63,10 @@ class FullySharded(ShardedEngine):
         finally:
             if self._shards is None:  # Inside a step, the next pass can use what is still gathered.
                 self._reset()
+
+    def deferring_hooks(self, fire: bool) -> AbstractContextManager[None]:
+        self._reshard()
+        return super().deferring_hooks(fire)
 
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
@@ -126,6 +130,9 @@ class FullySharded(ShardedEngine):
                             settings.enter_context(whole.register_hook(partial(self._ledger.add, shard)))
             with self._shards.backward(last=False):
                 yield []
+
+    def _parameter_ids(self) -> set[int]:
+        return super()._parameter_ids() | {id(p) for group in self._groups for p in versions.unsharded(group)}
 
     def _reshard(self) -> None:
         """A forward pass that no backward pass follows leaves gathered parameters in the place of the shards."""

@@ -25,8 +25,12 @@ def broadcast(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
             odd = min(set(theirs) ^ set(described[0]), key=str, default=("the order of their parameters",))
             raise ValueError(f"The models of ranks 0 and {rank} differ in {odd[0]}.")
     for tensor in tensors.values():
-        if tensor.numel() and not tensor.is_meta:
-            comm.broadcast_(tensor.data)
+        if tensor.layout != torch.strided:
+            first = comm.all_gather_or_raise(None if comm.rank else tensor.detach().cpu())[0]
+            tensor.data = first.to(tensor.device)  # type: ignore[union-attr]
+        elif tensor.numel() and not tensor.is_meta:
+            # Of an expanded tensor, each element once.
+            comm.broadcast_(tensor.data[tuple(slice(None if stride else 1) for stride in tensor.stride())])
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -42,7 +46,7 @@ class GradReducer:
     """
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], comm: Communicator, expected: Counter[int], *, reduce: bool = True
+        self, parameters: Sequence[Any], comm: Communicator, expected: Counter[int], *, reduce: bool = True
     ) -> None:
         """Without `reduce` it only sums over passes, for parameters that an engine sums over processes."""
         self._parameters, self._comm, self._expected = parameters, comm, expected

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from wholebatch.distributed.alarm import Alarm
-from wholebatch.distributed.communicator import Communicator, OutOfStepError, out_of_memory
+from wholebatch.distributed.communicator import Communicator, OutOfStepError, Retry, out_of_memory
 from wholebatch.distributed.engine import Engine
 from wholebatch.distributed.graph import leaves_of, nodes_behind
 
@@ -92,7 +92,7 @@ class ShardedEngine(Engine):
         self._passing = False
         try:
             yield
-        except OutOfStepError:
+        except (OutOfStepError, Retry):  # All processes raise these together.
             raise
         except Exception as error:
             if not self._passing:  # The others are on their way to an exchange.

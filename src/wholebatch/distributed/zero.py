@@ -18,6 +18,7 @@ from wholebatch._patch import swapped
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.engine import Engine
+from wholebatch.distributed.hooks import deferred_hooks, linear_hooks_only
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine, zero_of
 
@@ -52,7 +53,6 @@ class _Zero(Engine):
     """What all stages share."""
 
     _deepspeed: Any
-    _trying = False
     _fed = False
 
     @property
@@ -66,6 +66,12 @@ class _Zero(Engine):
 
     def replicated(self, tensor: Tensor) -> bool:
         return not internals.owns(tensor)
+
+    @contextmanager
+    def deferring_hooks(self, fire: bool) -> Iterator[None]:
+        others = [parameter for parameter in self.module.parameters() if not internals.owns(parameter)]
+        with deferred_hooks(others, fire=fire), linear_hooks_only(self._owned()):
+            yield
 
     def call(self, callback: Callable[[Any, Any], Any], batch: Any) -> Any:
         with self._autocast():
@@ -139,15 +145,13 @@ class _Whole(_Zero):
         self._passed = False
         with ExitStack() as self._hidden:
             self._hidden.enter_context(internals.unwatched(self._owned()))
+            # The caller's hooks run when DeepSpeed gets the sum.
+            tables = filter(None, (parameter._backward_hooks for parameter in self._owned()))
+            self._hidden.enter_context(swapped([(table, key, lambda _: None) for table in tables for key in table]))
             self._local = GradReducer(owned, self.comm, Counter(), reduce=False)
             self._hidden.callback(self._local.restore)
             with super().step(shrink, train):
                 yield
-
-    @contextmanager
-    def trial(self) -> Iterator[dict[str, Tensor]]:
-        with swapped([(self, "_trying", True)]), super().trial() as found:
-            yield found
 
     def _backward(self, loss: Tensor) -> None:
         assert self._local is not None
@@ -189,14 +193,11 @@ class _Partitioned(_Zero, ShardedEngine):
         units = internals.hooked(deepspeed.module)
         super().__init__(deepspeed.module, comm, None, units, [deepspeed.data_parallel_group])
         self._found: dict[Tensor, Tensor] = {}
-
-    @property
-    def gain(self) -> Tensor | float:
-        return self._scale * self.comm.size
+        self._surplus = comm.size
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Tensor]]:
-        with swapped([(self, "_trying", True), (self, "_found", {})]), super().trial() as found:
+        with swapped([(self, "_found", {})]), super().trial() as found:
             yield found
             found |= {name: self._found[p] for name, p in self.module.named_parameters() if p in self._found}
 
@@ -238,7 +239,7 @@ class _Partitioned(_Zero, ShardedEngine):
         self._found[parameter] = self._found[parameter] + shard if parameter in self._found else shard
 
     def _commit(self, gradients: GradReducer) -> None:
-        gradients.commit(divisor=self.comm.size)
+        super()._commit(gradients)
         if self._fed:
             # Which pass is the last to have a gradient is known only now.
             with torch.enable_grad():

@@ -15,7 +15,6 @@ from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import ddp_group, refuse_deepspeed, without_ddp
 from wholebatch.integrations.grad_cache._gather import warn_of_factor
-from wholebatch.integrations.grad_cache._outsiders import Outsiders
 from wholebatch.objectives import Coupled
 from wholebatch.step import Step
 
@@ -157,7 +156,6 @@ class _Runner:
         self._step = Step(
             self._module, objective, scaler=scaler, group=self._comm.group, fast=None in cache.chunk_sizes
         )
-        self._outsiders = Outsiders(self._comm)
 
     def run(self, inputs: Sequence[Any], loss_kwargs: Mapping[str, Any]) -> Tensor:
         self._kwargs = loss_kwargs
@@ -167,7 +165,7 @@ class _Runner:
         with self._comm.propagate_errors():
             batch = {str(index): self._share(index, value) for index, value in enumerate(inputs)}
             self._comm.all_gather_or_raise(None)
-        with torch.autocast(device.type, torch.float16) if self._cache.fp16 else nullcontext(), self._outsiders.step():
+        with torch.autocast(device.type, torch.float16) if self._cache.fp16 else nullcontext():
             (self._step.backward if torch.is_grad_enabled() else self._step.evaluate)(batch)
         return torch.zeros((), device=device) if self._loss is None else self._loss
 
@@ -200,5 +198,4 @@ class _Runner:
         reps = [pytree.rebuild(batch[str(index)], partial(local, index)) for index in range(len(self._models))]
         loss = warn_of_factor(self._cache.compute_loss(*reps, **self._kwargs))
         self._loss = loss.detach()
-        self._outsiders.adopt(loss, [*self._module.parameters(), *pytree.tensors(batch).values()])
         return loss / self._comm.size
