@@ -19,6 +19,7 @@ from functools import partial
 
 import accelerate
 import datasets
+import huggingface_hub
 import lightning
 import sentence_transformers as st
 import torch
@@ -265,6 +266,7 @@ if __name__ == "__main__":
     words = parser.parse_args().words or [""]
     torch.set_num_threads(1)  # A fork hangs in any OpenMP pool that its parent has started.
     hf.logging.disable_progress_bar()
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports every trainer that it builds.
     packages = (torch, hf, trl, accelerate, lightning, st)
     print(", ".join(f"{package.__name__} {package.__version__}" for package in packages), end="\n\n")
     print("| Framework and loss | Stock, 1 process | Stock, 2 processes | Drop-in, 1 process | Drop-in, 2 processes |")
