@@ -1,7 +1,7 @@
 """The exact step for a model and a loader that Accelerate has prepared."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -46,6 +46,7 @@ class Step(step.Step):
         micro_tokens: int | None = None,
         memory: float | None = None,
         fast: bool = True,
+        batch_norm: Literal["exact", "per-pass"] = "exact",
     ) -> None:
         require_data_parallel(accelerator)
         if accelerator.has_lomo_optimizer:
@@ -61,6 +62,7 @@ class Step(step.Step):
             memory=memory,
             scaler=accelerator.scaler,
             fast=fast,
+            batch_norm=batch_norm,
         )
         self._accelerator, self._model = accelerator, model
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -46,11 +46,13 @@ class Step:
         micro_tokens: int | None = None,
         memory: float | None = None,
         fast: bool = True,
+        batch_norm: Literal["exact", "per-pass"] = "exact",
     ) -> None:
         if not hasattr(module, "automatic_optimization"):
             raise TypeError(f"The first argument must be the LightningModule, not {type(module).__name__}.")
         self._module, self._objective = module, objective
-        self._limits = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory, "fast": fast}
+        self._limits: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
+        self._limits |= {"fast": fast, "batch_norm": batch_norm}
         self._session: _Session | None = None
         self.result: Result | None = None
         """Of the latest whole training batch."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakSet
 
 import torch
@@ -38,6 +38,7 @@ class GradCache:
         split_input_fn: `split_input_fn(input, chunk_size)`, for inputs that cannot be cut along their first dimension.
         get_rep_fn: Takes the representation out of a model's output.
         fp16: Run under fp16 autocast, and scale the gradient with `scaler`.
+        batch_norm: As for `wholebatch.Step`. The original package normalises each chunk alone, which is `"per-pass"`.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -57,11 +58,13 @@ class GradCache:
         get_rep_fn: Callable[[Any], Any] | None = None,
         fp16: bool = False,
         scaler: torch.amp.GradScaler | None = None,
+        *,
+        batch_norm: Literal["exact", "per-pass"] = "exact",
     ) -> None:
         self.models = list(models)
         self.chunk_sizes = list(chunk_sizes) if isinstance(chunk_sizes, Sequence) else [chunk_sizes] * len(self.models)
         self.loss_fn, self.split_input_fn, self.get_rep_fn = loss_fn, split_input_fn, get_rep_fn
-        self.fp16, self.scaler = fp16, scaler
+        self.fp16, self.scaler, self.batch_norm = fp16, scaler, batch_norm
         self._runner: _Runner | None = None
         self._validate()
 
@@ -121,7 +124,7 @@ class GradCache:
     def _basis(self) -> list[Any]:
         """What a runner is built from. Programs assign to these later, such as the models once they are wrapped."""
         trained = self.loss_fn if isinstance(self.loss_fn, nn.Module) else None
-        return [*self.models, trained, self.scaler if self.fp16 else None, None in self.chunk_sizes]
+        return [*self.models, trained, self.scaler if self.fp16 else None, None in self.chunk_sizes, self.batch_norm]
 
 
 class _Chunk(shares.Piece):
@@ -154,7 +157,12 @@ class _Runner:
         scaler = cache.scaler if cache.fp16 else None
         # With given chunks and torch's own dropout, a seeded program draws what it drew with the original package.
         self._step = Step(
-            self._module, objective, scaler=scaler, group=self._comm.group, fast=None in cache.chunk_sizes
+            self._module,
+            objective,
+            scaler=scaler,
+            group=self._comm.group,
+            fast=None in cache.chunk_sizes,
+            batch_norm=cache.batch_norm,
         )
 
     def run(self, inputs: Sequence[Any], loss_kwargs: Mapping[str, Any]) -> Tensor:

@@ -48,14 +48,25 @@ class Caching:
         """The loss on one device, from what `_encode` gave for each column."""
         raise NotImplementedError
 
-    def _limit(self, rows: int | None, tokens: int | None, memory: float | None) -> None:
-        self._sizes, self._steps = {"mini_batch_size": rows, "mini_batch_num_tokens": tokens, "memory": memory}, {}
+    def _limit(self, rows: int | None, tokens: int | None, memory: float | None, batch_norm: str) -> None:
+        self._steps = {}
+        self._sizes = {
+            "mini_batch_size": rows,
+            "mini_batch_num_tokens": tokens,
+            "memory": memory,
+            "batch_norm": batch_norm,
+        }
 
     @property
     def _limits(self) -> dict[str, Any]:
         """As in the stock losses, a limit on tokens takes the place of one on rows."""
-        rows, tokens, memory = self._sizes.values()
-        return {"micro_rows": None if tokens else rows, "micro_tokens": tokens, "memory": memory}
+        rows, tokens, memory, batch_norm = self._sizes.values()
+        return {
+            "micro_rows": None if tokens else rows,
+            "micro_tokens": tokens,
+            "memory": memory,
+            "batch_norm": batch_norm,
+        }
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A size that is assigned later holds from the next batch on."""

@@ -17,13 +17,13 @@ _NEEDS_MORE = "needs more than sentence embeddings, so it cannot be cached."
 
 
 class _Replacement(Caching):
-    """Takes a stock cached loss's arguments and `memory`. Without a mini-batch size, the planner chooses."""
+    """Takes a stock cached loss's arguments, `memory` and `batch_norm`. Without a size, the planner chooses."""
 
-    def __init__(self, *args: Any, memory: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, memory: float | None = None, batch_norm: str = "exact", **kwargs: Any) -> None:
         stock: Callable[..., None] = super().__init__
         stock(*args, **kwargs)
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        self._limit(given.get("mini_batch_size"), given.get("mini_batch_num_tokens"), memory)
+        self._limit(given.get("mini_batch_size"), given.get("mini_batch_num_tokens"), memory, batch_norm)
 
 
 class CachedMultipleNegativesRankingLoss(_Replacement, losses.CachedMultipleNegativesRankingLoss):
@@ -69,7 +69,7 @@ class Cached(Caching, nn.Module):
         loss: Such as `CoSENTLoss`, `BatchHardTripletLoss`, or a `MatryoshkaLoss` around one.
         mini_batch_size, mini_batch_num_tokens: Upper limits for a pass. With neither, the planner chooses.
         gather_across_devices: Whether `loss` sees the rows of all processes. Default: as `loss` says, else False.
-        memory: As for `wholebatch.Step`.
+        memory, batch_norm: As for `wholebatch.Step`.
     """
 
     uses_gradient_cache = True
@@ -83,6 +83,7 @@ class Cached(Caching, nn.Module):
         mini_batch_num_tokens: int | None = None,
         gather_across_devices: bool | None = None,
         memory: float | None = None,
+        batch_norm: str = "exact",
     ) -> None:
         super().__init__()
         if getattr(loss, "uses_gradient_cache", False):
@@ -94,7 +95,7 @@ class Cached(Caching, nn.Module):
             gather_across_devices = any(getattr(part, "gather_across_devices", False) for part in loss.modules())
         self.model, self.loss, self.gather_across_devices = bare(loss), loss, gather_across_devices
         self.mini_batch_size, self.mini_batch_num_tokens = mini_batch_size, mini_batch_num_tokens
-        self._limit(mini_batch_size, mini_batch_num_tokens, memory)
+        self._limit(mini_batch_size, mini_batch_num_tokens, memory, batch_norm)
 
     @property
     def calculate_loss(self) -> None:

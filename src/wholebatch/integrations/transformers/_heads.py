@@ -119,7 +119,8 @@ def _predicts_next_token(trainer: Any, core: Any, batches: list[Any]) -> bool:
     labelled = [Piece(batch) for batch in batches if counts.next_labels(batch)]
     if not any(Communicator().all_gather_or_raise(bool(labelled))):  # Any labels will do to tell.
         labelled = [Piece({**batch, "labels": batch["input_ids"]}) for batch in batches]
-    step = Step(trainer.accelerator, trainer.model_wrapped, Mean(differs, lambda micro: 1), fast=False)
+    trial = Mean(differs, lambda micro: 1)
+    step = Step(trainer.accelerator, trainer.model_wrapped, trial, fast=False, batch_norm="per-pass")
     with eval_and_restore(trainer.model, [trainer.args.device]):
         return step.evaluate(labelled[0] if labelled else []).loss == 0
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -28,7 +28,7 @@ class WholeBatchMixin(EachRowOnce):
     Args:
         objective: Replaces `compute_loss`. Without it, the loss is the trainer's own, whose denominator is known for
             the stock heads and verified on the first batch for any other.
-        micro_rows, micro_tokens, memory: As for `wholebatch.Step`.
+        micro_rows, micro_tokens, memory, batch_norm: As for `wholebatch.Step`.
     """
 
     accelerator: Any
@@ -54,6 +54,7 @@ class WholeBatchMixin(EachRowOnce):
         micro_rows: int | None = None,
         micro_tokens: int | None = None,
         memory: float | None = None,
+        batch_norm: Literal["exact", "per-pass"] = "exact",
         **kwargs: Any,
     ) -> None:
         if not isinstance(objective, Objective | None):
@@ -61,6 +62,7 @@ class WholeBatchMixin(EachRowOnce):
         refusals.require_exact_class(type(self), WholeBatchMixin, objective is not None)
         self._objective = objective
         self._options: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
+        self._options["batch_norm"] = batch_norm
         self._choice: Choice | None = None
         self._window: list[Any] = []
         self._calls, self._fit = 0, False

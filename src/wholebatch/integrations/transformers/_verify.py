@@ -42,7 +42,7 @@ def verified(trainer: Any, core: nn.Module, batches: list[Any], *, custom: bool)
     cases, candidates = [*_contrived(sample, trainer.model, allowed), sample], _candidates(sample)
     # Every process has the same rows, so their mean is that of one.
     loss = _watched(own_loss(trainer, lambda batch: candidates[0](batch), custom=custom), core)
-    step = Step(trainer.accelerator, trainer.model_wrapped, loss, micro_rows=1, fast=False)
+    step = Step(trainer.accelerator, trainer.model_wrapped, loss, micro_rows=1, fast=False, batch_norm="per-pass")
     with _rows_apart(trainer.model), _elsewhere(trainer.model, step):
         while candidates and not _holds(step, cases):
             candidates.pop(0)
@@ -184,6 +184,6 @@ def _mask(batch: Mapping[str, Any]) -> Tensor | None:
 
 @contextmanager
 def _rows_apart(model: nn.Module) -> Iterator[None]:
-    """BatchNorm would fail every candidate. The step gives its own notice about it."""
+    """BatchNorm would fail every candidate. The step that trains makes it exact, or refuses it."""
     with swapped([(module, "training", False) for module in model.modules() if mixes_rows(module)]):
         yield
