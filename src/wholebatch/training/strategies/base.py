@@ -78,7 +78,8 @@ class Strategy:
         for group in self.optimizer.param_groups:  # Each has only shards, or only whole tensors.
             group["lr"] = lr
             if max_norm and norm > max_norm:
-                nn.utils.clip_grads_with_norm_(group["params"], max_norm, torch.tensor(norm))
+                total = torch.full((), norm, device=group["params"][0].device)  # A copy from the host would wait.
+                nn.utils.clip_grads_with_norm_(group["params"], max_norm, total)
         self.optimizer.step()
         self.discard(measured=True)
 
