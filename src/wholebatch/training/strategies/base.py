@@ -65,13 +65,12 @@ class Strategy:
         self._scaler.unscale_(self.optimizer)
         return torch.nn.utils.get_total_norm([p.grad for p in self.module.parameters() if p.grad is not None]).item()
 
-    def _unscaled(self, norm: float) -> float:
+    def _note_overflow(self, norm: float) -> None:
         """For a sharded gradient, which the scaler cannot inspect. It learns of an overflow from the norm instead."""
         if self._scaler.is_enabled():
             witness = torch.zeros((), device=self.device)
             witness.grad = self._scaler.scale(witness + 0 * norm)  # NaN, unless the norm is finite.
             self._scaler.unscale_(torch.optim.SGD([witness]))
-        return norm / self.loss_scale
 
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         """Clip a gradient of finite `norm` to `max_norm`, unless that is 0, apply it and clear it."""

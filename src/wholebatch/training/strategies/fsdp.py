@@ -55,7 +55,8 @@ class FsdpStrategy(Strategy):
         norm = math.hypot(*self.comm.all_gather_or_raise(torch.nn.utils.get_total_norm(mine).item()))
         if (scale := self.loss_scale) != 1:
             torch._foreach_mul_([_local(grad) for grad in grads], 1 / scale)
-        return self._unscaled(norm)
+        self._note_overflow(norm)
+        return norm / scale
 
     @contextmanager
     def whole(self, frozen: bool = True) -> Iterator[None]:

@@ -68,7 +68,8 @@ class ZeroStrategy(Strategy):
         return super().autocast()
 
     def gradient_norm(self) -> float:
-        return self._unscaled(internals.gradient_norm(self.model))
+        self._note_overflow(norm := internals.gradient_norm(self.model))
+        return norm / internals.loss_scale(self.model)
 
     def update(self, lr: float, norm: float, max_norm: float) -> None:
         for group in self.optimizer.param_groups:
