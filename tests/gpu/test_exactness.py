@@ -19,6 +19,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import wholebatch as wb
+from wholebatch._state import reseeded
+from wholebatch.distributed.batch_norm import global_batch_norm
+from wholebatch.distributed.communicator import Communicator
 
 DEVICE = torch.device("cuda")
 ROWS = lm.examples()
@@ -122,3 +125,36 @@ if __name__ == "__main__":
         check_toys(seed, device)
         check_toys(seed, device, fully_shard)
     print(dist.get_backend_config())
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_layers_with_state_and_hooks(batch_norm):
+    torch.manual_seed(0)
+    first = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    model, x = nn.Sequential(first, nn.BatchNorm1d(4).train(batch_norm), nn.Tanh()).double(), torch.randn(8, 4).double()
+    moved = copy.deepcopy(model).to(DEVICE)
+    for each in (model, moved):
+        each[1].weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    objective = wb.Coupled({"x": lambda model, x: model(x)}, lambda model, batch: batch["x"].exp().std())
+    wb.Step(moved, objective, micro_rows=None if batch_norm else 2).backward({"x": x})
+    model(x).exp().std().backward()
+    toys.assert_same(on_host(toys.gradients(moved)), toys.gradients(model))
+
+
+def test_batch_norm_over_processes_has_torchs_gradient():
+    layer, x = nn.BatchNorm2d(3).double(), torch.randn(4, 3, 2, 2).double().requires_grad_()
+    moved, theirs = copy.deepcopy(layer).to(DEVICE), x.detach().to(DEVICE).requires_grad_()
+    tensors = theirs, moved.running_mean, moved.running_var, moved.weight, moved.bias
+    global_batch_norm(Communicator(), False, *tensors, 0.1, 1e-5)[0].exp().sum().backward()
+    layer(x).exp().sum().backward()
+    torch.testing.assert_close([theirs.grad.cpu(), moved.running_var.cpu()], [x.grad, layer.running_var])
+
+
+def test_a_process_can_draw_its_own_masks_on_the_device():
+    def draw(seed):
+        with reseeded([torch.device("cuda", 0)], seed):
+            return torch.rand(4, device=DEVICE).tolist()
+
+    host = torch.get_rng_state()
+    assert draw("rank 0") == draw("rank 0") != draw("rank 1")
+    assert torch.equal(host, torch.get_rng_state())
