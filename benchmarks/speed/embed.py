@@ -65,13 +65,15 @@ def sentence_transformers(work, tokens):
 
 
 def wholebatch(work, **options):
-    """The encoder and the objective of `wholebatch embed`."""
+    """The encoder, the objective and the allocator of `wholebatch embed`."""
     import wholebatch as wb
+    from wholebatch.batching.heap import keep_freed_memory
     from wholebatch.batching.plan import divide
     from wholebatch.distributed.communicator import Communicator
     from wholebatch.models.config import ModelConfig
     from wholebatch.models.embedding_model import EmbeddingModel
 
+    keep_freed_memory()
     config = ModelConfig(work.model, max_length=work.max_length)
     encoder, comm = EmbeddingModel(config, device := wb.init()), Communicator()
     step = wb.Step(encoder.model.to(device), wb.losses.info_nce(encoder.encode), **options)

@@ -2,7 +2,6 @@
 
 import math
 from statistics import median
-from string import ascii_uppercase
 
 # Rounding differs between contenders, and AdamW carries it into the later steps.
 _AGREEMENT = {"fp32": 1e-3, "bf16": 3e-2}
@@ -48,18 +47,9 @@ def _spread(values):
     return f"{median(values):.2f}×" + (f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else "")
 
 
-def _letters(results):
-    """A letter for each machine. There are several if `--update` was used on another one."""
-    names = dict.fromkeys(case["machine"] for case in results["cases"].values())
-    return dict(zip(names, ascii_uppercase, strict=False))
-
-
 def machines(results):
-    return "\n".join(f"- Machine {letter}: {name}" for name, letter in _letters(results).items())
-
-
-def _title(case, results):
-    return f"{case['title']} ({_letters(results)[case['machine']]})"
+    """There are several if `--update` was used on another one."""
+    return "; ".join(dict.fromkeys(case["machine"] for case in results["cases"].values()))
 
 
 def table(results):
@@ -70,7 +60,7 @@ def table(results):
             peak = case["rate"] * case["processes"][name]
             lines.append(
                 [
-                    "" if place else _title(case, results),
+                    "" if place else case["title"],
                     name,
                     f"{seconds:.3g}",
                     "; ".join(_spread(values) + f" {rival}" * (len(found) > 1) for rival, values, _ in found),
@@ -87,7 +77,7 @@ def plot(results, file):
     from matplotlib.figure import Figure
 
     bars = [
-        (f"{_title(case, results)}: {name} over {rival}", values, aim)
+        (f"{case['title']}: {name} over {rival}", values, aim)
         for case in results["cases"].values()
         for name in case["records"]
         for rival, values, aim in _comparisons(case, name)

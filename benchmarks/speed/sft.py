@@ -58,7 +58,9 @@ def _pretrained(work):
 
 def wholebatch(work, fast=True, compiled=False, **options):
     import wholebatch as wb
+    from wholebatch.batching.heap import keep_freed_memory
 
+    keep_freed_memory()  # As `wholebatch sft` does.
     model, collate, rows, facts = load(work)
     step = wb.Step(model.to(device := wb.init()), wb.losses.causal_lm(fast=fast), **options)
     update = updater(model, RATE)
