@@ -60,7 +60,7 @@ class Probes:
         expected = _numbers(whole)
         if isinstance(self._objective, Mean | Summed):
             each = [_numbers(part) for part in parts]
-            found = {path: sum((part.get(path, 0) for part in each), torch.tensor(0.0)) for path in expected}
+            found = {path: torch.as_tensor(sum(part.get(path, 0) for part in each)) for path in expected}
         else:
             found = _numbers(concat([Columns.of(part) for part in parts]).tree)
         bound = tolerance(self._engine.dtypes).output

@@ -72,7 +72,7 @@ class FullySharded(ShardedEngine):
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
         self._reshard()
         sharded = [p for p in self.module.parameters() if p.requires_grad and not self.replicated(p)] if train else []
-        self._ledger = Ledger(sharded, audit=not self._trusted)
+        self._ledger = Ledger(sharded, audit=not self._trusted, last=self._ledger)
         shards = self._shards = GradReducer(sharded, self.comm, Counter(), reduce=False)
         try:
             with ExitStack() as settings:

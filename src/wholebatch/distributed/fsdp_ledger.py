@@ -17,8 +17,10 @@ _PERIOD = 1021
 class Ledger:
     """Notes which parameters get a gradient, and with `audit` checksums of it."""
 
-    def __init__(self, shards: Sequence[Any], audit: bool) -> None:
+    def __init__(self, shards: Sequence[Any], audit: bool, last: "Ledger | None" = None) -> None:
         self._shards, self._audit = shards, audit
+        self._idle: set[Any] = last._idle if last else set()
+        """Those whose gradient was seen to be zero when none had arrived. Looking waits for the device."""
         self._pending = set(shards)
         self._empty = {shard for shard in shards if shard.grad is None}
         self._expected = {shard: _held(shard) for shard in shards if audit}
@@ -35,9 +37,8 @@ class Ledger:
     def close(self, comm: Communicator) -> bool:
         """Take back the zeros of the parameters that no process used. True if an audit has seen a gradient arrive."""
         idle = self._pending & self._empty
-        unused = {
-            at for at, x in enumerate(self._shards) if x in idle and (x.grad is None or not x.grad.to_local().any())
-        }
+        self._idle |= {x for x in idle - self._idle if x.grad is None or not x.grad.to_local().any()}
+        unused = {at for at, x in enumerate(self._shards) if x in idle and x in self._idle}
         books = [torch.cat([expected, _held(shard)]).tolist() for shard, expected in self._expected.items()]
         all_unused, all_books = zip(*comm.all_gather_or_raise((unused, books)), strict=True)
         for at in set.intersection(*all_unused):

@@ -183,11 +183,11 @@ def skipping(engine: Any, parameters: Sequence[Any]) -> AbstractContextManager[A
             parts += [zero._get_fp32_opt_state_partition(parameter, True, key)[0] for parameter in parameters]
         else:
             parts += [p._hp_mapping.get_hp_fragment(key) for p in parameters if p._hp_mapping is not None]
-    before = [part.detach().to("cpu", copy=True) for part in parts]
+    before = [part.detach().to("cpu", copy=True, non_blocking=True) for part in parts]
 
     def put_back(*_: Any) -> None:
         for part, value in zip(parts, before, strict=True):
-            part.data.copy_(value)
+            part.data.copy_(value, non_blocking=True)
 
     return zero.optimizer.register_step_post_hook(put_back)
 
