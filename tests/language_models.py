@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 import wholebatch as wb
-from wholebatch import _errors
+from wholebatch import errors
 from wholebatch.objectives import model_context
 
 VOCABULARY = 64
@@ -139,7 +139,7 @@ def error(got, expected):
 @contextmanager
 def notices():
     """The messages of the notices given in a block, whether or not they were given before."""
-    _errors._said.clear()
+    errors._said.clear()
     messages = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -16,7 +16,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import wholebatch as wb
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 SQUARES = wb.Mean(lambda model, x: model(x).square().sum(), len)
 

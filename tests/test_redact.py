@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from wholebatch._redact import last_part, redact, redact_command
+from wholebatch.redact import last_part, redact, redact_command
 
 
 @pytest.mark.parametrize(

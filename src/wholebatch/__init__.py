@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from wholebatch import losses
-    from wholebatch._errors import Notice
     from wholebatch.batching.input_spec import InputSpec
     from wholebatch.batching.sampling import Batches, windows
     from wholebatch.batching.shares import Rows
     from wholebatch.distributed.launch import init
+    from wholebatch.errors import Notice
     from wholebatch.models.scorer import Scorer, score
     from wholebatch.objectives import Coupled, Mean, ModelContext, Objective, Summed
     from wholebatch.step import Step
@@ -24,7 +24,7 @@ _HOMES = {
     "InputSpec": "batching.input_spec",
     "Mean": "objectives",
     "ModelContext": "objectives",
-    "Notice": "_errors",
+    "Notice": "errors",
     "Objective": "objectives",
     "Rows": "batching.shares",
     "Scorer": "models.scorer",

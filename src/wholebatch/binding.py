@@ -13,10 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from wholebatch import _tree, invariance
-from wholebatch._errors import notice
-from wholebatch._patch import Swap, swapped
-from wholebatch._state import RandomState, autocast_state
+from wholebatch import invariance, module_tree
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.columns import ListUse, require_unambiguous
@@ -24,8 +21,11 @@ from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.shares import Rows, require_same_source
 from wholebatch.distributed.engine import Engine
+from wholebatch.errors import notice
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
 from wholebatch.probes import Probes
+from wholebatch.state import RandomState, autocast_state
+from wholebatch.swaps import Swap, swapped
 from wholebatch.terms import add_up, read_counts
 
 _RESTLESS = 3
@@ -126,14 +126,14 @@ class Binder:
         else:
             raise TypeError(f"bind must return a Mean, a Summed or a Coupled, not {bound!r}.")
         if self._watching:
-            _tree.forget(self._engine.module)
-            modules = _tree.modules(self._engine.module)
+            module_tree.forget(self._engine.module)
+            modules = module_tree.modules(self._engine.module)
             self._structure, self._settings, self._stale = _structure(modules), _Settings(modules), False
         return bound
 
     def _model_changed(self) -> bool:
         names = self._settings.changes()
-        self._stale |= bool(names) or _structure(_tree.modules(self._engine.module)) != self._structure
+        self._stale |= bool(names) or _structure(module_tree.modules(self._engine.module)) != self._structure
         self._changes = self._changes + 1 if self._stale else 0
         if self._changes == _RESTLESS:
             notice(

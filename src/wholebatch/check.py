@@ -17,9 +17,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wholebatch._modes import only_training, without_draws
-from wholebatch._patch import swapped
-from wholebatch._state import Snapshot, eval_and_restore, mixes_rows, with_buffers
 from wholebatch.batching import pytree, shares
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.input_spec import InputSpec
@@ -27,7 +24,10 @@ from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.shares import Collated, Rows, Window
 from wholebatch.distributed.engine import Engine
 from wholebatch.invariance import CHECKPOINTS, Hazards
+from wholebatch.modes import only_training, without_draws
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
+from wholebatch.state import Snapshot, eval_and_restore, mixes_rows, with_buffers
+from wholebatch.swaps import swapped
 
 
 class Tolerance(NamedTuple):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from wholebatch._errors import InputError, run_and_exit
+from wholebatch.errors import InputError, run_and_exit
 
 
 class _Command(NamedTuple):

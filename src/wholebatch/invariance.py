@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as torchs_checkpoint
 
-from wholebatch import _tree
-from wholebatch._patch import Swap
+from wholebatch import module_tree
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.widths import Width
+from wholebatch.swaps import Swap
 
 CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 """Where transformers' layers and torch's CheckpointWrapper keep their `checkpoint(function, *args)`."""
@@ -34,7 +34,7 @@ class Hazards(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module) -> "Hazards":
-        marked = [module for module in _tree.modules(model) if not module.__dict__.keys().isdisjoint(_MARKS)]
+        marked = [module for module in module_tree.modules(model) if not module.__dict__.keys().isdisjoint(_MARKS)]
         noisy = [module for module in marked if module.training and vars(module).get(_NEFTUNE)]
         return cls([module for module in marked if goes_by_length(module)], noisy, marked)
 

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from wholebatch._modes import without_draws
-from wholebatch._state import eval_and_restore
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed.engine import Engine
+from wholebatch.modes import without_draws
+from wholebatch.state import eval_and_restore
 
 Callback = Callable[[Any, Any], Any]
 """`(model, batch)`, where `model` is the module without its DDP or DeepSpeed wrapper."""

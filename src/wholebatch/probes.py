@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
-from wholebatch._state import Cell, RandomState, Snapshot, eval_and_restore
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.microbatches import MicroBatcher
@@ -18,6 +16,8 @@ from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
 from wholebatch.invariance import goes_by_length
 from wholebatch.objectives import Bound, Mean, Summed
+from wholebatch.state import Cell, RandomState, Snapshot, eval_and_restore
+from wholebatch.swaps import swapped
 
 _GROUPS = 3
 

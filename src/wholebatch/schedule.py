@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._patch import swapped
-from wholebatch._state import Snapshot
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
+from wholebatch.state import Snapshot
 from wholebatch.stateful import StatefulLayers
+from wholebatch.swaps import swapped
 
 Grads = Mapping[pytree.Path, Tensor | float]
 """The loss's gradient by some tensors of a nesting, without any loss scale. A number stands for every element, and a

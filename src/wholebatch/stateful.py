@@ -14,15 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from wholebatch import _tree
-from wholebatch._patch import swapped
-from wholebatch._state import Cell, Snapshot, with_buffers
+from wholebatch import module_tree
 from wholebatch.batching.budget import MicroBatch
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed.batch_norm import global_batch_norm
 from wholebatch.distributed.communicator import Retry
 from wholebatch.distributed.engine import Engine
 from wholebatch.probes import Probes, follows_batch, moved_by, unmixed
+from wholebatch.state import Cell, Snapshot, with_buffers
+from wholebatch.swaps import swapped
 
 _COPIED = 1 << 24  # Elements of a floating-point buffer. Larger ones, and large integer ones, are weights or masks.
 _PER_PASS = 'pass batch_norm="per-pass" to let each pass see only its own rows, which is not the whole batch\'s result'
@@ -57,7 +57,7 @@ class StatefulLayers:
 
     def begin(self, fn: Callable[..., Any] | None) -> None:
         """Before a step is planned. `fn` is the callback of `Step.map`."""
-        modules = _tree.modules(self._engine.module)
+        modules = module_tree.modules(self._engine.module)
         mode = getattr(fn, "__code__", type(fn)), bytes([module.training for module in modules])
         found = self._found = self._by_mode.setdefault(mode, _Findings())
         self._batcher.budget.uncut = found.normalised
@@ -173,7 +173,7 @@ class StatefulLayers:
         return result
 
     def _everything(self) -> Snapshot:
-        modules = _tree.modules(self._engine.module)
+        modules = module_tree.modules(self._engine.module)
         buffers = (((m, name), x) for m in modules for name, x in m._buffers.items() if x is not None)
         large = {cell for cell, x in buffers if x.is_floating_point() and x.numel() <= _COPIED}
         return Snapshot(self._engine.devices, modules, large=large | self._found.moving)
@@ -189,7 +189,7 @@ class StatefulLayers:
             found.refused[stream] = min(f"{names[module]}.{name}" for module, name in refused)
 
     def _require_plain_embeddings(self) -> None:
-        layers = (layer for layer in _tree.modules(self._engine.module) if vars(layer).get("scale_grad_by_freq"))
+        layers = (layer for layer in module_tree.modules(self._engine.module) if vars(layer).get("scale_grad_by_freq"))
         if torch.is_grad_enabled() and any(p.requires_grad for layer in layers for p in layer.parameters()):
             raise ValueError(
                 "An embedding with scale_grad_by_freq=True would divide its gradient by the counts of each pass, and "

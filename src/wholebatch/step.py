@@ -9,10 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from wholebatch import _tree
-from wholebatch._patch import swapped
-from wholebatch._state import reseeded
-from wholebatch._timer import PhaseTimer
+from wholebatch import module_tree
 from wholebatch.batching import pytree
 from wholebatch.batching.budget import MemoryBudget
 from wholebatch.batching.gather import GlobalBatch, given_streams
@@ -27,8 +24,11 @@ from wholebatch.fast import general
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Summed
 from wholebatch.probes import Probes
 from wholebatch.schedule import Grads, Node, Tape, surrogate
+from wholebatch.state import reseeded
 from wholebatch.stateful import StatefulLayers
+from wholebatch.swaps import swapped
 from wholebatch.terms import Result, Terms, add_up, read_counts
+from wholebatch.timer import PhaseTimer
 
 _COPIES = 3.5  # Of the representations: themselves, their gradient, the outputs of kept graphs, and one stream of two.
 
@@ -168,7 +168,7 @@ class Step:
     def _run(self, binder: Binder, batch: Any, train: bool, fn: Callback | None = None) -> Any:
         """One step. It begins again if a process runs out of memory, or a pass shows a layer that has state."""
         engine, devices = self._engine, self._engine.devices
-        with _tree.walked_once(engine.module), engine.deferring_hooks(fire=train):
+        with module_tree.walked_once(engine.module), engine.deferring_hooks(fire=train):
             while True:
                 self._budget.begin(devices)
                 self._layers.begin(fn)

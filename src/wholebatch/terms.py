@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._errors import notice
 from wholebatch.batching.pytree import Path
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import notice
 
 _LONE = "loss"
 _ALL = ""  # The key of a count that serves every term.

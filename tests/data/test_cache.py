@@ -18,11 +18,11 @@ import tiny
 from datasets import Value
 from datasets.arrow_writer import ArrowWriter
 
-from wholebatch._errors import InputError
 from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.tables import cache, parts, read_table
+from wholebatch.errors import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 
 TEXT = {"text": Value("string")}
 TEMPLATE = "{% for m in messages %}w1 {{ m.content }} </s> {% endfor %}"

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from wholebatch._errors import InputError, Notice
 from wholebatch.data.chat.dataset import Statistics, tokenise
 from wholebatch.data.chat.formats import Chat, Format, detect
 from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import BadRow, read_table
+from wholebatch.errors import InputError, Notice
 
-pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 
 SPECIAL = ["<s>", "</s>", "<|start|>", "<|end|>", "<|call|>", "<|head|>", "[CALLS]"]
 CHATML = r"""
@@ -116,7 +116,7 @@ def exchange(prompt, completion):
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
-    monkeypatch.setattr("wholebatch._errors._said", set())
+    monkeypatch.setattr("wholebatch.errors._said", set())
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
     def table(*rows, **options):

@@ -9,10 +9,10 @@ import tiny_towers
 from PIL import Image
 from tiny_towers import encoded
 
-from wholebatch._errors import Notice
 from wholebatch.data import images
 from wholebatch.data.captions import read_captions
 from wholebatch.data.tables import read_table
+from wholebatch.errors import Notice
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 

@@ -46,7 +46,7 @@ def test_epochs_take_turns_through_the_texts():
     assert ["".join(rotate(list("abc"), 2, epoch)) for epoch in range(3)] == ["ab", "ca", "bc"]
 
 
-@pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+@pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 @pytest.mark.parametrize("negatives", [None, 0, 2])
 def test_a_rows_cost_is_the_bytes_that_the_model_reads(tmp_path, monkeypatch, negatives):
     monkeypatch.setattr("wholebatch.data.tables.table._BATCH_ROWS", 4)

@@ -14,8 +14,8 @@ import pytest
 from datasets import List, Value
 from PIL import Image
 
-from wholebatch._errors import InputError, Notice
 from wholebatch.data.tables import BadRow, as_flag, as_list, as_number, as_text, limits, read_table
+from wholebatch.errors import InputError, Notice
 
 TEXT = {"text": Value("string")}
 USUAL = {"query": ["query", "question"], "positive": ["positive", "answer"], "negative": ["negative"]}
@@ -26,7 +26,7 @@ def private_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("wholebatch._errors._said", set())
+    monkeypatch.setattr("wholebatch.errors._said", set())
 
 
 def save(name, *rows):

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from wholebatch._errors import InputError, Notice
 from wholebatch.data.questions import read_questions
 from wholebatch.data.tables import as_text, limits, read_table
+from wholebatch.errors import InputError, Notice
 
-pytestmark = pytest.mark.filterwarnings("ignore::wholebatch._errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 
 ROWS = [
     {"query": "Café, “naïve”; €5?", "answer": 'two\nlines, "quoted"'},

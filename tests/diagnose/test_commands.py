@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from wholebatch._errors import InputError
 from wholebatch.diagnose import commands
+from wholebatch.errors import InputError
 
 
 def alive(pid):

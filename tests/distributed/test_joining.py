@@ -20,8 +20,8 @@ from jobs import srun
 
 import wholebatch as wb
 from benchmarks import two_hosts
-from wholebatch._errors import InputError
 from wholebatch.distributed import launch, network, placement, rendezvous
+from wholebatch.errors import InputError
 from wholebatch.training import processes
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}

@@ -8,9 +8,9 @@ from transformers import BertConfig, BertModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import wholebatch as wb
-from wholebatch._patch import swapped
 from wholebatch.fast.cpu import dropout
 from wholebatch.models.loading import set_checkpointing
+from wholebatch.swaps import swapped
 
 SIZE = 1 << 23
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from wholebatch._patch import swapped
 from wholebatch.fast import lora
+from wholebatch.swaps import swapped
 
 
 def adapted(**options):

@@ -19,9 +19,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import wholebatch as wb
-from wholebatch._state import reseeded
 from wholebatch.distributed.batch_norm import global_batch_norm
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.state import reseeded
 
 DEVICE = torch.device("cuda")
 ROWS = lm.examples()

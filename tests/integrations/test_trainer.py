@@ -13,8 +13,8 @@ import transformers
 from integrations import heads, kit
 
 import wholebatch as wb
-from wholebatch._patch import swapped
 from wholebatch.integrations.transformers import Trainer, WholeBatchMixin, _verify
+from wholebatch.swaps import swapped
 
 
 def trainer(model, rows, kind=Trainer, arguments=None, **options):

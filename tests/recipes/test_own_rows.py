@@ -13,11 +13,11 @@ import tiny
 import tiny_towers
 from transformers import AutoModelForCausalLM
 
-from wholebatch._errors import InputError
 from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import read_table
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import InputError
 from wholebatch.models.text_tokenizer import TextTokenizer
 from wholebatch.recipes import embed as embed_recipe
 

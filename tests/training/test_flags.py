@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from wholebatch import cli
-from wholebatch._errors import InputError
 from wholebatch.data.tables import read_table
+from wholebatch.errors import InputError
 from wholebatch.recipes.flags import EmbedSettings
 from wholebatch.training.command import parse
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from wholebatch import _tree
-from wholebatch._patch import Swap
+from wholebatch import module_tree
 from wholebatch.batching import heap, memory
 from wholebatch.batching.columns import ListUse
 from wholebatch.batching.plan import Limits
 from wholebatch.batching.shares import ELEMENTS_PER_TOKEN
+from wholebatch.swaps import Swap
 
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
 _KEPT = 0.8  # The part of the room that kept graphs may take. The rest is for the loss and the backward passes.
@@ -90,7 +90,7 @@ class MemoryBudget:
 
     def begin(self, devices: Sequence[torch.device]) -> None:
         """Take stock before a step."""
-        trainable = [parameter for parameter in _tree.parameters(self._model) if parameter.requires_grad]
+        trainable = [parameter for parameter in module_tree.parameters(self._model) if parameter.requires_grad]
         if len(trainable) != self._trainable:
             self._trainable = len(trainable)
             self.forget()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from wholebatch._patch import swapped
 from wholebatch.batching import heap, host
+from wholebatch.swaps import swapped
 
 _USABLE = {"cpu": 0.7, "cuda": 0.9}  # Of what is free. A host that runs out kills the process, so it gets more slack.
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from wholebatch._errors import notice
 from wholebatch.batching import pytree, shares
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.batching.input_spec import InputSpec
@@ -16,6 +15,7 @@ from wholebatch.batching.prefixes import Prefixes
 from wholebatch.batching.shares import Collated, Part, Piece, Rows, Window
 from wholebatch.batching.widths import token_inputs
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import notice
 
 
 @dataclass

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from wholebatch._errors import notice
 from wholebatch.batching import contents
 from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
 from wholebatch.batching.plan import divide, group_costs, rows_of, runs
 from wholebatch.batching.shares import Rows, Window, example_lengths, positive, require_groups
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import notice
 
 _SHUFFLE_BUFFER = 4096
 _CHUNK = 65536

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from datasets import Dataset, List, Value
 
-from wholebatch._errors import InputError
 from wholebatch.data.image_columns import ImageColumns
 from wholebatch.data.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
 from wholebatch.data.tables.roles import CAPTIONS, PREFERENCES
 from wholebatch.data.truncation import Gather
+from wholebatch.errors import InputError
 from wholebatch.losses.identity import text_id
 
 _COUNT = "num_example_per_prompt"

@@ -10,10 +10,10 @@ import numpy as np
 from datasets import Dataset
 from PIL import Image
 
-from wholebatch._errors import InputError
 from wholebatch.data import images
 from wholebatch.data.tables import BadRow, Table
 from wholebatch.data.truncation import Gather
+from wholebatch.errors import InputError
 
 _CHECKED_TOGETHER = 4096
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset, List, Value
 
-from wholebatch._errors import notice
 from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank
 from wholebatch.data.tables.roles import PAIRS
+from wholebatch.errors import notice
 
 _FEATURES = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
 _LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages", "negativepassages", "hardnegatives"}

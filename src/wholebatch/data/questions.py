@@ -11,12 +11,12 @@ import torch
 from datasets import Dataset, List, Value
 from torch import Tensor
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.batches import padded
 from wholebatch.data.chat.targets import rendering_versions
 from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank, read_table
 from wholebatch.data.tables.roles import listing
 from wholebatch.data.tables.values import show
+from wholebatch.errors import InputError, notice
 
 _USUAL = {
     "question": ["question", "input", "prompt"],

@@ -5,7 +5,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from wholebatch._errors import notice
+from wholebatch.errors import notice
 
 _MOST_ROWS = 20_000  # Of a larger data set, a sample is counted.
 _CHUNK = 256

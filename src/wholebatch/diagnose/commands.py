@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from wholebatch._errors import InputError
-from wholebatch._redact import redact, redact_command
+from wholebatch.errors import InputError
+from wholebatch.redact import redact, redact_command
 
 _REPORT = re.compile(rb'\{\n  "(command": ".*",\n  "error"|commands": \[\n)|(?s:.*)<title>wholebatch (doctor|compare)<')
 """How the files that `_save` writes begin."""

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from wholebatch._redact import redact_command
 from wholebatch.diagnose import faults, trace
 from wholebatch.diagnose.launch import launch
 from wholebatch.diagnose.probe.session import WARM_UP
@@ -16,6 +15,7 @@ from wholebatch.diagnose.profiles import phase_of, profile
 from wholebatch.diagnose.summary import Summary, summarise
 from wholebatch.diagnose.trace import StepTrace, Trace
 from wholebatch.diagnose.units import counted, number, percent
+from wholebatch.redact import redact_command
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from wholebatch._errors import InputError
+from wholebatch.errors import InputError
 
 _BOOT = Path(__file__).parent / "probe" / "boot"
 _GRACE = 60.0

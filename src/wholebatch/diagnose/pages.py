@@ -6,10 +6,10 @@ import re
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from wholebatch._redact import last_part, redact
 from wholebatch.diagnose import units
 from wholebatch.diagnose.measures import PHASES
 from wholebatch.diagnose.summary import Summary
+from wholebatch.redact import last_part, redact
 
 _IMAGE = re.compile(r"(data:image/\w+;base64,|/9j/|iVBORw0KGgo)[A-Za-z0-9+/]+=*")
 """A data URI, or a JPEG or PNG file in base64."""

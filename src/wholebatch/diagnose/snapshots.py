@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._redact import redact_command
 from wholebatch.diagnose.launch import launch
 from wholebatch.diagnose.units import counted
+from wholebatch.redact import redact_command
 
 Ranks = list[dict[str, Any]]
 """What the probe saved, per rank."""

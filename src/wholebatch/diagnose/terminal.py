@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from wholebatch._errors import printable
 from wholebatch.diagnose.doctor import Diagnosis
 from wholebatch.diagnose.measures import PHASES
 from wholebatch.diagnose.summary import Summary
 from wholebatch.diagnose.units import counted, duration, percent
+from wholebatch.errors import printable
 
 if TYPE_CHECKING:
     from wholebatch.diagnose.comparison import Comparison

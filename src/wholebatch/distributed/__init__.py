@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from wholebatch._patch import Swap
 from wholebatch.distributed import wrappers
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.engine import Engine
+from wholebatch.swaps import Swap
 
 
 def engine_for(model: nn.Module, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> Engine:

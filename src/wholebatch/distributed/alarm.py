@@ -11,8 +11,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError, RunError
 from wholebatch.distributed.communicator import Communicator, PeerError, out_of_memory
+from wholebatch.errors import InputError, RunError
 
 GRACE_SECONDS = 2.0
 """How long a process that has failed waits for the others to fail alike, which leaves their connections usable."""

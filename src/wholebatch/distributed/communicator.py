@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError, LaunchError, RunError
-from wholebatch._timer import PhaseTimer
 from wholebatch.distributed.placement import ALONE_FIX, placement
+from wholebatch.errors import InputError, LaunchError, RunError
+from wholebatch.timer import PhaseTimer
 
 T = TypeVar("T")
 

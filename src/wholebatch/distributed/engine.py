@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from wholebatch import _tree
-from wholebatch._patch import Swap, swapped
+from wholebatch import module_tree
 from wholebatch.distributed.communicator import Communicator, Retry
 from wholebatch.distributed.hooks import deferred_hooks
 from wholebatch.distributed.outside import OutsideGuard, leaves_outside, replicas_among
 from wholebatch.distributed.replicas import GradReducer, broadcast
+from wholebatch.swaps import Swap, swapped
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -58,7 +58,7 @@ class Engine:
     @property
     def devices(self) -> list[torch.device]:
         """Where the model computes. Micro-batches go to the first."""
-        found = dict.fromkeys(p.device for p in _tree.parameters(self.module) if not p.is_meta)
+        found = dict.fromkeys(p.device for p in module_tree.parameters(self.module) if not p.is_meta)
         return list(found) or [torch.device("cpu")]
 
     @property
@@ -92,7 +92,7 @@ class Engine:
 
     def deferring_hooks(self, fire: bool) -> AbstractContextManager[None]:
         """Surrounds a step, so that the caller's hooks on parameters see its whole gradient, or nothing."""
-        return deferred_hooks(_tree.parameters(self.module), fire=fire)
+        return deferred_hooks(module_tree.parameters(self.module), fire=fire)
 
     @contextmanager
     def step(self, shrink: Callable[[], bool], train: bool) -> Iterator[None]:
@@ -101,7 +101,9 @@ class Engine:
         if train and self._scaler is not None:
             # On a process without rows too: the scaler sets itself up at its first use.
             self._scale = self._scaler.scale(torch.ones((), device=self.devices[0]))
-        own = [p for p in _tree.parameters(self.module) if p.requires_grad and self.replicated(p)] if train else []
+        own = (
+            [p for p in module_tree.parameters(self.module) if p.requires_grad and self.replicated(p)] if train else []
+        )
         gradients = self._gradients = GradReducer(own, self.comm, self._expected)
         try:
             with ExitStack() as self._adopted, self._together(shrink), torch.set_grad_enabled(train):
@@ -187,7 +189,7 @@ class Engine:
                 parameter.grad = grad
 
     def _parameter_ids(self) -> set[int]:
-        return set(map(id, _tree.parameters(self.module)))
+        return set(map(id, module_tree.parameters(self.module)))
 
     def _together(self, shrink: Callable[[], bool]) -> AbstractContextManager[None]:
         """Makes an error on one process an error on all."""

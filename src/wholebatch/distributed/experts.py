@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 _ALIGNMENT = 16  # Bytes, of each row that a grouped product reads.
 

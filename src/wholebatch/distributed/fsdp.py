@@ -13,12 +13,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
 
-from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.fsdp_ledger import Ledger
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine
+from wholebatch.swaps import swapped
 
 
 class FullySharded(ShardedEngine):

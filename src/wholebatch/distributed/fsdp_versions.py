@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 _FIRST_UNTESTED = "2.17.0.dev0"
 

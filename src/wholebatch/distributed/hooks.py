@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 _LARGE = -(2.0**12)
 

@@ -7,11 +7,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import LaunchError, RunError
 from wholebatch.distributed import network
 from wholebatch.distributed.placement import Placement, placement
 from wholebatch.distributed.rendezvous import DEFAULT_TIMEOUT, Rendezvous
 from wholebatch.distributed.watchdog import Watchdog
+from wholebatch.errors import LaunchError, RunError
 
 
 def init(*, timeout: float | None = None) -> torch.device:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from wholebatch._errors import LaunchError
+from wholebatch.errors import LaunchError
 
 ALONE_FIX = "If each process is meant to train a model of its own, set WORLD_SIZE=1."
 

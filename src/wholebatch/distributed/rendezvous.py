@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from wholebatch._errors import LaunchError, RunError
 from wholebatch.distributed import network
 from wholebatch.distributed.placement import Placement, master
+from wholebatch.errors import LaunchError, RunError
 
 DEFAULT_TIMEOUT = 1800.0
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"

@@ -15,9 +15,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError, printable
 from wholebatch.distributed import alarm, roll_call
 from wholebatch.distributed.rendezvous import Rendezvous
+from wholebatch.errors import InputError, printable
 
 STOP_SECONDS = 10.0
 """How long a process has to end by itself, once any has failed."""

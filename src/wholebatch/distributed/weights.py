@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.swaps import swapped
 
 _PART = "_wholebatch_part"
 

@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
-from wholebatch import _tree
-from wholebatch._patch import swapped
+from wholebatch import module_tree
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.engine import Engine
 from wholebatch.distributed.hooks import deferred_hooks, linear_hooks_only
 from wholebatch.distributed.replicas import GradReducer
 from wholebatch.distributed.sharded import ShardedEngine, zero_of
+from wholebatch.swaps import swapped
 
 # For each engine, how often it had been stepped when it last got a gradient. Several steps may share an engine.
 _FED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -109,7 +109,7 @@ class _Zero(Engine):
                 used.add(key)
 
         with ExitStack() as hooks:
-            for parameter in (p for p in _tree.parameters(self.module) if p.requires_grad and id(p) not in used):
+            for parameter in (p for p in module_tree.parameters(self.module) if p.requires_grad and id(p) not in used):
                 hooks.enter_context(parameter.register_hook(partial(arrived, id(parameter))))
             super().backward(loss, last)
 

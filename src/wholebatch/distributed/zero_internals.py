@@ -10,7 +10,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 _USER = -1  # Stands for us among the ids of the modules that are using a parameter.
 

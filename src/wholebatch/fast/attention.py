@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import Swap
 from wholebatch.fast import flash
 from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
 from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.precision import compute_dtype
+from wholebatch.swaps import Swap
 
 _NAME = "wholebatch"
 # Under a window, long rows attend this many queries at a time, so that no mask has a row's length squared.

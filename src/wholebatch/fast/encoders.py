@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wholebatch import _tree
-from wholebatch._patch import swapped
+from wholebatch import module_tree
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import passes, trimming
@@ -25,6 +24,7 @@ from wholebatch.fast.patch import Unsupported, as_unsupported, is_hooked, rewrit
 from wholebatch.fast.paths import Choice
 from wholebatch.fast.trial import perturbed
 from wholebatch.objectives import Callback, ModelContext
+from wholebatch.swaps import swapped
 
 _PATHS = ("pack", "attention", "lora", "norm", "rotary", "gate")
 _NOISE = 1e4  # The states of padding in the trial, which a callback that reads them cannot hide.
@@ -196,7 +196,7 @@ def _compare(context: ModelContext, encode: Callback, padded: Any, backbone: Bac
 
 def _is_watched(model: nn.Module) -> bool:
     """Whether a hook of the user's would see the packed row in place of the rows that it expects."""
-    return any(is_hooked(part, _BLIND_HOOKS) for part in _tree.modules(model) if part is not model)
+    return any(is_hooked(part, _BLIND_HOOKS) for part in module_tree.modules(model) if part is not model)
 
 
 def _is_checkpointed() -> bool:

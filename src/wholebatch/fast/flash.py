@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._state import RandomState
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import agree
+from wholebatch.state import RandomState
 
 _TRIAL_WINDOW = 3
 _TRIAL_KEYS, _TRIAL_LATE_QUERIES = (9, 1, 14), (9, 1, 6)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from wholebatch._errors import notice
+from wholebatch.errors import notice
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import agree
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from wholebatch._patch import swapped
 from wholebatch.fast.cpu import dropout, products
+from wholebatch.swaps import swapped
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from wholebatch._patch import swapped
 from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.fusion import Fused
 from wholebatch.fast.passes import FastPath, On, Pass, select
 from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.precision import compute_dtype, dtypes_of, random_like, require_same
 from wholebatch.fast.trial import Trial
+from wholebatch.swaps import swapped
 
 # Logits per chunk. A GPU needs larger products than a CPU to stay busy.
 CHUNK = {"cpu": 2**24, "other": 2**28}

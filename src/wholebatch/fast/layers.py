@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import Swap
 from wholebatch.fast.passes import FastPath, Pass
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype, dtypes_of, random_like, require_same
 from wholebatch.fast.trial import Trial
+from wholebatch.swaps import Swap
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholebatch._patch import Swap
 from wholebatch.fast.packing import Pack
+from wholebatch.swaps import Swap
 
 
 class Pass(NamedTuple):

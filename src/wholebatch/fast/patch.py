@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from wholebatch import _tree
-from wholebatch._patch import Swap, swapped
+from wholebatch import module_tree
 from wholebatch.invariance import CHECKPOINTS
+from wholebatch.swaps import Swap, swapped
 
 
 class Unsupported(Exception):
@@ -51,7 +51,7 @@ def rewritten(model: nn.Module, swaps: Sequence[Swap]) -> Iterator[None]:
 
     checkpoints = [
         (module, name, partial(checkpoint_with_swaps, vars(module)[name]))
-        for module in _tree.modules(model)
+        for module in module_tree.modules(model)
         for name in CHECKPOINTS
         if name in vars(module)
     ]

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import Swap
 from wholebatch.fast import attention, passes
 from wholebatch.fast.packing import pack, packable
 from wholebatch.fast.passes import FastPath, On, Pass
 from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.trial import Trial
+from wholebatch.swaps import Swap
 
 # These depend on the rest of the packed row, but only after thousands of tokens or after particular ones.
 _UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens", "token_dropout")

@@ -7,11 +7,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from wholebatch._patch import Swap
 from wholebatch.fast.passes import FastPath, On, Pass
 from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.rows import packing
 from wholebatch.fast.trial import Trial
+from wholebatch.swaps import Swap
 
 _WORTH_SKIPPING = 0.95  # Where more of a pass is read, picking those positions costs as much as it saves.
 

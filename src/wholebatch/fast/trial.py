@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
 from wholebatch.check import tolerance
 from wholebatch.fast import passes
 from wholebatch.fast.passes import On, Pass
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import dtypes_of, random_like
 from wholebatch.objectives import ModelContext
+from wholebatch.swaps import swapped
 
 Forward = Callable[[Any, dict[str, Tensor]], Tensor]
 """`forward(model, inputs)`: an output of shape (rows, tokens, features)."""

@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._errors import notice
-from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.widths import Width
 from wholebatch.check import Tolerance, tolerance
+from wholebatch.errors import notice
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.trial import BEYOND_ROUNDING, Trial, perturbed
 from wholebatch.invariance import Hazards
 from wholebatch.objectives import Callback, ModelContext
+from wholebatch.swaps import swapped
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _LEFT = 4  # Padding on the left is tried with this many columns, before as many tokens.

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from wholebatch import step
-from wholebatch._errors import notice
 from wholebatch.check import Report
 from wholebatch.distributed.wrappers import is_deepspeed
+from wholebatch.errors import notice
 from wholebatch.integrations.loaders import Windows
 from wholebatch.integrations.require import require
 from wholebatch.objectives import Callback, Objective

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from wholebatch._patch import Swap, swapped
 from wholebatch.batching import shares
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.plan import runs
 from wholebatch.batching.sampling import windows
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.swaps import Swap, swapped
 
 _WORKER_SETTINGS = (
     "collate_fn",

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
 from wholebatch.batching.input_spec import InputSpec
+from wholebatch.errors import notice
 from wholebatch.fast import noise, passes
 from wholebatch.fast.head import Head, log_probabilities
 from wholebatch.fast.passes import Pass

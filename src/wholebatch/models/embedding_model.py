@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor
 
-from wholebatch._errors import InputError
+from wholebatch.errors import InputError
 from wholebatch.models import loading, lora
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.text_tokenizer import TextTokenizer

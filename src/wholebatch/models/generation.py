@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._patch import swapped
 from wholebatch.data.chat.batches import padded
 from wholebatch.fast.attention import configs
 from wholebatch.fast.cpu import products
+from wholebatch.swaps import swapped
 
 
 def greedy(

@@ -12,8 +12,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.dataset import Tokenised
+from wholebatch.errors import InputError, notice
 from wholebatch.models import loading, lora
 from wholebatch.models.config import ModelConfig
 

@@ -13,12 +13,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from wholebatch._errors import InputError
-from wholebatch._patch import Swap
+from wholebatch.errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Quantiser
 from wholebatch.models import pretrained
 from wholebatch.models.config import ModelConfig
+from wholebatch.swaps import Swap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from wholebatch._errors import RunError
-from wholebatch._patch import swapped
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import RunError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser
+from wholebatch.swaps import swapped
 
 _HOST = torch.device("cpu")
 _WEIGHTS = "the weights of --model"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from wholebatch._errors import InputError, notice
 from wholebatch.distributed.communicator import ALONE
+from wholebatch.errors import InputError, notice
 from wholebatch.losses import preference
 from wholebatch.losses.towers import logit_scale, unit
 from wholebatch.metrics import margin

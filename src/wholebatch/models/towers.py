@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from wholebatch._errors import InputError
+from wholebatch.errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
 from wholebatch.models import loading, lora

@@ -12,12 +12,12 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
-from wholebatch._errors import InputError
 from wholebatch.data.pairs import costs, read_pairs, rotate
 from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import InputError
 from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.metrics import ranking_metrics

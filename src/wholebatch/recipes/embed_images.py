@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from wholebatch._errors import InputError
 from wholebatch.data.captions import read_captions
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import InputError
 from wholebatch.losses.image_text import clip, clip_total, siglip, siglip_total
 from wholebatch.losses.towers import logit_bias, logit_scale
 from wholebatch.metrics import ranking_metrics

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from wholebatch._errors import InputError, Notice, printable, require_text
+from wholebatch.errors import InputError, Notice, printable, require_text
 
 if TYPE_CHECKING:
     from wholebatch.models.scorer import Scores

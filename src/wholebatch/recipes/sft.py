@@ -10,7 +10,6 @@ import torch
 from datasets import Dataset
 from torch import nn
 
-from wholebatch._errors import notice
 from wholebatch.batching.shares import Rows
 from wholebatch.data.chat import batches
 from wholebatch.data.chat.dataset import Tokenised, tokenise
@@ -20,6 +19,7 @@ from wholebatch.data.questions import collate_questions, read_questions, tokenis
 from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import notice
 from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.models.generation import answers_rightly, greedy
 from wholebatch.models.language_model import LanguageModel

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from wholebatch._errors import InputError
 from wholebatch.distributed.communicator import out_of_memory
+from wholebatch.errors import InputError
 from wholebatch.training.optimizers import STATE_BYTES
 from wholebatch.training.settings import Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from wholebatch._errors import printable
+from wholebatch.errors import printable
 from wholebatch.training.settings import Settings, flag
 
 _TEMPLATE = Path(__file__).with_name("templates") / "card.md"

@@ -22,10 +22,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from wholebatch._errors import InputError, notice
-from wholebatch._patch import swapped
 from wholebatch.distributed import shards
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import InputError, notice
+from wholebatch.swaps import swapped
 from wholebatch.training import files
 from wholebatch.training.strategies.base import Stored, Strategy
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import tyro
 
-from wholebatch._errors import InputError, require_text, run_and_exit
+from wholebatch.errors import InputError, require_text, run_and_exit
 from wholebatch.training import config_files
 from wholebatch.training.settings import Settings, flag
 

@@ -13,8 +13,8 @@ from typing import Any, get_args, get_origin
 
 import yaml
 
-from wholebatch._errors import InputError
 from wholebatch.data.encoding import detect_encoding
+from wholebatch.errors import InputError
 from wholebatch.training.settings import Settings, flag
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

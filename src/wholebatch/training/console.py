@@ -16,8 +16,8 @@ import transformers
 from rich import progress as rich_progress
 from rich.console import Console as RichConsole
 
-from wholebatch._errors import Notice, printable
-from wholebatch._patch import swapped
+from wholebatch.errors import Notice, printable
+from wholebatch.swaps import swapped
 
 _LINE_SECONDS = 5  # Between progress lines, where the output is not a terminal.
 

@@ -10,13 +10,13 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-from wholebatch._errors import printable
 from wholebatch.batching.budget import MemoryBudget
 from wholebatch.batching.plan import divide, plan
 from wholebatch.data.chat import batches
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.data.chat.targets import IGNORED
 from wholebatch.data.tables import Table
+from wholebatch.errors import printable
 from wholebatch.models.language_model import LanguageModel
 from wholebatch.training.recipe import Example
 from wholebatch.training.settings import Settings

@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from wholebatch._errors import RunError, notice
+from wholebatch.errors import RunError, notice
 
 PRIVATE = ".wholebatch"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from wholebatch._errors import RunError, notice
 from wholebatch.batching.sampling import Batches
 from wholebatch.distributed.communicator import out_of_memory
+from wholebatch.errors import RunError, notice
 from wholebatch.models import loading, pretrained
 from wholebatch.step import Step
 from wholebatch.terms import Result

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from wholebatch._errors import notice
+from wholebatch.errors import notice
 from wholebatch.training.settings import Settings
 
 STATE_BYTES = {"adamw": 8, "sgd": 0, "adafactor": 0, "adamw-8bit": 2, "paged-adamw": 0, "paged-adamw-8bit": 0}

@@ -13,13 +13,13 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from wholebatch._errors import InputError, RunError
 from wholebatch.distributed import alarm, roll_call, watchdog
 from wholebatch.distributed.communicator import Communicator, PeerError
 from wholebatch.distributed.launch import init
 from wholebatch.distributed.placement import placement
 from wholebatch.distributed.rendezvous import AGENT_STORE, DEFAULT_TIMEOUT, Rendezvous, connect
 from wholebatch.distributed.watchdog import Watchdog
+from wholebatch.errors import InputError, RunError
 from wholebatch.training import devices
 from wholebatch.training.settings import Settings, flag
 from wholebatch.training.signals import STOPPING, handled

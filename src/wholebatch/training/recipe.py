@@ -13,7 +13,6 @@ from datasets import Dataset
 from torch import nn
 from transformers import AutoTokenizer
 
-from wholebatch._errors import RunError
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.batching.plan import divide, runs
@@ -22,6 +21,7 @@ from wholebatch.data.tables import BadRow, Table, read_table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import RunError
 from wholebatch.models import loading, lora
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step

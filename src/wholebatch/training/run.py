@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wholebatch._errors import InputError, notice
-from wholebatch._patch import swapped
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import InputError, notice
 from wholebatch.models import loading, pretrained
+from wholebatch.swaps import swapped
 from wholebatch.training import card, files, report
 from wholebatch.training.checkpoints import Checkpoint, Checkpoints
 from wholebatch.training.console import Console

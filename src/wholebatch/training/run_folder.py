@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from wholebatch._errors import InputError, notice
+from wholebatch.errors import InputError, notice
 from wholebatch.training import checkpoints, files
 from wholebatch.training.logs import Log
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from wholebatch._errors import InputError
-from wholebatch._redact import last_part, redact
+from wholebatch.errors import InputError
 from wholebatch.models.config import ModelConfig
+from wholebatch.redact import last_part, redact
 
 Optimizer = Literal["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"]
 

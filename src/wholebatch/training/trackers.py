@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from wholebatch._errors import InputError
+from wholebatch.errors import InputError
 from wholebatch.training import files
 from wholebatch.training.settings import Settings
 

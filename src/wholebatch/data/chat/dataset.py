@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, List, Value
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.batches import lengths
 from wholebatch.data.chat.formats import Chat, detect
 from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, rendering_versions
 from wholebatch.data.tables import Table
+from wholebatch.errors import InputError, notice
 
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
 _COUNTED = {"targets": Value("int32"), "cut": Value("bool"), "templated": Value("bool"), "control": Value("bool")}

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wholebatch._errors import InputError
 from wholebatch.data.tables import BadRow, Table, as_flag, as_list, as_text, is_blank
 from wholebatch.data.tables.roles import CHATS, listing, parse_choice, plain
 from wholebatch.data.tables.values import parse_json, show
+from wholebatch.errors import InputError
 
 Message = dict[str, Any]
 

@@ -8,10 +8,10 @@ from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.templates import Span, Template
 from wholebatch.data.tables import as_text
+from wholebatch.errors import InputError, notice
 
 IGNORED = -100
 

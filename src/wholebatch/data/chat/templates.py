@@ -16,10 +16,10 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
-from wholebatch._errors import InputError, notice
-from wholebatch._patch import swapped
 from wholebatch.data.chat.formats import Chat, Message
 from wholebatch.data.tables import BadRow
+from wholebatch.errors import InputError, notice
+from wholebatch.swaps import swapped
 
 Span = tuple[int, int]
 

@@ -17,7 +17,7 @@ from datasets import Dataset, Features
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
-from wholebatch._errors import InputError, Notice
+from wholebatch.errors import InputError, Notice
 
 Facts = dict[str, Any]
 """JSON values that are stored with the rows. `notices` has those that were given while the rows were made."""

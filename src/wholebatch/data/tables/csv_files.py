@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.tables import limits
 from wholebatch.data.tables.roles import plain
 from wholebatch.data.tables.text_files import Record, TextFile
 from wholebatch.data.tables.values import show
+from wholebatch.errors import InputError, notice
 
 _DELIMITERS = ",\t;|"
 _SEARCHED_ROWS = 200

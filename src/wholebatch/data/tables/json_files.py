@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from wholebatch._errors import InputError
 from wholebatch.data.tables import limits
 from wholebatch.data.tables.text_files import Record, TextFile
+from wholebatch.errors import InputError
 
 _ARRAY = re.compile(r'\s*(?:\[|\{\s*"(data|rows|records|examples|items|instances)"\s*:\s*\[(?=\s*\{))\s*')
 _SEPARATOR = re.compile(r"\s*(,?)\s*")

@@ -1,6 +1,6 @@
 """Limits on one row. They lie far above real use and keep a damaged file from filling memory."""
 
-from wholebatch._errors import InputError
+from wholebatch.errors import InputError
 
 ROW_SIZE = 32_000_000  # characters in a text file, bytes in Parquet
 NESTING = 64

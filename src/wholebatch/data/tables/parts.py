@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.tables import csv_files, digests, json_files, limits
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.text_files import Record, TextFile, checked, open_bytes
 from wholebatch.data.tables.values import BadRow, parse_json
+from wholebatch.errors import InputError, notice
 
 Row = dict[str, Any]
 

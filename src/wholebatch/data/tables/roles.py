@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from wholebatch._errors import InputError
 from wholebatch.data.tables.values import show
+from wholebatch.errors import InputError
 
 # For each kind of row, the usual names of each role's column.
 CHATS = {

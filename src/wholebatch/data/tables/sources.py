@@ -13,10 +13,10 @@ from typing import Literal
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.tables import roles
 from wholebatch.data.tables.parts import Part, open_file
 from wholebatch.data.tables.table import Table
+from wholebatch.errors import InputError, notice
 
 _SPLITS = {"train": ("train", "training"), "eval": ("validation", "valid", "val", "dev", "eval", "evaluation", "test")}
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)

@@ -16,11 +16,11 @@ from datasets.fingerprint import Hasher
 from datasets.utils import tqdm
 from filelock import Timeout
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.tables import roles
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.parts import BATCH_BYTES, Part, Row
 from wholebatch.data.tables.values import BadRow
+from wholebatch.errors import InputError, notice
 
 _BAD_ROWS_SHOWN = 3
 _BATCH_ROWS = 512

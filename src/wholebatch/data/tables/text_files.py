@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from wholebatch._errors import InputError, notice
 from wholebatch.data.encoding import detect_encoding
 from wholebatch.data.tables import limits
 from wholebatch.data.tables.values import BadRow, is_blank, parse_json, show
+from wholebatch.errors import InputError, notice
 
 
 class Record(NamedTuple):

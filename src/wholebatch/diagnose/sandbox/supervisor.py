@@ -22,11 +22,11 @@ from typing import Any
 
 import psutil
 
-from wholebatch._errors import InputError
 from wholebatch.diagnose.probe.session import VARIABLE
 from wholebatch.diagnose.sandbox import overlay, seccomp
 from wholebatch.diagnose.sandbox.guard import Guard
 from wholebatch.diagnose.sandbox.system import libc, unprotected_folders
+from wholebatch.errors import InputError
 
 _PR_SET_CHILD_SUBREAPER = 36
 

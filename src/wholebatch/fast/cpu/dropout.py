@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from wholebatch import _tree
-from wholebatch._patch import Swap
+from wholebatch import module_tree
+from wholebatch.swaps import Swap
 
 _SMALLEST = 1 << 15  # Elements. Below this, torch's one call is faster than several.
 
@@ -128,7 +128,9 @@ def swaps(model: nn.Module) -> list[Swap]:
 
     They must surround a forward pass and its backward pass together, since a checkpointed layer draws again there.
     """
-    layers = [layer for layer in _tree.modules(model) if type(layer) is nn.Dropout and "forward" not in vars(layer)]
+    layers = [
+        layer for layer in module_tree.modules(model) if type(layer) is nn.Dropout and "forward" not in vars(layer)
+    ]
     changes: list[Swap] = [(layer, "forward", partial(_dropout, layer)) for layer in layers]
     if registry := getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", None):
         own = registry["sdpa"]

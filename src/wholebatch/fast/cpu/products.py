@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from wholebatch._patch import Swap
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import require_same
+from wholebatch.swaps import Swap
 
 _WORTHWHILE = 1.3  # Far from both a tie and the gain where there is one, so that a machine always chooses alike.
 _NARROWEST = 64  # For thinner matrices, preparing oneDNN's kernel costs more than it saves.

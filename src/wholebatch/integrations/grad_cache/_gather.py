@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._errors import notice
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.graph import nodes_behind
+from wholebatch.errors import notice
 
 
 def gather_rows(tensor: Tensor, axis: int = 0) -> Tensor:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from wholebatch._state import RandomState
 from wholebatch.batching import pytree
+from wholebatch.state import RandomState
 
 __all__ = ["RandContext"]
 

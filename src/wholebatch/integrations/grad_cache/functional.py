@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._state import Snapshot, with_buffers
 from wholebatch.batching import pytree
 from wholebatch.distributed.engine import without_autocast
 from wholebatch.integrations.grad_cache._gather import gather_rows, warn_of_factor
+from wholebatch.state import Snapshot, with_buffers
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 

@@ -9,11 +9,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
 from wholebatch.batching import pytree, shares
 from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import ddp_group, refuse_deepspeed, without_ddp
+from wholebatch.errors import notice
 from wholebatch.integrations.grad_cache._gather import warn_of_factor
 from wholebatch.objectives import Coupled
 from wholebatch.step import Step

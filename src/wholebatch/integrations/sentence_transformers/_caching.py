@@ -9,16 +9,16 @@ from sentence_transformers.base.losses.gradcache import _create_minibatch, _mini
 from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
-from wholebatch._errors import notice
-from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import ALONE, Communicator
 from wholebatch.distributed.wrappers import ddp_group, is_ddp, uncompiled, without_ddp
+from wholebatch.errors import notice
 from wholebatch.fast import encoders
 from wholebatch.integrations.deferred import Deferred, named_terms
 from wholebatch.objectives import Coupled, ModelContext, Objective
+from wholebatch.swaps import swapped
 from wholebatch.terms import Result
 
 Features = dict[str, Any]

@@ -8,9 +8,9 @@ import torch
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
 from wholebatch.batching.columns import Columns
 from wholebatch.integrations.sentence_transformers._caching import Caching, Features, Loss, bare
+from wholebatch.swaps import swapped
 
 _GIVEN = "given_embedding"
 _NEEDS_MORE = "needs more than sentence embeddings, so it cannot be cached."

@@ -7,9 +7,9 @@ import sentence_transformers
 from transformers import TrainerCallback
 from transformers.training_args import ParallelMode
 
-from wholebatch._patch import swapped
 from wholebatch.integrations.sentence_transformers._caching import MIXED_COLUMNS, Caching
 from wholebatch.integrations.transformers.feeding import EachRowOnce
+from wholebatch.swaps import swapped
 
 
 class SentenceTransformerTrainer(EachRowOnce, sentence_transformers.SentenceTransformerTrainer):

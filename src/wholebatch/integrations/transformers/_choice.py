@@ -6,11 +6,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._errors import notice
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.shares import Piece, Window
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.errors import notice
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.loaders import is_separable
 from wholebatch.integrations.transformers._heads import Spans, objective_for

@@ -9,8 +9,6 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
-from wholebatch._state import eval_and_restore
 from wholebatch.batching.shares import Piece
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import uncompiled
@@ -23,6 +21,8 @@ from wholebatch.losses import causal_lm
 from wholebatch.losses.balance import setting
 from wholebatch.losses.tiles import wide
 from wholebatch.objectives import Bound, Mean, ModelContext, Objective
+from wholebatch.state import eval_and_restore
+from wholebatch.swaps import swapped
 
 _SPAN = ("start", "end")
 # Their loss is cross-entropy over the labels that are not ignored, or a mean over rows where labels are not classes.

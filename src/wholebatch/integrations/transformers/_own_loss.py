@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.distributed.engine import without_autocast
 from wholebatch.objectives import Mean
+from wholebatch.swaps import swapped
 
 IGNORE = -100
 

@@ -11,13 +11,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
 from wholebatch.integrations.transformers import _refusals as refusals
 from wholebatch.integrations.transformers._choice import Choice
 from wholebatch.integrations.transformers._evaluation import evaluate
 from wholebatch.integrations.transformers._refusals import is_stock, is_trl
 from wholebatch.integrations.transformers.feeding import EachRowOnce, NoRows, blank
 from wholebatch.objectives import Objective
+from wholebatch.swaps import swapped
 
 
 class WholeBatchMixin(EachRowOnce):

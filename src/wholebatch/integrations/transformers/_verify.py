@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._patch import swapped
-from wholebatch._state import mixes_rows
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.distributed.communicator import Communicator
@@ -19,6 +17,8 @@ from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
 from wholebatch.integrations.transformers._refusals import ADVICE
 from wholebatch.objectives import Mean, ModelContext
+from wholebatch.state import mixes_rows
+from wholebatch.swaps import swapped
 
 _ROWS = 4
 _CLASSES = 8

@@ -9,11 +9,11 @@ import torch
 import transformers.trainer
 from torch import Tensor
 
-from wholebatch._patch import Swap, swapped
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.integrations.loaders import Unrepeated
+from wholebatch.swaps import Swap, swapped
 
 
 class NoRows(dict[str, Any]):

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from wholebatch._patch import swapped
 from wholebatch.distributed import fsdp_versions as versions
 from wholebatch.distributed import units, weights
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.models.loading import DTYPES
+from wholebatch.swaps import swapped
 from wholebatch.training.settings import Settings
 from wholebatch.training.strategies.base import Strategy
 

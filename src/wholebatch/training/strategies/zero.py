@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from wholebatch._patch import swapped
 from wholebatch.distributed import units, weights
 from wholebatch.distributed import zero_internals as internals
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.zero import take_unused
 from wholebatch.models.loading import DTYPES
+from wholebatch.swaps import swapped
 from wholebatch.training.settings import Settings
 from wholebatch.training.strategies.base import Stored, Strategy
 

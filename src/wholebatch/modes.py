@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from wholebatch._patch import swapped
-from wholebatch._state import eval_and_restore
+from wholebatch.state import eval_and_restore
+from wholebatch.swaps import swapped
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 from torch import nn
 
-from wholebatch import _tree
+from wholebatch import module_tree
 
 
 def test_walks_equal_those_of_torch():
@@ -8,5 +8,5 @@ def test_walks_equal_those_of_torch():
     tied.weight = shared.weight
     model = nn.Sequential(nn.ModuleDict({"a": shared, "b": None, "c": nn.BatchNorm1d(2)}), tied, shared)
     model.parts = nn.ParameterList([nn.Parameter(shared.weight.detach())])
-    assert _tree.modules(model) == list(model.modules())
-    assert list(map(id, _tree.parameters(model))) == list(map(id, model.parameters()))
+    assert module_tree.modules(model) == list(model.modules())
+    assert list(map(id, module_tree.parameters(model))) == list(map(id, model.parameters()))

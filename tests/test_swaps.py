@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from wholebatch._patch import swapped
+from wholebatch.swaps import swapped
 
 
 def test_attributes_items_and_properties_are_undone_after_an_error():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from wholebatch import _tree
+from wholebatch import module_tree
 
 Cell = tuple[nn.Module, str]
 """A module, and the name of one of its buffers or attributes."""
@@ -135,7 +135,7 @@ def autocast_state(devices: Iterable[torch.device]) -> tuple[tuple[str, torch.dt
 
 def with_buffers(model: nn.Module) -> list[nn.Module]:
     """The modules that may change a buffer when they run."""
-    found = (module for module in _tree.modules(model) if module._buffers)
+    found = (module for module in module_tree.modules(model) if module._buffers)
     return [module for module in found if module.training or not isinstance(module, _BatchNorm)]
 
 
