@@ -214,3 +214,111 @@ def test_the_first_pass_of_a_convolutional_model_fits_its_memory():
     objective = wb.Mean(lambda model, x: sizes.append(len(x)) or 0.0, len)
     wb.Step(model, objective).backward(torch.zeros(1, 3, 128, 128).expand(64, -1, -1, -1))
     assert max(sizes) * 64 * 126**2 * 4 < 128 << 20
+
+
+def squares(model, x):
+    return model(x).square().sum()
+
+
+def test_a_pass_that_changes_a_parameter_is_refused():
+    def total(model, x):
+        model[1].weight.data.mul_(0.99).add_(0.01 * model[0].weight.data)
+        return (model[0](x) - model[1](x)).square().sum()
+
+    model = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False)])
+    with pytest.raises(ValueError, match=r"changes the parameter 1\.weight"):
+        wb.Step(model, wb.Mean(total, len), micro_rows=2).backward(torch.randn(6, 3))
+    with pytest.raises(ValueError, match="max_norm"):
+        wb.Step(nn.Embedding(6, 3, max_norm=0.1), wb.Mean(squares, len), micro_rows=2).backward(torch.arange(6))
+
+
+def test_state_that_begins_to_move_in_a_later_step_is_found():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            result = super().forward(x - self.centre.clone())
+            self.centre.data.lerp_(x.mean(0), self.rate)
+            return result
+
+    model = Centred(3, 1)
+    model.register_buffer("centre", torch.zeros(3))
+    step, model.rate = wb.Step(model, wb.Mean(squares, len), micro_rows=2), 0.0
+    step.backward(torch.randn(6, 3))
+    model.rate = 0.5
+    with pytest.raises(ValueError, match=r"Each pass changes model\.centre"):
+        step.backward(torch.randn(6, 3))
+    assert not model.centre.any()
+
+
+def against_a_discriminator():
+    def build():
+        torch.manual_seed(0)
+        judge = nn.Sequential(nn.utils.spectral_norm(nn.Linear(3, 3)), nn.Tanh())
+        return nn.Linear(3, 3).double(), judge.double().requires_grad_(False)
+
+    (model, judge), (twin, twins_judge), x = build(), build(), torch.randn(6, 3).double()
+    step = wb.Step(model, wb.Mean(lambda model, x: squares(judge, model(x)), len), micro_rows=2)
+    for rank in range(2):
+        step.backward(x if dist.get_rank() == rank else x[:0])
+        (squares(twins_judge, twin(x)) / 6).backward()
+        toys.assert_same(toys.gradients(model), toys.gradients(twin))
+
+
+def test_a_spectral_norm_outside_the_model_moves_once():
+    ranks.run(2, against_a_discriminator)
+
+
+def penalised():
+    def total(model, x):
+        x = x.clone().requires_grad_()
+        [grad] = torch.autograd.grad((scores := model(x)[:, 0]).sum(), x, create_graph=True)
+        return F.softplus(scores).sum() + grad.square().sum()
+
+    model, x = cnn(), images(5)[0]
+    loss, expected = toys.reference(model, lambda model: total(model, x) / 5)
+    result = wb.Step(model, wb.Mean(total, len)).backward(x[slice(*[0, 2, 2, 5][dist.get_rank() :][:2])])
+    assert result.loss == pytest.approx(loss, rel=1e-9)
+    toys.assert_same(toys.gradients(model), expected)
+
+
+def test_batch_norm_is_exact_under_a_gradient_penalty():
+    ranks.run(3, penalised)
+
+
+def on_different_branches():
+    model = nn.ModuleList([nn.BatchNorm1d(3), nn.BatchNorm1d(3)])
+    step = wb.Step(model, wb.Mean(lambda model, x: squares(model[dist.get_rank()], x), len))
+    with pytest.raises(ValueError, match=r"at the layers \['0', '1'\]"):
+        step.backward(torch.randn(4, 3))
+
+
+def test_the_statistics_of_different_layers_are_not_mixed():
+    ranks.run(2, on_different_branches)
+
+
+def test_scripted_batch_norm_is_refused_only_while_it_trains():
+    model, x = torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))), torch.randn(6, 3)
+    step = wb.Step(model, wb.Mean(squares, len), micro_rows=2)
+    with pytest.raises(ValueError, match="TorchScript"):
+        step.backward(x)
+    model.eval()
+    assert step.backward(x).loss == pytest.approx(squares(model, x).item() / 6)
+
+
+def test_a_tuple_of_labels_is_refused():
+    def total(model, batch):
+        return sum(scores[label] for scores, label in zip(model(batch["x"]), batch["labels"], strict=False))
+
+    with pytest.raises(ValueError, match="make it a tensor"):
+        wb.Step(nn.Linear(3, 3), wb.Mean(total, len), micro_rows=2).backward({"x": torch.eye(3), "labels": (0, 1, 2)})
+
+
+def test_a_graph_from_before_the_step_is_named():
+    model = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match="Compute it inside the callback"):
+        wb.Step(model, wb.Mean(squares, len), micro_rows=2).backward(model(torch.randn(6, 3)))
+
+
+def test_groups_that_batches_would_shuffle_apart_are_refused():
+    step = wb.Step(nn.Linear(3, 1), wb.Mean(squares, len, spec=wb.InputSpec(group_size=2)))
+    with pytest.raises(ValueError, match="give Batches group_size=2"):
+        step.backward(next(iter(wb.Batches(torch.randn(8, 3), 4, torch.stack))))

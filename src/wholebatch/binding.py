@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from numbers import Number
 from operator import attrgetter, is_
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
@@ -30,7 +31,7 @@ from wholebatch.terms import add_up, read_counts
 
 _RESTLESS = 3
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_SETTINGS = {bool, int, float, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType, MethodType, partial}
+_SETTINGS = (Number, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType, MethodType, partial)
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # `training` is one: an objective must serve both modes.
 
 
@@ -212,6 +213,10 @@ def _structure(modules: list[nn.Module]) -> list[Any]:
     return [modules, list(map(type, modules)), list(hooks), parameters]
 
 
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
+
+
 class _Settings:
     """The numbers, texts and functions of some modules and their `config`, such as a norm's epsilon or a soft cap."""
 
@@ -233,7 +238,7 @@ class _Settings:
         configs = {id(table["config"]): getattr(table["config"], "__dict__", {}) for table in own if "config" in table}
         found = [(table, name) for table in own for name in table.keys() - _TORCHS_OWN if name[0] != "_"]
         found += [(table, name) for table in configs.values() for name in table]
-        found = [(table, name) for table, name in found if type(table[name]) in _SETTINGS or name == "config"]
+        found = [(table, name) for table, name in found if _is_setting(table[name]) or name == "config"]
         self._found = {(id(table), name): table[name] for table, name in found}
         self._owners, self._names = [table for table, _ in found], [name for _, name in found]
         self._tables = [*own, *configs.values()]

@@ -1,6 +1,7 @@
 """The kinds of loss whose whole-batch gradient can be put together from passes, and how one is tuned to a model."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from wholebatch.state import eval_and_restore
 
 Callback = Callable[[Any, Any], Any]
 """`(model, batch)`, where `model` is the module without its DDP or DeepSpeed wrapper."""
+
+_NOISE = 2e-3  # Ten times this makes a trained model chaotic in bf16.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,26 @@ class ModelContext:
     sample: Callable[[str], Any]
     """`sample(stream)`: a few collated rows of that stream of the batch at hand, or None if it has none. The stream
     `""` is the batch itself."""
+
+    @contextmanager
+    def perturbed(self) -> Iterator[None]:
+        """Fill the trainable parameters that are all zeros, such as LoRA's B, with noise, since a zero hides a fault.
+
+        Zeros can be put back without a copy. ZeRO 3's parameters are left out, since it may keep what it has gathered.
+        """
+        self.run(lambda *_: None, None)  # FSDP2 then has its shards in place.
+        own = (p for p in self.model.parameters() if p.requires_grad and not (p.is_meta or hasattr(p, "ds_id")))
+        local = (p.to_local().data if hasattr(p, "to_local") else p.data for p in own)
+        zeros, generator = [tensor for tensor in local if not tensor.any()], torch.Generator().manual_seed(0)
+        try:
+            for tensor in zeros:
+                tensor.copy_(_NOISE * torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu"))
+            torch.clear_autocast_cache()
+            yield
+        finally:
+            for tensor in zeros:
+                tensor.zero_()
+            torch.clear_autocast_cache()
 
 
 def model_context(engine: Engine, batcher: MicroBatcher, batch: Any, fast: bool = True) -> ModelContext:

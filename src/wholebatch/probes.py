@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wholebatch import module_tree
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.batching.microbatches import MicroBatcher
@@ -20,6 +23,7 @@ from wholebatch.state import Cell, RandomState, Snapshot, eval_and_restore
 from wholebatch.swaps import swapped
 
 _GROUPS = 3
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Probes:
@@ -35,9 +39,9 @@ class Probes:
             yield stream, partial(self._run, stream, sample), partial(self._run, stream, other)
 
     def require_columns(self, lists: Mapping[str, pytree.Path]) -> None:
-        """Refuse a list of numbers that has an entry for each row only by chance. Cutting that changes the result."""
+        """Refuse a list of numbers that looks like a column but is a constant, and a tuple that is the reverse."""
         for stream, sample, groups in self._samples(lists):
-            if len(groups) < 2 or len(sample.per_row) < 2:
+            if len(groups) < 2 or len(pytree.leaves(sample.tree)) < 2:
                 continue
             alike = False
             with suppress(LookupError, RuntimeError, ValueError):
@@ -45,9 +49,9 @@ class Probes:
                 alike = drew or self._agree(whole, [part for part, _ in parts])
             if not all(self._engine.comm.all_gather_or_raise(alike)):
                 raise ValueError(
-                    f"{pytree.name(lists[stream])} is a list with as many numbers as the batch has rows, but cutting "
-                    "it with the rows changes the result. If it is a constant, make it a tuple, which is never cut. "
-                    "If it has a number for each row, make it a tensor."
+                    f"{pytree.name(lists[stream])} has as many numbers as the batch has rows, and the result changes "
+                    "when the batch is cut. If it is a constant, make it a tuple, which is never cut. If it has a "
+                    "number for each row, make it a tensor."
                 )
 
     def _without_trace(self, stream: str, rows: Columns) -> tuple[Any, bool]:
@@ -84,6 +88,32 @@ class Probes:
         micro = pytree.fresh(self._objective.specs[stream].prepare(rows.tree), self._engine.devices[0])
         with torch.no_grad(), swapped([(F, "batch_norm", unmixed)]):
             return self._engine.call(self._objective.callbacks[stream], micro)
+
+
+class Weights:
+    """Notices parameters that are written to. It copies none, and leaves out those that an engine moves about."""
+
+    def __init__(self, engine: Engine, by_value: bool) -> None:
+        self._model = engine.module
+        plain = (p for p in module_tree.parameters(self._model) if type(p) is nn.Parameter and not p.is_sparse)
+        self._parameters = [p for p in plain if engine.replicated(p) and not p.is_meta]
+        self._marks = self._read()
+        self._sums = self._checksums() if by_value else []
+
+    def edited(self, by_value: bool) -> list[str]:
+        """`by_value` waits for the device, and also finds writes through `.data`."""
+        changes = [map(ne, self._marks, self._read()), map(ne, self._sums, self._checksums() if by_value else [])]
+        found = {id(p) for flags in changes for p in compress(self._parameters, flags)}
+        return [name for name, p in self._model.named_parameters() if id(p) in found] if found else []
+
+    def _read(self) -> list[tuple[int, int]]:
+        return [(0 if p.is_inference() else p._version, p.data_ptr()) for p in self._parameters]
+
+    def _checksums(self) -> list[int]:
+        """Of the bits, so that the smallest step of a moving average shows."""
+        bits = {at: p.data.view(_BITS[p.itemsize]) for at, p in enumerate(self._parameters) if p.itemsize in _BITS}
+        found = pytree.fetched({at: x.sum(dtype=x.dtype) for at, x in bits.items()})
+        return [int(found.get(at, 0)) for at in range(len(self._parameters))]
 
 
 def moved_by(

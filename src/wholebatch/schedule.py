@@ -163,8 +163,16 @@ class Tape:
         for zero in (*node.zeros, *zeros):
             loss = zero if loss is None else loss + zero
         node.zeros = []
-        with swapped(node.micro.swaps):  # Checkpointed layers run again.
-            self._engine.backward(loss, last)
+        try:
+            with swapped(node.micro.swaps):  # Checkpointed layers run again.
+                self._engine.backward(loss, last)
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise ValueError(
+                "The batch or the callback holds a tensor that was computed with a gradient before the step, and only "
+                "one pass can differentiate that. Compute it inside the callback, or detach it."
+            ) from error
 
     def _replay(self, node: Node, grads: Grads) -> dict[pytree.Path, Tensor]:
         outputs = pytree.tensors(self._call(node, "recomputation"))

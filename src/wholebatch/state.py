@@ -1,8 +1,9 @@
 """The state that a forward pass changes besides its output: generators and buffers."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any, TypeGuard
 
 import torch
@@ -96,21 +97,36 @@ class Snapshot:
                 self._versions[module, name] = value._version
 
     def changed(self, by_value: bool = False) -> set[Cell]:
-        """The cells that have been written since. `by_value` also finds writes that autograd does not count."""
-        found = set()
-        for (module, name), old in self._values.items():
+        """The cells that have been written since. `by_value` waits for the device, to add the `overwritten` ones."""
+        found = self.overwritten()() if by_value else set()
+        for cell, old in self._values.items():
+            module, name = cell
             # A flag or a private value outside a layer with buffers records a library's set-up, which must stay done.
             if name.startswith("ds_") or (not module._buffers and (name[0] == "_" or isinstance(old, bool | None))):
                 continue
-            cell = module, name
-            new: Any = module._buffers.get(name, vars(module).get(name))
-            if new is not old:
-                written = isinstance(new, Tensor) or isinstance(old, Tensor) or new != old
-            else:
-                written = cell in self._versions and new._version != self._versions[cell]
-            if written or (by_value and cell in self._copies and not _same(new, self._copies[cell])):
-                found.add(cell)
+            new: Any = module._buffers[name] if name in module._buffers else vars(module).get(name)
+            edited = cell in self._versions and old._version != self._versions[cell]
+            written = edited or (new is not old and (isinstance(new, Tensor) or isinstance(old, Tensor) or new != old))
+            found |= {cell} if written else set()
         return found
+
+    def overwritten(self) -> Callable[[], set[Cell]]:
+        """Begin to compare values, which finds writes through `.data`. The call that it returns gives the cells."""
+        flags = {cell: _differs(self._values[cell], copy) for cell, copy in self._copies.items()}
+        if not flags:
+            return set
+        stacked = torch.stack([flag.to(self._devices[0]) for flag in flags.values()])
+        done = torch.cuda.Event() if stacked.is_cuda else None
+        on_host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+        if done:
+            done.record(torch.cuda.current_stream(stacked.device))
+
+        def cells() -> set[Cell]:
+            if done and not done.query():
+                done.synchronize()
+            return set(compress(flags, on_host.tolist()))
+
+        return cells
 
     @contextmanager
     def replay(self) -> Iterator[None]:
@@ -124,8 +140,10 @@ class Snapshot:
             yield
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (b != b)).all())
+def _differs(now: Tensor, before: Tensor) -> Tensor:
+    if now.shape != before.shape or now.device != before.device:
+        return torch.ones((), dtype=torch.bool, device=now.device)
+    return ((now != before) & (before == before)).any()
 
 
 def autocast_state(devices: Iterable[torch.device]) -> tuple[tuple[str, torch.dtype | None], ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from typing import Any, Literal
 
 import torch
@@ -169,9 +170,9 @@ class Step:
         """One step. It begins again if a process runs out of memory, or a pass shows a layer that has state."""
         engine, devices = self._engine, self._engine.devices
         with module_tree.walked_once(engine.module), engine.deferring_hooks(fire=train):
-            while True:
+            for attempt in count():
                 self._budget.begin(devices)
-                self._layers.begin(fn)
+                self._layers.begin(fn, again=attempt > 0)
                 plan = binder.plan(batch, devices)
                 self._layers.expect(plan.passes)
                 try:
@@ -203,7 +204,7 @@ class Step:
                 counts = None if objective.finite else plan.counts.get(micro, {})
                 grads = terms.add(node.take(), counts, part=0 if micro.is_dummy else 1)
                 tape.backward(node, grads, last=micro is plan.passes[-1])
-        return terms.result(self._comm)
+        return terms.result(self._comm, self._layers.look_again())
 
     def _summed(self, objective: Summed, plan: Plan) -> Result:
         """Add up all passes, differentiate the loss by those sums, then send that gradient through each pass."""
@@ -261,19 +262,22 @@ class Step:
         tape, outputs = Tape(self._engine, self._budget, self._layers), PassOutputs("fn")
         for micro in plan.passes:
             outputs.add(micro, tape.forward(fn, micro).take(), to_host=True)
+        verify = self._layers.look_again()
         joined = outputs.join(torch.device("cpu"))
+        verify()
         blanks = self._comm.all_gather_or_raise(joined and joined.take([]))
         found = joined or next(filter(None, blanks), None)
         return found.tree if found else torch.empty(0)
 
     def _loss(self, loss: Callback, batch: Any, terms: Terms, plan: Plan, split: bool) -> Result:
         """Differentiate this process's part of a loss on the outputs of passes, by them and by any parameter."""
+        verify = self._layers.look_again()
         if not terms.empty:
             with self._comm.timer("forward"), _drawing(None if split else plan.shared_seed, self._engine.devices):
                 value = self._engine.call(loss, batch)
             own = surrogate(pytree.tensors(value), terms.add(value, part=1 if split else 1 / self._comm.size))
             self._engine.backward_with_outside(own, pytree.tensors(batch).values(), split)
-        return terms.result(self._comm)
+        return terms.result(self._comm, verify)
 
     def _backwards(self, tape: Tape, nodes: Iterable[Node], grads_of: Callable[[Node], Grads]) -> None:
         """The last passes of a step. Kept graphs come first, so that replays have their memory."""

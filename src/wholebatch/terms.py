@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -95,9 +95,10 @@ class Terms:
                 grads[(name,) if named else ()] = weight * part / (count if self._divide else 1)
         return grads
 
-    def result(self, comm: Communicator) -> Result:
-        """Ends with an exchange."""
+    def result(self, comm: Communicator, verify: Callable[[], None]) -> Result:
+        """Ends with an exchange. `verify` is called before that, when the host has waited for the device anyway."""
         local = {name: _sum(parts) for name, parts in self._parts.items()}
+        verify()
         totals = add_up(comm.all_gather_or_raise(local))
         names = list(totals) or [name or _LONE for name in self._counts] or [_LONE]
         if totals and (unknown := self._weights.keys() - totals.keys()):

@@ -1,7 +1,6 @@
 """Half precision and loss scales. A lost or doubled factor is an error of 0.5 or more; rounding is far below."""
 
 import random
-import warnings
 
 import pytest
 import ranks
@@ -50,19 +49,6 @@ def settings_of_the_user(engine):
     if hasattr(held.model, "set_manual_backward_finalization"):
         held.model.set_manual_backward_finalization(True)
     engines.assert_exact(held, toys.matching(), cases(), micro_rows=2)
-
-
-def test_a_torch_that_is_newer_than_the_tests_gets_a_notice(monkeypatch):
-    def notices():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            wb.Step(engines.under("fsdp", toys.Towers()).model, toys.matching())
-        return [str(warning.message) for warning in caught if warning.category is wb.Notice]
-
-    for version, expected in [("2.16.3+cpu", 0), ("2.17.0.dev20270101", 1), ("2.17.0", 1)]:
-        monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-        [found] = ranks.run(1, notices)
-        assert [version in message for message in found] == [True] * expected
 
 
 def many_small_bf16_parts():

@@ -145,7 +145,7 @@ def test_batch_norm_over_processes_has_torchs_gradient():
     layer, x = nn.BatchNorm2d(3).double(), torch.randn(4, 3, 2, 2).double().requires_grad_()
     moved, theirs = copy.deepcopy(layer).to(DEVICE), x.detach().to(DEVICE).requires_grad_()
     tensors = theirs, moved.running_mean, moved.running_var, moved.weight, moved.bias
-    global_batch_norm(Communicator(), False, *tensors, 0.1, 1e-5)[0].exp().sum().backward()
+    global_batch_norm(Communicator(), "", False, *tensors, 0.1, 1e-5)[0].exp().sum().backward()
     layer(x).exp().sum().backward()
     torch.testing.assert_close([theirs.grad.cpu(), moved.running_var.cpu()], [x.grad, layer.running_var])
 

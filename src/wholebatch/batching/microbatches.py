@@ -215,7 +215,7 @@ def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
     # A flag's value counts too, since `output_router_logits=False` asks for another loss than `True` does.
     items = collated.items() if isinstance(collated, Mapping) else [(None, True)]
     keys = [(stream, key, value if isinstance(value, bool | None) else True) for key, value in items]
-    lists = part.columns.lists.items() if isinstance(part, Collated) and part.cuttable else ()
+    lists = part.lists.items() if isinstance(part, Collated) and part.cuttable else ()
     uses = [((stream, *path) if stream else path, cut) for path, cut in lists if not cut or len(rows) < part.size]
     batch = (draft.sharing or draft.spec.prepare)(collated)
     micro = MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)

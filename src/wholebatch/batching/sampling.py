@@ -199,7 +199,7 @@ class Batches:
                 once=True,
             )
         rows = Rows(examples, self._collate, length=self._given(mine) if self._given else self._length, group_size=run)
-        rows.places = places
+        rows.places, rows.reordered = places, self._shuffle or comm.size > 1
         if comm.size > 1:
             rows.source = hashlib.sha256(repr((self._digest, self._seed, self._size, lengths)).encode()).hexdigest()
         return rows

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -47,6 +48,8 @@ class Rows:
         """Where its examples are in the global batch, if it comes from `Batches`."""
         self.origin = ""
         """Where that batch is in the data, in words, if `Batches` has divided it among processes."""
+        self.reordered = False
+        """Whether `Batches` has shuffled or divided the examples, keeping only groups of `group_size` together."""
         self.source = ""
         """A digest of the data set and of that division, which all processes must agree on."""
         self.length = length if callable(length) else None
@@ -160,6 +163,13 @@ class Collated(Part):
             advice = "Pass wholebatch.Rows(examples, collate), which cuts examples before they are collated."
             self.columns.require_aligned("The batch", advice)
 
+    @cached_property
+    def lists(self) -> dict[pytree.Path, bool]:
+        """Whether each list of numbers is a column. A tuple that is as long as one is in doubt too."""
+        leaves = pytree.leaves(self.columns.tree).items()
+        tuples = (path for path, x in leaves if isinstance(x, tuple) and len(x) == self.size)
+        return self.columns.lists | {path: True for path in tuples if path not in self._columns}
+
     def lengths(self, padding: str) -> list[int] | None:
         if masks := self._named("attention_mask"):
             return torch.stack([_mask_lengths(mask, padding).cpu() for mask in masks]).sum(0).tolist()
@@ -208,6 +218,8 @@ def parts(share: Any, group_size: int = 1) -> list[Part]:
     """A share of any form, as the parts of it that have rows. The objective may ask for a `group_size` too."""
     if isinstance(share, Window):
         return [part for batch in share for part in parts(batch, group_size)]
+    if isinstance(share, Rows) and share.reordered and share.group_size % group_size:
+        raise ValueError(f"The objective needs its rows in groups, so give Batches group_size={group_size} too.")
     part = share if isinstance(share, Part) else Examples(share) if isinstance(share, Rows) else Collated(share)
     part.group_size = require_groups(part.size, math.lcm(part.group_size, group_size)) if part.cuttable else part.size
     return [part] if part.size else []

@@ -15,6 +15,8 @@ from wholebatch.swaps import Swap
 def engine_for(model: nn.Module, group: dist.ProcessGroup | None, scaler: torch.amp.GradScaler | None) -> Engine:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}. Put several in an nn.ModuleDict.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers whose weights do not exist yet. Run it once before the Step.")
     compiled: list[Swap] = []
     if (inner := wrappers.uncompiled(model)) is not model and wrappers.is_ddp(inner):
         # The step bypasses DDP, so it compiles what DDP holds, with the caller's options.

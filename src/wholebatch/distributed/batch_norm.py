@@ -10,6 +10,7 @@ from wholebatch.distributed.communicator import Communicator
 
 def global_batch_norm(
     comm: Communicator,
+    layer: str,
     is_dummy: bool,
     x: Tensor,
     running_mean: Tensor | None,
@@ -23,7 +24,7 @@ def global_batch_norm(
 
     Rows move the statistics even where they have no target. The zero takes their backward pass through this layer.
     """
-    shapes = comm.all_gather_or_raise(None if is_dummy else x.shape)
+    shapes = _exchange(comm, layer, None if is_dummy else x.shape)
     if len(sizes := {tuple(shape[1:]) for shape in shapes if shape is not None}) > 1:
         raise ValueError(
             f"BatchNorm gets rows of the shapes {sorted(sizes)} on different processes, so its statistics would "
@@ -35,7 +36,9 @@ def global_batch_norm(
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     var, mean = (moment.double() for moment in torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0))
     part = 0 if is_dummy else x.numel() // x.shape[1] / count
-    (mean, square), zero = _Sum.apply(torch.stack([mean, var + mean**2]) * part, comm)
+    moments, zero = _Sum.apply(torch.stack([mean, var + mean**2]) * part, comm, layer)
+    # Borrowed rows must send no gradient into the statistics, also where the callback differentiates by itself.
+    mean, square = moments.detach() + 0 * moments if is_dummy else moments
     var = (square - mean**2).clamp(min=0)
     with torch.no_grad():
         for running, value in ((running_mean, mean), (running_var, var * count / (count - 1))):
@@ -47,16 +50,27 @@ def global_batch_norm(
     return (result if bias is None else result + bias.view(channels)).to(x.dtype), zero
 
 
+def _exchange(comm: Communicator, layer: str, value: Any) -> tuple[Any, ...]:
+    layers, values = zip(*comm.all_gather_or_raise((layer, value)), strict=True)
+    if len(set(layers)) > 1:
+        raise ValueError(
+            f"BatchNorm in training mode must run alike on every process, but they are at the layers "
+            f"{sorted(set(layers))}. Give each process rows for every branch, or put those layers in evaluation mode."
+        )
+    return values
+
+
 class _Sum(torch.autograd.Function):
-    """The sum over the processes, straight after an exchange."""
+    """The sum over the processes, straight after an exchange. It can be differentiated twice."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, comm: Communicator) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, comm: Communicator, layer: str) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.comm, ctx.zeros = comm, torch.zeros_like(x)
+        ctx.comm, ctx.layer, ctx.zeros = comm, layer, torch.zeros_like(x)
         return comm.sum_(x.clone()), x.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, None]:
-        total = ctx.zeros.clone() if grad is None else grad.clone()
-        return ctx.comm.sum_(total) if any(ctx.comm.all_gather_or_raise(grad is not None)) else None, None
+    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if not any(_exchange(ctx.comm, ctx.layer, grad is not None)):
+            return None, None, None
+        return _Sum.apply(ctx.zeros if grad is None else grad, ctx.comm, ctx.layer)[0], None, None

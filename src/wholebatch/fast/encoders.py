@@ -22,7 +22,6 @@ from wholebatch.fast.packing import packable
 from wholebatch.fast.passes import On, Pass
 from wholebatch.fast.patch import Unsupported, as_unsupported, is_hooked, rewritten
 from wholebatch.fast.paths import Choice
-from wholebatch.fast.trial import perturbed
 from wholebatch.objectives import Callback, ModelContext
 from wholebatch.swaps import swapped
 
@@ -128,7 +127,7 @@ def choose(context: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str
         try:
             if not trimmed or context.device.type != "cuda":
                 raise Unsupported("it is not on a GPU" if trimmed else off["trim"])
-            with as_unsupported(), perturbed(context):
+            with as_unsupported(), context.perturbed():
                 module = _called(context, encode, padded := trimming.padded_sample(context, stream))
                 choice = choices[module] = choices.get(module) or Choice(
                     context, partial(_states, module), _PATHS, module

@@ -12,7 +12,7 @@ from wholebatch.fast.passes import FastPath, On
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.rows import Attention, Packing, Share, Trim
 from wholebatch.fast.tail import Tail
-from wholebatch.fast.trial import BEYOND_ROUNDING, Forward, Trial, perturbed
+from wholebatch.fast.trial import BEYOND_ROUNDING, Forward, Trial
 from wholebatch.objectives import ModelContext
 
 PATHS: dict[str, Callable[[Trial, On], FastPath]] = {
@@ -41,7 +41,7 @@ class Choice:
         self.reads_padding = False
         """Whether the outputs depend on the padding on the right, by far more than any rounding."""
         names = [name for name in PATHS if name in allowed]
-        with self._attempt(*names), perturbed(context):
+        with self._attempt(*names), context.perturbed():
             trial = Trial(context, forward, part)
             self._choose(names, trial)
             with suppress(Unsupported), as_unsupported():

@@ -1,8 +1,8 @@
 """Fast paths on a few rows of made-up tokens, against the model's own outputs and gradients."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ Forward = Callable[[Any, dict[str, Tensor]], Tensor]
 _SPANS, _WIDTH = ((0, 12), (0, 5), (0, 10), (5, 7)), 14
 _COMMON = 4  # Rows 0 and 2 begin with this many equal tokens.
 _OFFSETS = 61  # Rows of the table that stands in for the embeddings' gradient.
-_NOISE = 2e-3  # Ten times this makes a trained model chaotic in bf16.
 _BACKWARD = 5  # Rounding moves a gradient up to this many times as far as an output.
 BEYOND_ROUNDING = 3
 """Only an error of this many tolerances is sure enough for a refusal."""
@@ -50,27 +49,6 @@ def made_up_rows(core: Any) -> Pass:
     pad = getattr(config, "pad_token_id", None) or 0
     inputs = {"input_ids": ids.where(mask, pad if 0 <= pad < config.vocab_size else 0)}
     return Pass.of(inputs | {"attention_mask": mask.long()}, mask, mask & (columns % 4 != 2))
-
-
-@contextmanager
-def perturbed(context: ModelContext) -> Iterator[None]:
-    """Fill the trainable parameters that are all zeros, such as LoRA's B, with noise. A zero hides what it multiplies.
-
-    Zeros can be put back without a copy. ZeRO 3's parameters are left out, since it may keep what it has gathered.
-    """
-    context.run(lambda *_: None, None)  # FSDP2 then has its shards in place.
-    own = (p for p in context.model.parameters() if p.requires_grad and not (p.is_meta or hasattr(p, "ds_id")))
-    local = (p.to_local().data if hasattr(p, "to_local") else p.data for p in own)
-    zeros, generator = [tensor for tensor in local if not tensor.any()], torch.Generator().manual_seed(0)
-    try:
-        for tensor in zeros:
-            tensor.copy_(_NOISE * random_like(tensor, generator))
-        torch.clear_autocast_cache()
-        yield
-    finally:
-        for tensor in zeros:
-            tensor.zero_()
-        torch.clear_autocast_cache()
 
 
 class Trial:

@@ -16,7 +16,7 @@ from wholebatch.check import Tolerance, tolerance
 from wholebatch.errors import notice
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype
-from wholebatch.fast.trial import BEYOND_ROUNDING, Trial, perturbed
+from wholebatch.fast.trial import BEYOND_ROUNDING, Trial
 from wholebatch.invariance import Hazards
 from wholebatch.objectives import Callback, ModelContext
 from wholebatch.swaps import swapped
@@ -66,7 +66,7 @@ def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
     head["attention_mask",] = torch.ones_like(mask := head["attention_mask",])
     head["attention_mask",][:, : (shift := mask.shape[1] // 2)] = 0
     bare = {path: x[:, shift:] for path, x in head.items()}
-    with perturbed(context):
+    with context.perturbed():
         right = _compared(context, encode, trim(padded), padded)
         left = _compared(context, encode, pytree.fill(padded, bare), pytree.fill(padded, head), modes=[False])
     sides = [side for side, errors in ((-1, right), (0, left)) if any(far for _, far in errors)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.fast.patch import Unsupported, as_unsupported
-from wholebatch.fast.trial import made_up_rows, perturbed, transformer
+from wholebatch.fast.trial import made_up_rows, transformer
 from wholebatch.losses.balance import COEFFICIENTS, settings
 from wholebatch.losses.tokens import IGNORE, STANDARD, first_labels, read
 from wholebatch.objectives import ModelContext
@@ -92,7 +92,7 @@ def require_plain_loss(context: ModelContext, sample: Any, options: Mapping[str,
         slack = max(5e-6, 2 * torch.finfo(output["loss"].dtype).eps)
         return 0 if any(math.isclose(own, value, rel_tol=slack) for value in known) else own - known[0]
 
-    with perturbed(context):
+    with context.perturbed():
         for training in (False, True):
             difference = 0
             with suppress(Unsupported), as_unsupported():  # Without logits or a loss there is nothing to compare.

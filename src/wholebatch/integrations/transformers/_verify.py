@@ -11,7 +11,6 @@ from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.graph import nodes_behind
-from wholebatch.fast.trial import perturbed
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
@@ -87,7 +86,7 @@ def _elsewhere(model: nn.Module, step: Step) -> Iterator[None]:
                 low = (1 << (_MANTISSAS[local.dtype] - _KEPT_BITS)) - 1
                 local.view(_INTEGERS[local.itemsize]).bitwise_xor_(low)
 
-    with perturbed(ModelContext(model, step.device, False, step.lockstep, step.call, lambda _: None)):
+    with ModelContext(model, step.device, False, step.lockstep, step.call, lambda _: None).perturbed():
         flip()
         try:
             yield
