@@ -301,7 +301,7 @@ def test_scripted_batch_norm_is_refused_only_while_it_trains():
     with pytest.raises(ValueError, match="TorchScript"):
         step.backward(x)
     model.eval()
-    assert step.backward(x).loss == pytest.approx(squares(model, x).item() / 6)
+    assert step.backward(x).loss == pytest.approx(squares(model, x).item() / 6) and step.check(x).ok
 
 
 def test_a_tuple_of_labels_is_refused():

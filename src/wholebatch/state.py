@@ -177,7 +177,7 @@ def eval_and_restore(model: nn.Module, devices: Iterable[torch.device]) -> Itera
     """
     modes = {module: module.training for module in model.modules()}
     rates = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
-    buffers = {(layer, name) for layer in with_buffers(model) for name in layer._buffers}
+    buffers = {(layer, name) for layer in with_buffers(model) for name, _ in layer._buffers.items()}
     snapshot = Snapshot(devices, modes, large=buffers)
     for module in modes:
         if isinstance(module, nn.RNNBase):
