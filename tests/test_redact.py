@@ -25,6 +25,8 @@ from wholebatch.redact import last_part, redact, redact_command
         ("PYTHONPATH=/a/b:/c/d", "PYTHONPATH=b:d"),
         ("['/a/b c/d.txt', '/e/f']", "['d.txt', 'f']"),
         (r"C:\Users\Jo Doe\a.csv and \\host\share\b", "a.csv and b"),
+        ("cc -I/home/me/inc -L../a/lib", "cc -Iinc -Llib"),
+        ("--token-value abc --wandbkey abc", "--token-value *** --wandbkey ***"),
         ("file:///home/me/a.csv", "a.csv"),
         ("sqlite:////home/me/a.db", "sqlite://a.db"),
     ],
@@ -67,6 +69,12 @@ def test_the_disk_tells_where_a_path_ends_and_whether_it_is_one(tmp_path, monkey
         (["X=abc", "RANK=1", "NCCL_DEBUG=INFO", "python", "lr=a"], "X=*** RANK=1 NCCL_DEBUG=INFO python lr=a"),
         (["python", "/a b/c d.py", "--token", "it's a", "--out=/e f/g"], "python 'c d.py' --token *** --out=g"),
         (["sh", "-c", "cd '/a b/c' && X='d e' python f.py > /g/h"], "sh -c 'cd c && X=*** python f.py > h'"),
+        (
+            ["run", "--opts", "HF_TOKEN", "a", "--api-keys", "b", "c", "-v", "d"],
+            "run --opts HF_TOKEN *** --api-keys *** *** -v d",
+        ),
+        (["run", "--api-keys=a", "b", "f.py", "c"], "run --api-keys=*** *** f.py c"),
+        (["sh", "-c", "get --token a && python f"], "sh -c 'get --token *** && python f'"),
         (["sh", "-c", "wandb login abc; true"], "sh -c 'wandb login ***; true'"),
     ],
 )

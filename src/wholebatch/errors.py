@@ -1,5 +1,6 @@
 """What wholebatch tells its user: errors in their input, and notices."""
 
+import io
 import os
 import sys
 import time
@@ -48,6 +49,8 @@ def printable(text: str) -> str:
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
     """Exit with the command's code: 2 for bad input, and 1 for a run that could not go on."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As on stderr, where the encoding lacks a character.
     try:
         code = command()
     except (InputError, RunError) as error:

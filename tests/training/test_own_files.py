@@ -1,9 +1,11 @@
 """A run deletes or overwrites only what it wrote, unchanged. Set SEEDS=200 for the long version of the first test."""
 
+import io
 import os
 import random
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import chats
@@ -13,6 +15,7 @@ from runs import contents, signal_at
 from safetensors.torch import load_file
 
 from wholebatch.training import files
+from wholebatch.training.learner import Learner
 from wholebatch.training.run import Run
 
 FOLDERS = ["", "..", "model", "model/.git", "merged", "best", "checkpoints", "checkpoints/step-1", "checkpoints/step-3"]
@@ -175,3 +178,81 @@ def test_checkpoints_may_be_a_link_to_another_disk(job, unbroken, tmp_path):
 def test_an_out_that_the_system_refuses_gives_the_cause(job, tmp_path, capsys):
     assert job.run("--out", tmp_path / ("x" * 300)) == 2
     assert "File name too long" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("name", ["checkpoints/step-1", "checkpoints", "model"])
+def test_nothing_is_deleted_through_a_link_to_another_run(sft, tmp_path, name, released):
+    first = tmp_path / "first"
+    assert sft(first, "--steps", 1) == 0
+    out, before = shutil.copytree(first, tmp_path / "copy"), contents(first)
+    shutil.rmtree(out / name)
+    (out / name).symlink_to(first / name)
+    if released:
+        as_released(out)
+    assert sft(out, "--steps", 2) == 0
+    assert before.items() <= contents(first).items()
+    assert (out / name).is_symlink() == (name == "checkpoints")
+
+
+@pytest.mark.parametrize(("flags", "named"), [(["--seed", 1], "--seed was 1"), (["--steps", 9], "its schedule had 9")])
+def test_a_checkpoint_of_another_run_is_refused(job, unbroken, tmp_path, flags, named, capsys):
+    assert job.run("--out", tmp_path / "other", *flags) == 0
+    shutil.copytree(unbroken.out, job.out, ignore=shutil.ignore_patterns("model", "step-8"))
+    shutil.copytree(tmp_path / "other/checkpoints/step-8", job.out / "checkpoints/step-8")
+    assert job.run() == 2 and f"step-8 is from another run: {named}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("data", "out"), [("", "run"), ("", ""), ("**/*.json*", "run")])
+def test_a_runs_files_are_not_its_data(job, unbroken, tmp_path, monkeypatch, data, out):
+    job.data, job.out = tmp_path / data, tmp_path / out
+    signal_at(monkeypatch, 3, signal.SIGTERM)
+    assert [job.run(), job.run()] == [143, 0]
+    job.assert_equals(unbroken)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_model_that_is_missing_or_incomplete_is_exported(sft, tmp_path, released, capsys):
+    assert sft(tmp_path, "--steps", 1) == 0
+    weights = (file := tmp_path / "model/adapter_model.safetensors").read_bytes()
+    file.unlink()
+    (tmp_path / "merged").mkdir()
+    (tmp_path / "merged/notes.txt").write_text("mine")
+    if released:
+        as_released(tmp_path)
+    assert sft(tmp_path, "--steps", 1, "--merge") == 0
+    assert file.read_bytes() == weights and (tmp_path / "merged/model.safetensors").exists()
+    assert (tmp_path / "merged/notes.txt").read_text() == "mine"
+    assert sft(tmp_path, "--steps", 1, "--merge") == 0 and "already finished" in capsys.readouterr().out
+
+
+def test_what_the_user_made_read_only_stays(sft, tmp_path, capsys):
+    assert sft(tmp_path, "--steps", 1) == 0
+    for name in ("model", "checkpoints/step-1"):
+        (tmp_path / name).chmod(0o555)
+    assert sft(tmp_path, "--steps", 2) == 2 and "it is read-only" in capsys.readouterr().err
+    (tmp_path / "model").chmod(0o755)
+    before = contents(tmp_path / "checkpoints")
+    assert sft(tmp_path, "--steps", 2) == 0 and before.items() < contents(tmp_path / "checkpoints").items()
+
+
+@pytest.mark.parametrize("name", ["renamed", "away/moved"])
+def test_a_run_follows_its_renamed_folder_or_says_that_it_has_gone(job, unbroken, tmp_path, monkeypatch, name, capsys):
+    def train_on(learner, batch, own=Learner.train_on):
+        if learner.steps_done == 3:
+            os.renames(job.out, tmp_path / name)
+        return own(learner, batch)
+
+    monkeypatch.setattr(Learner, "train_on", train_on)
+    if name != "renamed":
+        assert job.run() == 1 and "was moved or deleted during the run" in capsys.readouterr().err
+        return
+    assert job.run() == 0 and not job.out.exists()
+    job.out = tmp_path / name
+    job.assert_equals(unbroken)
+    assert job.checkpoints() == ["step-6", "step-8"]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(sft, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert sft(tmp_path / "é", "--steps", 1) == 0 and rb"\xe9" in stream.buffer.getvalue()

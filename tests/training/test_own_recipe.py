@@ -1,5 +1,6 @@
 """The recipe on the manual's page, against a plain loop."""
 
+import json
 import random
 import re
 import runpy
@@ -12,6 +13,7 @@ import ranks
 import tiny
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 GENERATOR = random.Random(0)
@@ -93,10 +95,70 @@ def test_adapters_alone_train_and_are_merged(words, tmp_path):
     assert changed == {f"{name}.weight" for name, x in base.named_modules() if isinstance(x, torch.nn.Linear)}
 
 
-@pytest.mark.parametrize(("bad", "why"), [({"body": "w1", "label": 3}, "the label 3"), ({"label": 1}, "'body' is")])
+@pytest.mark.parametrize(
+    ("bad", "why"),
+    [({"body": "w1", "label": 3}, "the label 3"), ({"label": 1}, "'body' is"), ({"body": "w1", "label": [1]}, "int()")],
+)
 def test_a_bad_row_is_named_or_skipped(words, tmp_path, capsys, bad, why):
     rows = [{"body": row["text"], "label": row["label"]} for row in ROWS]
     tiny.write(tmp_path / "rows.jsonl", [*rows[:2], bad, *rows[2:]])
     assert run(*words, "--columns=text=body") == 2 and f"rows.jsonl, line 3: {why}" in capsys.readouterr().err
     assert run(*words, "--columns=text=body", "--skip-bad-rows") == 0
     assert_equals_a_plain_loop(tmp_path)
+
+
+def rewrite(script, old, new):
+    text = Path(script).read_text()
+    assert old in text
+    Path(script).write_text(text.replace(old, new))
+
+
+def test_a_row_is_cut_to_the_models_positions(words, tmp_path, capsys):
+    tiny.write(tmp_path / "rows.jsonl", [{"text": "w1 " * 99, "label": 1}])
+    assert run(*words, "--max-length=65") == 2 and "the 64 positions" in capsys.readouterr().err
+    assert run(*words) == 0 and tiny.lines(tmp_path / "out/metrics.jsonl")[0]["tokens"] == 64
+
+
+def test_its_own_flags_leave_no_secret_and_no_folder(words, tmp_path, capsys):
+    flags = ['api_key: str = ""', 'url: str = ""', "extra: tuple[str, ...] = ()", "lexicon: Path | None = None"]
+    rewrite(words[0], "    classes: int", "".join(f"    {flag}\n" for flag in flags) + "    classes: int")
+    rewrite(words[0], "import torch\n", "import torch\nfrom pathlib import Path\n")
+    words += ["--url=https://u:hush@h.invalid/v1", "--extra", str(tmp_path / "a"), f"hf_{'hush' * 9}"]
+    words += [f"--lexicon={tmp_path}/b c/d", "--steps=1"]
+    assert run(*words, "--api-key=hush") == 0
+    for page in ("model/README.md", "report.html"):
+        text = (tmp_path / "out" / page).read_text()
+        assert "https://***@h.invalid/v1" in text and "hush" not in text and tmp_path.name not in text
+    assert "\nlexicon: d\n" in (tmp_path / "out/model/README.md").read_text()
+    assert run(*words, "--api-key=hush2") == 2 and "the content of --api-key has changed." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("named", ["the frozen weights", "hidden_act of the recipe's model", "vocabulary"])
+def test_what_it_loads_and_tokenises_by_itself_identifies_the_run(words, tmp_path, capsys, named):
+    own = """
+class Own(Classify):
+    def convert(self, row):
+        return row
+
+    def load(self, device):
+        model = AutoModelForSequenceClassification.from_pretrained(self.settings.model)
+        model.bert.requires_grad_(False)
+        return model
+
+    def collate(self, examples):
+        columns = {name: torch.tensor([x[name] for x in examples]) for name in examples[0].keys() - {"text", "row"}}
+        return {**self.tokenizer([x["text"] for x in examples], padding=True, return_tensors="pt"), **columns}
+
+main(Own, Flags)"""
+    rewrite(words[0], 'if __name__ == "__main__":\n    main(Classify, Flags)', own)
+    assert [run(*words, f"--steps={steps}") for steps in (1, 2)] == [0, 0]
+    if "weights" in named:
+        weights = load_file(file := tmp_path / "base/model.safetensors")
+        save_file(weights | {"bert.pooler.dense.bias": weights["bert.pooler.dense.bias"] + 1}, file, {"format": "pt"})
+    elif named == "vocabulary":
+        content = json.loads((file := tmp_path / "base/tokenizer.json").read_text())
+        (ids := content["model"]["vocab"]).update(w1=ids["w2"], w2=ids["w1"])
+        file.write_text(json.dumps(content))
+    else:
+        rewrite(tmp_path / "base/config.json", '"gelu"', '"relu"')
+    assert run(*words, "--steps=3") == 2 and named in capsys.readouterr().err

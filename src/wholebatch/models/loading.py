@@ -71,6 +71,18 @@ def prepare_tokenizer(tokenizer: Any, max_length: int | None, *sides: str) -> No
         tokenizer.init_kwargs[side] = "right"
 
 
+def limit_to_positions(tokenizer: Any, config: ModelConfig) -> None:
+    """Make `truncation=True` cut a text to the positions that the model has."""
+    stored = stored_config(config.model, config.revision)
+    if (most := stored.get("max_position_embeddings") or stored.get("n_positions") or 0) <= 0:
+        return
+    if stored.get("model_type", "").endswith(("roberta", "camembert", "mpnet")):  # They start after the padding index.
+        most -= (stored.get("pad_token_id") or 0) + 1
+    if (config.max_length or 0) > most and not any(name.startswith(("rope", "rotary", "relative")) for name in stored):
+        raise InputError(f"--max-length {config.max_length} is more than the {most} positions that the model has.")
+    tokenizer.model_max_length = min(tokenizer.model_max_length, most)
+
+
 def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str]:
     """Hashes of a sample of its `tokens` and its vocabulary, and of its rules, which only one version writes alike."""
     found = {"the tokens of --data": tokens, "the tokenizer's vocabulary": tokenizer.get_vocab()}

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
@@ -30,6 +31,7 @@ _WEIGHTS = "the weights of --model"
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
 
 _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+_loaded: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ def load(build: Callable[..., nn.Module], destination: Destination, **options: A
     """`build(**options)`, which calls `from_pretrained`, with the weights placed as they are read."""
     reader = _Reader(destination)
     with reader.installed():
-        return reader.finish(build(**options))
+        model = reader.finish(build(**options))
+    _loaded.update(model.modules())
+    return model
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -56,6 +60,31 @@ def describe(model: nn.Module) -> dict[str, Any]:
     """
     found = [_descriptions[module] for module in model.modules() if module in _descriptions]
     return {name + (f" (part {at + 1})" if at else ""): x for at, part in enumerate(found) for name, x in part.items()}
+
+
+def describe_in_use(model: nn.Module, helpers: list[nn.Module]) -> dict[str, Any]:
+    """`describe` for a model that trains and others that do not, however they were built. Call it before sharding.
+
+    Of what `load` did not read, this has the configurations, and a hash of the tensors that do not train.
+    """
+    from transformers import PreTrainedModel
+
+    everything = nn.ModuleList([model, *helpers])
+    known = {id(x) for module in _loaded for x in module._parameters.values()}
+    known |= {id(x) for x in model.parameters() if x.requires_grad}
+    others = [module for module in everything.modules() if module not in _loaded]
+    hashes = [
+        _hash("", x)
+        for module in others
+        for name, x in (module._parameters | module._buffers).items()
+        if not (x is None or id(x) in known or name in module._non_persistent_buffers_set or is_lazy(x) or x.is_meta)
+    ]
+    found = describe(everything)
+    for at, config in enumerate(x.config for x in others if isinstance(x, PreTrainedModel)):
+        found["the recipe's model" + f" (part {at + 1})" * (at > 0)] = _essential(config.to_dict())
+    if hashes:
+        found["the frozen weights of the recipe's model"] = hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+    return found
 
 
 def require_same_weights(model: nn.Module, comm: Communicator) -> None:
@@ -185,7 +214,7 @@ class _Stored:
 def _hash(name: str, tensor: Tensor) -> str:
     import xxhash  # It keeps up with any disk.
 
-    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    content = tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
     return f"{name} {tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_128_hexdigest(content.data)}"
 
 

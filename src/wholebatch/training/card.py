@@ -29,7 +29,7 @@ class Usage:
 def text(settings: Settings, usage: Usage, rows: int, step: int, evaluations: Sequence[Mapping[str, Any]]) -> str:
     """The card of the model after `step`."""
     public, base = settings.public(), None if os.path.exists(settings.model) else settings.model
-    flags = settings.decisive() | {name: public[name] for name in ("model", "revision", "steps", "epochs")}
+    flags = {name: public[name] for name in (*settings.decisive(), "revision", "steps", "epochs")}
     flags = {name: value for name, value in flags.items() if value not in (None, ()) and name not in settings.unused()}
     card = ModelCard.from_template(
         ModelCardData(library_name=usage.library, pipeline_tag=usage.task, tags=["wholebatch"], base_model=base),

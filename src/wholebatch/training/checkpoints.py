@@ -30,7 +30,7 @@ from wholebatch.training import files
 from wholebatch.training.strategies.base import Stored, Strategy
 
 FORMAT = 1
-_MANIFEST, _TENSORS = "checkpoint.json", "shard-*.safetensors"
+MANIFEST, _TENSORS = "checkpoint.json", "shard-*.safetensors"
 _LIBRARIES = (
     "wholebatch",
     "torch",
@@ -112,7 +112,7 @@ class Checkpoints:
             manifest["files"] = sums
             text = json.dumps(manifest)
             with files.explained(folder):
-                (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": zlib.crc32(text.encode())}))
+                (draft / MANIFEST).write_text(json.dumps({**manifest, "checksum": zlib.crc32(text.encode())}))
                 self._own.publish(draft, folder, sums)
 
         try:
@@ -199,7 +199,7 @@ class Checkpoints:
 
 def steps(folder: Path) -> list[int]:
     """Those that have a checkpoint, whole or not, the newest first."""
-    names = (path.parent.name for pattern in (_MANIFEST, _TENSORS) for path in folder.glob(f"step-*/{pattern}"))
+    names = (path.parent.name for pattern in (MANIFEST, _TENSORS) for path in folder.glob(f"step-*/{pattern}"))
     found = (re.fullmatch(r"step-([1-9][0-9]*)", name) for name in names)
     return sorted({int(match[1]) for match in found if match}, reverse=True)
 
@@ -210,18 +210,18 @@ def described(folder: Path) -> dict[Path, int]:
     for place in (folder / f"step-{step}" for step in steps(folder)):
         if not isinstance(manifest := _manifest(place), str):
             found |= {place / name: checksum for name, checksum in manifest["files"].items()}
-            found[place / _MANIFEST] = files.checksum(place / _MANIFEST)
+            found[place / MANIFEST] = files.checksum(place / MANIFEST)
     return found
 
 
 def _manifest(folder: Path) -> dict[str, Any] | str:
     """The manifest, or what is wrong with it."""
     try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
+        manifest = json.loads((folder / MANIFEST).read_text())
         if manifest["format"] > FORMAT:
             raise InputError(f"{folder} has format {manifest['format']}, which needs a newer wholebatch.")
         if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
-            return f"{_MANIFEST} does not match its checksum"
+            return f"{MANIFEST} does not match its checksum"
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         return str(error)
     return manifest

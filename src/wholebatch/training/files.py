@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import uuid
 import zlib
 from collections import defaultdict
@@ -22,7 +23,8 @@ class OwnFiles:
 
     An entry has a `path` within the folder, and a `checksum` for a file that is written once. Other entries have a
     `kind`: a `draft` is the run's whatever it holds, a `log` grows, and an `unverified` file is older than the
-    journal, so that nobody can tell whether it has changed.
+    journal, so that nobody can tell whether it has changed. A file is `gone` once the run has dropped it itself.
+    One that was written through a link has its real path as `through`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -39,6 +41,11 @@ class OwnFiles:
             with suppress(ValueError):  # A crash can cut the last line short.
                 entry = json.loads(line)
                 self._entries[self.folder / entry.pop("path")].append(entry)
+
+    def move_to(self, folder: Path) -> None:
+        """Go on in the same folder under its new name."""
+        self._entries = defaultdict(list, {folder / x.relative_to(self.folder): y for x, y in self._entries.items()})
+        self.folder, self._journal, self._aside = folder, folder / self._journal.relative_to(self.folder), {}
 
     def adopt(self, path: Path, **entry: Any) -> None:
         """Enter a file that is there already. `tidy` stores the entry."""
@@ -59,11 +66,25 @@ class OwnFiles:
         stamp = _stamp(file)
         return any(x.get("stamp") == stamp for x in entries) or checksum(file) in [x["checksum"] for x in entries]
 
+    def is_read_only(self, file: Path) -> bool:
+        """Whether the user has protected it or its folder. The system would still let a run delete it, or root."""
+        return any(x.exists() and not x.stat().st_mode & stat.S_IWUSR for x in {file, file.parent} - {self.folder})
+
+    def missing(self, folder: Path) -> list[Path]:
+        """The files that the run left in a folder, and that someone has deleted."""
+        known = [
+            file for file, entries in self._entries.items() if folder in file.parents and "checksum" in entries[-1]
+        ]
+        return [file for file in known if not os.path.lexists(file)]
+
     def tidy(self) -> None:
-        """Delete what crashes left behind, and forget the files that have gone."""
+        """Delete what crashes left behind, and forget the files that have gone with their folders."""
         for path in [path for path in self._entries if self.is_a("draft", path)]:
             self.discard(path)
-        self._entries = defaultdict(list, {path: x[-2:] for path, x in self._entries.items() if os.path.lexists(path)})
+        for path, entries in list(self._entries.items()):
+            del entries[:-2]
+            if not (os.path.lexists(path) or ("checksum" in entries[-1] and os.path.isdir(path.parent))):
+                del self._entries[path]
         with explained(self._journal):
             (draft := self._journal.with_suffix(".partial")).write_text(self._lines(self._entries))
             sync(draft)
@@ -110,9 +131,10 @@ class OwnFiles:
         if draft.is_dir():
             self.remove(path)
         taken = {*moves.values()} if draft.is_file() or path.is_dir() else {path}
-        if others := sorted(file for file in taken if os.path.lexists(file) and not self.owns(file)):
+        if others := sorted(file for file in taken if os.path.lexists(file) and not self._may_delete(file)):
             self.keep(others)
-        self.enter({moves[file]: {"checksum": sums[file], "stamp": _stamp(file)} for file in moves})
+        entries = {to: {"checksum": sums[file], "stamp": _stamp(file), **self._link(to)} for file, to in moves.items()}
+        self.enter({file: {"kind": "gone"} for file in self.missing(path)} | entries)
         if draft.is_dir() and path.is_dir():
             for file, target in moves.items():
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -122,10 +144,13 @@ class OwnFiles:
         sync(path.parent)
 
     def remove(self, path: Path) -> None:
-        """Delete the run's own files at or under `path`."""
-        own = [file for file in walk(path) if self.owns(file)]
+        """Delete the run's own files at or under `path`. Of a link to copies of them, delete only the link."""
+        own = [file for file in walk(path) if self._may_delete(file)]
         folders = {folder for file in own for folder in file.parents if folder.is_relative_to(path)}
         with _deleting(path):
+            if path.is_symlink() and any(self.is_linked_in(file) for file in walk(path) if file in self._entries):
+                path.unlink()
+                return
             if own and not path.is_symlink() and {*own, *folders} == {path, *path.rglob("*")}:
                 self.discard(path.rename(self.draft(path)))  # A crash then leaves all of it or nothing.
                 return
@@ -152,6 +177,18 @@ class OwnFiles:
                 (target := place / path.relative_to(self.folder)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target)
         return place
+
+    def _may_delete(self, file: Path) -> bool:
+        return self.owns(file) and not (self.is_read_only(file) or self.is_linked_in(file))
+
+    def is_linked_in(self, file: Path) -> bool:
+        """Whether a link leads to it in a place where the run did not write it, such as another run's folder."""
+        link = self._link(file).items()
+        return not any(link <= entry.items() for entry in self._entries[file])
+
+    def _link(self, file: Path) -> dict[str, str]:
+        real = file.resolve()
+        return {} if real == self.folder.resolve() / file.relative_to(self.folder) else {"through": str(real)}
 
     def _lines(self, entries: Mapping[Path, list[dict[str, Any]]]) -> str:
         named = ({"path": path.relative_to(self.folder).as_posix(), **x} for path in entries for x in entries[path])

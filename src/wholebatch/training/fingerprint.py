@@ -1,5 +1,6 @@
 """What makes two runs the same run: the settings that decide the result, the data, and what the model is and sees."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,7 @@ from contextlib import suppress
 from dataclasses import MISSING, fields
 from typing import Any
 
+from wholebatch.redact import is_secret
 from wholebatch.training.checkpoints import versions
 from wholebatch.training.settings import Settings, flag
 
@@ -16,8 +18,8 @@ class RunFingerprint:
 
     def __init__(self, settings: Settings, data: Mapping[str, str | None]) -> None:
         self._settings = settings
-        self._defaults = _as_json({item.name: item.default for item in fields(settings) if item.default is not MISSING})
-        self._compared = _as_json({**settings.decisive(), **data})
+        self._defaults = _hashed({item.name: item.default for item in fields(settings) if item.default is not MISSING})
+        self._compared = _hashed({**settings.decisive(), **data})
         self.uses: dict[str, Any] = {}
         """Values that describe the model and its inputs, each under the words by which a message names it."""
 
@@ -35,7 +37,8 @@ class RunFingerprint:
             before = theirs.get(name, self._defaults.get(name))  # A setting that is newer than the run was not set.
             if before != now and not (name == "model" and ("uses" in record or self.has_same_base(record))):
                 words = f"the content of {flag(name)} has changed"
-                found[name] = words if name.endswith("data") else f"{flag(name)} was {before} and is now {now}"
+                hashed = name.endswith("data") or is_secret(name)
+                found[name] = words if hashed else f"{flag(name)} was {before} and is now {now}"
         return found or self._changed_uses(record)
 
     def has_same_base(self, record: Mapping[str, Any]) -> bool:
@@ -66,6 +69,13 @@ def _flat(values: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, An
             yield from _flat(value, f" of {name}{within}")
         else:
             yield name + within, value
+
+
+def _hashed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With a hash in the place of each secret."""
+    values = _as_json(settings)
+    secrets = {name: json.dumps(x).encode() for name, x in values.items() if x and is_secret(name)}
+    return values | {name: hashlib.sha256(x).hexdigest() for name, x in secrets.items()}
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,8 @@ class Learner:
         with comm.propagate_errors(), capacity.explained(settings, "the model's weights"):
             model = recipe.model = recipe.load(device).train()
             capacity.require_room(settings, model, device, comm.size)
+            helpers = [x for x in vars(recipe).values() if isinstance(x, torch.nn.Module)]
+            self.description = pretrained.describe_in_use(model, helpers) if comm.rank == 0 else {}
             comm.all_gather_or_raise(None)
         if settings.sharding_stage == 3:
             pretrained.require_same_weights(model, comm)

@@ -1,8 +1,10 @@
 """What a training command adds to the shared loop: its data, its model and its objective."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from datasets import Dataset
 from torch import nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
@@ -21,12 +23,14 @@ from wholebatch.data.tables import BadRow, Table, read_table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import RunError
+from wholebatch.errors import InputError, RunError
 from wholebatch.models import loading, lora
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
 from wholebatch.training.settings import Settings, flag
+
+_TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side", "pad_token_id", "chat_template")
 
 Example = dict[str, Any]
 """A row of a recipe's data set. Its `row` is its index in the table."""
@@ -118,13 +122,13 @@ class Recipe(ABC):
                 raise BadRow(f"{missing[0]!r} is missing")
             try:
                 return dict(self.convert({name: row[column] for name, column in roles.items()}))
-            except ValueError as why:
+            except (ValueError, TypeError, OverflowError) as why:
                 raise BadRow(str(why)) from None
 
         return table.convert_in_memory(convert)
 
     def convert(self, row: dict[str, Any]) -> Example:
-        """One row's `columns` as an example with `input_ids`. A `ValueError` marks the row as bad."""
+        """One row's `columns` as an example with `input_ids`. A `ValueError` or `TypeError` marks the row as bad."""
         return row
 
     def preview(self) -> bool:
@@ -141,7 +145,17 @@ class Recipe(ABC):
 
     def inputs(self) -> dict[str, Any]:
         """Values or hashes that fix what the loaded model is given, by name. A run resumes only with the same."""
-        return {"the recipe": type(self).__name__, "the examples made of --data": rows_hash(self.dataset)}
+        found: dict[str, Any] = {"the recipe": type(self).__name__}
+        found["the examples made of --data"] = rows_hash(self.dataset)
+        held = dict(vars(self))
+        if os.path.isdir(self.settings.model) or self.settings.revision:  # `collate` may be the first to ask for it.
+            with suppress(InputError):
+                held["tokenizer"] = self.tokenizer
+        for name, value in held.items():
+            if isinstance(value, PreTrainedTokenizerBase):
+                options = {option: getattr(value, option, None) for option in _TOKENIZER_OPTIONS}
+                found[f"self.{name}"] = loading.describe_tokenizer(value, []) | options
+        return found
 
     def fill(self, step: Step, examples: list[Example]) -> Mapping[str, Sequence[Any]]:
         """Further columns for this process's examples, from the model as it is before a step, in evaluation mode."""
@@ -194,6 +208,7 @@ class Recipe(ABC):
         with loading.loading(self.settings.model):
             tokenizer = AutoTokenizer.from_pretrained(self.settings.model, revision=self.settings.revision)
         loading.prepare_tokenizer(tokenizer, self.settings.max_length)
+        loading.limit_to_positions(tokenizer, self.settings.model_config)
         return tokenizer
 
     def load_pretrained(self, kind: Any, device: torch.device, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """What a run keeps in its folder, and how it goes on from there. Every process makes the same calls."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import date
 from functools import partial
@@ -9,10 +10,10 @@ from typing import Any
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, notice
-from wholebatch.models import loading, pretrained
+from wholebatch.models import loading
 from wholebatch.swaps import swapped
 from wholebatch.training import card, files, report
-from wholebatch.training.checkpoints import Checkpoint, Checkpoints
+from wholebatch.training.checkpoints import MANIFEST, Checkpoint, Checkpoints
 from wholebatch.training.console import Console
 from wholebatch.training.fingerprint import RunFingerprint
 from wholebatch.training.learner import Learner, SettingsFailed
@@ -51,16 +52,18 @@ class Run(ExitStack):
         """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
         self._learner, folder, recipe = learner, self._folder, self._recipe
         self._checkpoints = Checkpoints(folder.path / "checkpoints", self._comm, folder.own)
-        self._fingerprint.uses = self._on_rank0(lambda: pretrained.describe(learner.strategy.module) | recipe.inputs())
+        self._fingerprint.uses = self._on_rank0(lambda: learner.description | recipe.inputs())
         earlier = self._on_rank0(self._start_again_after_failure)
-        written = self._on_rank0(folder.exported)
+        written, whole = self._on_rank0(lambda: (folder.exported(), folder.whole()))
         self.exports = list(recipe.exports(written))
         if finished := bool(earlier and earlier["finished"] and earlier["steps"] == learner.total_steps):
-            self.exports = [name for name in self.exports if name not in written]
+            self.exports = [name for name in self.exports if name not in whole]
             self._needs_report = "model" in self.exports or not self._on_rank0((folder.path / REPORT).exists)
         checkpoint = self._checkpoints.newest() if self.exports else None
         if earlier:
             self._require_resumable(earlier, checkpoint)
+        if checkpoint:
+            self._require_own(checkpoint)
         if not self.exports:
             self._console.say(f"This run has already finished. Its model is in {folder.path / 'model'}")
             return False
@@ -83,7 +86,7 @@ class Run(ExitStack):
         return True
 
     def log(self, line: dict[str, Any]) -> None:
-        self._on_rank0(partial(self._folder.metrics.append, line))
+        self._follow_folder(partial(self._folder.metrics.append, line))
         self._console.step(line)
         self._trackers.log("train", line)
         if (skips := self._learner.skips) >= _MOST_SKIPS:
@@ -95,10 +98,14 @@ class Run(ExitStack):
 
     def checkpoint(self) -> None:
         learner, step = self._learner, self._learner.steps_done
+        self._follow_folder()
         if step > self._saved_step:
             self._on_rank0(partial(files.sync, self._folder.metrics.path))  # No checkpoint may be ahead of the log.
             self._trackers.flush()
-            self._checkpoints.save(step, learner.strategy, learner.progress() | {"timings": self._timings()})
+            run = {"steps": learner.total_steps, **self._fingerprint.stored()}
+            self._checkpoints.save(
+                step, learner.strategy, learner.progress() | {"timings": self._timings(), "run": run}
+            )
             self._saved_step = step
         self._checkpoints.prune(self._settings.keep_checkpoints, step, spare=self._best_step())
 
@@ -109,6 +116,7 @@ class Run(ExitStack):
             return
         with self._learner.evaluating() as evaluator:
             metrics = recipe.evaluate(evaluator)
+        self._follow_folder()
         recipe.evaluations.append(line := {"step": step, **metrics})
         self._console.evaluation(step, metrics)
         if self._best_step() == step:  # Before the line, so that a run that is killed meanwhile does both again.
@@ -119,6 +127,7 @@ class Run(ExitStack):
 
     def export(self, name: str) -> None:
         recipe, learner = self._recipe, self._learner
+        self._follow_folder()
         usage = recipe.usage(name)
         text = card.text(self._settings, usage, len(recipe.dataset), learner.steps_done, recipe.evaluations)
 
@@ -133,6 +142,7 @@ class Run(ExitStack):
         if self._needs_report:
             with self._learner.evaluating() as evaluator:
                 sections = list(self._recipe.sections(evaluator))
+            self._follow_folder()
             inputs = [file for table in self._recipe.tables.values() if table for file in table.files]
             if optimizations := self._learner.step.optimizations:
                 sections.append(("optimizations.html", optimizations))
@@ -141,6 +151,21 @@ class Run(ExitStack):
         self._on_rank0(partial(self._record, finished=True))
         for name in [*self.exports, REPORT]:
             self._console.say(f"{Path(name).stem.capitalize() + ':':8}{self._folder.path / name}")
+
+    def _follow_folder(self, write: Callable[[], None] = lambda: None) -> None:
+        """Go on in `--out` if it has been renamed. The first process calls `write` within the same collective."""
+
+        def follow() -> str | None:
+            if name := self._folder.new_name():
+                self._folder.move_to(self._settings.out.with_name(name))
+            write()
+            return name
+
+        if name := self._on_rank0(follow):
+            path = self._settings.out = self._settings.out.with_name(name)
+            self._folder.move_to(path)
+            self._checkpoints = Checkpoints(path / "checkpoints", self._comm, self._folder.own)
+            notice(f"--out has been renamed. The run goes on in {path}, which is the --out to resume it with.")
 
     def _pin(self) -> dict[str, Any]:
         """What would otherwise drift while a run rests: the commit behind a model's name, and the date."""
@@ -187,6 +212,20 @@ class Run(ExitStack):
                 f"The run in {settings.out} has finished without a checkpoint of its last step, which --merge "
                 "needs. Merge its adapter with PEFT's merge_and_unload(), or train again in another --out."
             )
+
+    def _require_own(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint says which run made it. One of an earlier release does not, and must be in the journal."""
+        settings, made_by = self._settings, checkpoint.manifest["progress"].get("run")
+        if made_by:
+            changes = self._on_rank0(lambda: list(self._fingerprint.changes(made_by).values()))
+            decays = settings.schedule != "constant" and checkpoint.step > settings.warmup + 1
+            if decays and made_by["steps"] != self._learner.total_steps:
+                changes.append(f"its schedule had {made_by['steps']} steps")
+        else:
+            known = self._on_rank0(partial(self._folder.own.owns, checkpoint.folder / MANIFEST))
+            changes = [] if known else ["this run has no record of writing it"]
+        if changes:
+            raise InputError(f"{checkpoint.folder} is from another run: {'; '.join(changes)}. Move it elsewhere.")
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.manifest["progress"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from wholebatch.errors import InputError, notice
+from wholebatch.errors import InputError, RunError, notice
 from wholebatch.training import checkpoints, files
 from wholebatch.training.logs import Log
 
@@ -20,6 +20,10 @@ RECORD, REPORT, CARD = "run.json", "report.html", "README.md"
 _EXPORTS = ("model", "merged", "best")
 _LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
 """Beside an export that lacks them, these would be loaded in its place."""
+_EXPORTED = re.compile(
+    r".*\.(safetensors|bin|pt|model)|(vocab|merges)\.txt|.*(config|model|modules|token|vocab|template).*\.(json|jinja)"
+)
+"""The names that an export is likely to need."""
 _CARD = re.compile(rb"\nTrained by `wholebatch .*\n```\n\Z", re.DOTALL)
 _LOCK_PATIENCE = 3  # Seconds, for the processes of a run that was just killed to go.
 
@@ -52,6 +56,7 @@ class RunFolder:
             try:
                 private.mkdir(parents=True, exist_ok=True)
                 held.enter_context(filelock.FileLock(private / "lock", _LOCK_PATIENCE))
+                self._lock = (private / "lock").stat()
                 self.own.read()
             except filelock.Timeout:
                 raise InputError(f"Another run is using --out {self.path}. Stop it, or choose another --out.") from None
@@ -60,11 +65,35 @@ class RunFolder:
             try:
                 yield
             finally:
-                if {path.name for path in private.iterdir()} <= {"lock"}:  # The run never began.
+                if private.is_dir() and {path.name for path in private.iterdir()} <= {"lock"}:  # The run never began.
                     shutil.rmtree(private, ignore_errors=True)
                     for folder in new:
                         with suppress(OSError):
                             folder.rmdir()
+
+    def new_name(self) -> str | None:
+        """What the locked folder is called now, if it has been renamed."""
+        lock = Path(files.PRIVATE, "lock")
+        with suppress(OSError):
+            if os.path.samestat((self.path / lock).stat(), self._lock):
+                return None
+        for other in self.path.parent.glob("*"):
+            with suppress(OSError):
+                if os.path.samestat((other / lock).stat(), self._lock):
+                    return other.name
+        try:
+            self._lock = (self.path / lock).stat()  # Some file systems number their files anew.
+        except FileNotFoundError:
+            raise RunError(
+                f"--out {self.path} was moved or deleted during the run. To resume from its newest checkpoint, "
+                "give its new place as --out."
+            ) from None
+        return None
+
+    def move_to(self, path: Path) -> None:
+        self.path = path
+        self.own.move_to(path)
+        self.metrics.path, self.evaluations.path = path / self.metrics.path.name, path / self.evaluations.path.name
 
     def earlier(self) -> dict[str, Any] | None:
         """The record of the run whose steps the folder holds. One that failed before its first step does not count."""
@@ -84,6 +113,17 @@ class RunFolder:
     def exported(self) -> list[str]:
         return [name for name in _EXPORTS if self.own.has_written(self.path / name)]
 
+    def whole(self) -> list[str]:
+        """The exports that lack no file but the card. Of one that is older than the journal, weights are enough."""
+
+        def is_whole(path: Path) -> bool:
+            found = files.walk(path)
+            unverified = any(self.own.is_a("unverified", file) for file in found)
+            has_weights = any(file.suffix == ".safetensors" for file in found)
+            return (has_weights or not unverified) and set(self.own.missing(path)) <= {path / CARD}
+
+        return [name for name in self.exported() if is_whole(self.path / name)]
+
     def require_room(self, names: list[str]) -> None:
         """Refuse to train if the run could not write these files and folders without harm to the user's."""
         for path in (self.path / name for name in names):
@@ -92,6 +132,8 @@ class RunFolder:
                 found = [path]
             elif self.own.has_written(path):  # Then it is known which names the run will need.
                 found = [file for file in found if file.name in _LOADED_FIRST or self.own.has_written(file)]
+            else:
+                found = [file for file in found if file == path or _EXPORTED.fullmatch(file.name)]
             self._refuse([file for file in found if not self._may_replace(file)])
 
     @contextmanager
@@ -113,6 +155,7 @@ class RunFolder:
         """Move the run's own results into a folder `failed-N`, and return that."""
         names = (RECORD, REPORT, "checkpoints", *_EXPORTS)
         own = [file for name in names for file in files.walk(self.path / name) if self._may_replace(file)]
+        own = [file for file in own if not self.own.is_linked_in(file)]
         logs = [log.path for log in (self.metrics, self.evaluations) if log.path.exists()]
         place = self.own.move_aside("failed", own + logs)
         for folder in sorted({folder for file in own for folder in file.parents if self.path in folder.parents})[::-1]:
@@ -125,15 +168,13 @@ class RunFolder:
 
     def _may_replace(self, file: Path) -> bool:
         """An unverified file is not deleted then, but moved aside."""
-        return self.own.is_a("unverified", file) or self.own.owns(file)
+        return (self.own.is_a("unverified", file) or self.own.owns(file)) and not self.own.is_read_only(file)
 
     def _refuse(self, paths: list[Path]) -> None:
         if paths:
-            why = (
-                "has changed since wholebatch wrote it"
-                if self.own.has_written(paths[0])
-                else "was not written by wholebatch"
-            )
+            why = "was not written by wholebatch"
+            if self.own.has_written(paths[0]):
+                why = "is read-only" if self.own.is_read_only(paths[0]) else "has changed since wholebatch wrote it"
             more = f" and the {len(paths) - 1} like it" if len(paths) > 1 else ""
             raise InputError(f"{paths[0]} is in the way: it {why}. Move it{more} elsewhere, or choose another --out.")
 
@@ -147,7 +188,9 @@ class RunFolder:
             if log.is_valid():
                 own.adopt(log.path, kind="log")
         for path in (self.path / name for name in (REPORT, *_EXPORTS)):
-            for file in _visible(path) if record["finished"] or path.name == "best" else []:
+            found = _visible(path)
+            is_output = path.name == REPORT or any(_EXPORTED.fullmatch(file.name) for file in found)
+            for file in found if is_output and (record["finished"] or path.name == "best") else []:
                 later = record["finished"] and file.lstat().st_mtime > stored.stat().st_mtime
                 if file != path / CARD or (not later and file.is_file() and _CARD.search(file.read_bytes())):
                     own.adopt(file, kind="unverified")

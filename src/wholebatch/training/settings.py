@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from wholebatch.errors import InputError
 from wholebatch.models.config import ModelConfig
-from wholebatch.redact import last_part, redact
+from wholebatch.redact import is_secret, last_part, redact, redact_value
 
 Optimizer = Literal["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"]
 
@@ -211,12 +211,13 @@ class Settings:
     def places(self) -> dict[str, str]:
         """The settings that name files, folders or things on the hub."""
         names = [item.name for item in fields(self) if item.name in ("model", "out", "config") or "data" in item.name]
-        return {name: str(getattr(self, name)) for name in names if getattr(self, name)}
+        values = {name: getattr(self, name) for name in names if not is_secret(name)}
+        return {name: str(value) for name, value in values.items() if value and isinstance(value, str | Path)}
 
     def public(self) -> dict[str, Any]:
-        """The settings for a page that is passed on: of a local path, only its last part."""
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        return values | {name: _public(value) for name, value in self.places().items()}
+        """The settings for a page that is passed on: no secret, and of a local path only its last part."""
+        values = {item.name: redact_value(item.name, getattr(self, item.name)) for item in fields(self)}
+        return values | {name: redact(_public(value)) for name, value in self.places().items()}
 
     def decisive(self) -> dict[str, Any]:
         """The settings that alter the result."""

@@ -55,7 +55,7 @@ class Trackers(ExitStack):
 def _start_wandb(settings: Settings, own: files.OwnFiles, resumes: bool) -> Any:
     import wandb
 
-    stored = settings.out / "wandb" / "id"
+    stored, public = settings.out / "wandb" / "id", settings.public()
     if not (resumes and stored.exists()):
         stored.parent.mkdir(exist_ok=True)
         with own.writing(stored) as draft:
@@ -67,7 +67,7 @@ def _start_wandb(settings: Settings, own: files.OwnFiles, resumes: bool) -> Any:
             id=stored.read_text(),
             resume="allow",
             dir=settings.out,
-            config={"command": settings.command, **settings.decisive()},
+            config={"command": settings.command, **{name: public[name] for name in settings.decisive()}},
             settings=wandb.Settings(console="off"),
         )
     except wandb.Error as error:

@@ -3,10 +3,12 @@
 import difflib
 import functools
 import glob
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +26,9 @@ _OTHER_FILE = re.compile(r"\.(txt|gz|zip|zst|xlsx?|arrow|json\w*)$", re.IGNORECA
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SAVED = ("dataset_info.json", "state.json")
 _NOT_DATA = {*_SAVED, "dataset_infos.json"}
+_OUTPUT = re.compile(
+    r"run\.json|(metrics|eval)\.jsonl|report\.html|checkpoints|model|merged|best|wandb|tensorboard|(kept|failed)-\d+"
+)
 
 Opener = Callable[[Path], Part]
 
@@ -71,6 +76,7 @@ def _open(source: str, split: str, opener: Opener, alone: bool) -> list[Part]:
         os.stat(os.path.join(os.path.dirname(re.split(r"[*?\[:]", pattern)[0]), "."))
     if re.search(r"[*?\[]", source) and "://" not in source:
         matches = _in_order(list(map(Path, glob.glob(pattern, recursive=True))))
+        matches = [path for path in matches if not (_holds_run(path) or any(map(_is_output, (path, *path.parents))))]
         files = [path for path in matches if path.is_file()]
         if not matches:
             raise InputError(f"No file matches {source}.")
@@ -128,12 +134,23 @@ def _folder(folder: Path, split: str, opener: Opener, exact: str = "") -> list[P
 def _data_files(folder: Path) -> list[Path]:
     """`os.walk` would pass over a folder that it cannot enter, and its rows with it."""
     found = []
-    for path in folder.iterdir():
+    for path in filterfalse(_is_output, folder.iterdir()):
         if path.is_dir() and not (path.is_symlink() or path.name.startswith((".", "__", "lost+found"))):
             found += _data_files(path)
         elif _DATA_FILE.search(path.name) and not path.name.startswith((".", "~$")) and path.name not in _NOT_DATA:
             found += [] if path.is_dir() else [path]
     return found
+
+
+def _is_output(path: Path) -> bool:
+    """Whether a training command wrote it, as when its `--out` lies in the folder of its data."""
+    return bool(_OUTPUT.fullmatch(path.name)) and _holds_run(path.parent)
+
+
+def _holds_run(folder: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError), (folder / "run.json").open("rb") as file:
+        return json.loads(file.read(1 << 22)).keys() >= {"format", "identity", "finished"}
+    return False
 
 
 def _in_order(paths: list[Path]) -> list[Path]:
