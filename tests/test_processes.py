@@ -26,7 +26,7 @@ def reductions():
     replicas.BUCKET_BYTES, events, reduce = 1, [], dist.all_reduce
     dist.all_reduce = lambda tensor, **options: events.append(tensor.numel()) or reduce(tensor, **options)
     model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5), nn.Linear(5, 6)).double()
-    model[0].weight.register_hook(lambda _: events.append("first layer"))
+    model[0].register_forward_hook(lambda _, x, y: y.register_hook(lambda _: events.append("first layer")) and None)
     step, x = wb.Step(DistributedDataParallel(model), wb.Mean(squares, len), micro_rows=1), torch.randn(9, 3).double()
     _, expected = toys.reference(model, lambda model: squares(model, x) / 9)
     for _ in range(3):

@@ -24,7 +24,8 @@ def _stored(dataset: Any, places: list[int]) -> Any:
     if isinstance(dataset, Subset):
         indices = [int(dataset.indices[place]) for place in places]
         return indices, _stored(dataset.dataset, indices)
-    if "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset):
+    table: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    if isinstance(dataset, table):
         return [_summary(row) for row in dataset.with_format("arrow")[places].to_pylist()]
     held = type(dataset).__getitem__ in (list.__getitem__, tuple.__getitem__, TensorDataset.__getitem__)
     held |= isinstance(dataset, torch.Tensor) or hasattr(dataset, "strides")
