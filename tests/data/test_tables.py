@@ -50,7 +50,7 @@ def test_globs_and_lists_join_files_in_order():
     save("other.jsonl", {" Text": "d", "more": 1})
     table = read_table("d/*.jsonl, other.jsonl")
     assert table.columns == ["text", "more"]
-    assert list(table) == [{"text": text, "more": 1 if text == "d" else None} for text in "abcd"]
+    assert list(table) == [{"text": "a"}, {"text": "b"}, {"text": "c"}, {"text": "d", "more": 1}]
     assert list(map(str, table.files)) == ["d/part-2.jsonl", "d/part-10.jsonl", "other.jsonl"]
     assert table.where(2) == "d/part-10.jsonl, line 1"
     assert [table.folder(2).name, table.folder(3)] == ["d", table.folder(2).parent]
@@ -189,11 +189,34 @@ def test_a_hub_data_sets_fingerprint_follows_its_values_and_not_its_cache(monkey
     assert len({fingerprint(one) for one in [table(), table().take([2, 1, 0]), *others]}) == 6
 
 
+def assigned(table, required=()):
+    table.assign(lambda header: header.roles(USUAL, required))
+    return table
+
+
 def test_roles():
     table = read_table(save("a.jsonl", {" Question ": 1, "ANSWER": 2, "Body, long": 3}))
-    assert table.roles(USUAL, ["query"]) == {"query": " Question ", "positive": "ANSWER"}
+    assert assigned(table, ["query"])[0] == {"query": 1, "positive": 2}
     table = read_table("a.jsonl", columns="Query=answer, negative=body, long")
-    assert table.roles(USUAL) == {"query": "ANSWER", "negative": "Body, long"}
+    assert assigned(table)[0] == {"query": 2, "negative": 3}
+    assert assigned(read_table("a.jsonl", columns="ignore=answer,ignore=absent"))[0] == {"query": 1}
+
+
+def test_each_file_has_its_own_columns_and_the_rest_is_listed():
+    files = save("a.jsonl", {"title": "a", "answer": "b", "id": 7}), save("b.jsonl", {"question": "c", "answer": "d"})
+    table = assigned(read_table(",".join(files), columns="query=title"))
+
+    def query(row):
+        row.unread.add("answer.score")
+        return {"text": row["query"]}
+
+    for _ in ("converted", "cached"):
+        with pytest.warns(Notice, match=r"Not read from a.jsonl,b.jsonl: 'id', 'answer.score'\.$"):
+            assert list(table.convert(query, TEXT)["text"]) == ["a", "c"]
+    assert list(table.account()) == [
+        "1 row of a.jsonl, with query=title, positive=answer",
+        "1 row of b.jsonl, with query=question, positive=answer",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +231,7 @@ def test_roles():
 )
 def test_role_errors_say_the_fix(chosen, message):
     with pytest.raises(InputError, match=message):
-        read_table(save("a.jsonl", {"title": 1, "answer": 2}), columns=chosen).roles(USUAL, ["query"])
+        assigned(read_table(save("a.jsonl", {"title": 1, "answer": 2}), columns=chosen), ["query"])
 
 
 def test_convert_equals_a_comprehension():

@@ -1,7 +1,6 @@
 """Rows of a caption and an image, or of a caption, two images and how much each was preferred."""
 
 import re
-from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from datasets import Dataset, List, Value
 
 from wholebatch.data.image_columns import ImageColumns
-from wholebatch.data.tables import BadRow, Table, as_flag, as_number, as_text, is_blank
+from wholebatch.data.tables import BadRow, Cells, Table, as_flag, as_number, as_text, is_blank
 from wholebatch.data.tables.roles import CAPTIONS, PREFERENCES
 from wholebatch.data.truncation import Gather
 from wholebatch.errors import InputError
@@ -33,24 +32,25 @@ class CaptionedImages(NamedTuple):
 
 
 def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
-    roles = table.roles(CAPTIONS, required=list(CAPTIONS))
-    caption, image_columns = roles["caption"], ImageColumns(table, [roles["image"]], workers)
+    table.assign(lambda header: header.roles(CAPTIONS, required=list(CAPTIONS)))
+    image_columns = ImageColumns(table, ["image"], workers)
 
-    def convert(row: Mapping[str, Any]) -> dict[str, str]:
-        return {"caption": as_text(row[caption], caption)}
+    def convert(row: Cells) -> dict[str, str]:
+        return {"caption": as_text(*row.named("caption"))}
 
-    rows = table.convert(convert, {"caption": Value("string")}, columns=[caption])
+    rows = table.convert(convert, {"caption": Value("string")}, roles=["caption"])
     rows, valid = image_columns.checked(rows, gather)
     return CaptionedImages(rows if valid.all() else rows.select(valid.nonzero()[0]), image_columns)
 
 
 def read_preferences(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
-    roles = table.roles(PREFERENCES, required=["caption", "jpg_0", "jpg_1", "label_0", "label_1"])
-    image_columns = ImageColumns(table, [roles.pop("jpg_0"), roles.pop("jpg_1")], workers)
+    sides = ["jpg_0", "jpg_1"]
+    table.assign(lambda header: header.roles(PREFERENCES, required=["caption", *sides, "label_0", "label_1"]))
+    image_columns = ImageColumns(table, sides, workers)
 
-    def convert(row: Mapping[str, Any]) -> dict[str, Any] | None:
-        given = {role: (row[column], column) for role, column in roles.items()}
+    def convert(row: Cells) -> dict[str, Any] | None:
+        given = {role: row.named(role) for role in row}
         optional = {role: cell for role, cell in given.items() if not is_blank(cell[0])}
         if "has_label" in optional and not as_flag(*optional["has_label"]):
             return None
@@ -60,9 +60,9 @@ def read_preferences(table: Table, workers: Executor, gather: Gather) -> Caption
         return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
     why = "have no label, and are left out"
-    rows = table.convert(convert, _FEATURES, columns=roles.values(), left_out=why)
+    rows = table.convert(convert, _FEATURES, roles=PREFERENCES.keys() - sides, left_out=why)
     if not len(rows):
-        raise InputError(f"{table.source} has no row with a label: {roles['has_label']!r} is false in all.")
+        raise InputError(f"{table.source} has no row with a label: 'has_label' is false in all.")
     rows, valid = image_columns.checked(rows, gather)
     _, caption = np.unique(rows.data["caption_id"].to_numpy(), return_inverse=True)
     stated, counted = rows.data["count"].to_numpy(), np.bincount(caption, weights=valid)[caption]

@@ -4,14 +4,13 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
 from PIL import Image
 
 from wholebatch.data import images
-from wholebatch.data.tables import BadRow, Table
+from wholebatch.data.tables import BadRow, Cells, Table
 from wholebatch.data.truncation import Gather
 from wholebatch.errors import InputError
 
@@ -19,17 +18,17 @@ _CHECKED_TOGETHER = 4096
 
 
 class ImageColumns:
-    """`columns` are the table's columns of images. An image is named by its row and its side, an index into those."""
+    """`roles` are those of the table's images. An image is named by its row and its side, an index into those."""
 
-    def __init__(self, table: Table, columns: Sequence[str], workers: Executor) -> None:
-        self.table, self.columns, self._workers = table, list(columns), workers
+    def __init__(self, table: Table, roles: Sequence[str], workers: Executor) -> None:
+        self.table, self.roles, self._workers = table, list(roles), workers
 
     def checked(self, dataset: Dataset, gather: Gather) -> tuple[Dataset, np.ndarray]:
         """`dataset` with a hash of each image in `image_id_0` and so on, and which of its rows are valid.
 
         Every image is decoded, so that a bad one cannot end a run hours after its start.
         """
-        ids, valid = np.zeros((len(self.columns), len(dataset)), np.int64), np.ones(len(dataset), bool)
+        ids, valid = np.zeros((len(self.roles), len(dataset)), np.int64), np.ones(len(dataset), bool)
         faults = []
 
         def check(rows: list[int], worker: int, workers: int) -> list[list[int] | str]:
@@ -57,7 +56,7 @@ class ImageColumns:
             cells = self.table[row]
             for side, key in wanted[row].items():
                 try:
-                    _, picture = self._open(row, cells, self.columns[side])
+                    _, picture = self._open(row, cells, self.roles[side])
                 except BadRow as why:
                     raise InputError(self.table.describe(row, str(why))) from None
                 take(key, picture)
@@ -68,16 +67,14 @@ class ImageColumns:
         """The ids of the row's images, or what is wrong with them."""
         cells = self.table[row]
         try:
-            contents = (self._open(row, cells, column, least=1)[0] for column in self.columns)
+            contents = (self._open(row, cells, role, least=1)[0] for role in self.roles)
             return [int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True) for content in contents]
         except BadRow as why:
             return str(why)
 
-    def _open(
-        self, row: int, cells: Mapping[str, Any], column: str, least: int | None = None
-    ) -> tuple[bytes, Image.Image]:
+    def _open(self, row: int, cells: Cells, role: str, least: int | None = None) -> tuple[bytes, Image.Image]:
         """The content of an image's file, and its picture."""
-        cell, folder = cells[column], self.table.folder(row)
+        (cell, column), folder = cells.named(role), self.table.folder(row)
         try:
             content = images.read(cell, folder)
             return content, images.decode(content, least)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset, List, Value
 
-from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank
+from wholebatch.data.tables import BadRow, Cells, Header, Table, as_list, as_text, is_blank
 from wholebatch.data.tables.roles import PAIRS
 from wholebatch.errors import notice
 
@@ -17,17 +17,21 @@ _LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages"
 _BYTES_PER_TOKEN = 4
 
 
-def read_pairs(table: Table) -> Dataset:
-    roles = table.roles(PAIRS, required=["query", "positive"])
-    numbered = [name for name in table.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
-    negatives = dict.fromkeys(name for name in [roles.get("negative"), *numbered] if name)
-    negatives = {name: None for name in negatives if name not in (roles["query"], roles["positive"])}
+def _roles(header: Header) -> dict[str, str]:
+    roles = header.roles(PAIRS, required=["query", "positive"])
+    numbered = [name for name in header.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
+    return roles | {f"negative_{at}": name for at, name in enumerate(numbered, 1) if name not in roles.values()}
 
-    def convert(row: Mapping[str, Any]) -> dict[str, Any]:
-        query = as_text(row[roles["query"]], roles["query"])
-        if not (positives := _texts(row[roles["positive"]], roles["positive"])):
-            raise BadRow(f"{roles['positive']!r} is empty")
-        against = [text for name in negatives for text in _texts(row[name], name) if text not in positives]
+
+def read_pairs(table: Table) -> Dataset:
+    table.assign(_roles)
+
+    def convert(row: Cells) -> dict[str, Any]:
+        query = as_text(*row.named("query"))
+        if not (positives := _texts(*row.named("positive"))):
+            raise BadRow(f"{row.columns['positive']!r} is empty")
+        negatives = [row.named(role) for role in row if role.startswith("negative")]
+        against = [text for cell in negatives for text in _texts(*cell) if text not in positives]
         return {"query": query, "positives": positives, "negatives": against}
 
     dataset = table.convert(convert, _FEATURES)

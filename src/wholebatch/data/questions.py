@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wholebatch.data.chat.batches import padded
 from wholebatch.data.chat.targets import rendering_versions
-from wholebatch.data.tables import BadRow, Table, as_list, as_text, is_blank, read_table
+from wholebatch.data.tables import BadRow, Cells, Header, Table, as_list, as_text, is_blank, read_table
 from wholebatch.data.tables.roles import listing
 from wholebatch.data.tables.values import show
 from wholebatch.errors import InputError, notice
@@ -36,21 +36,24 @@ def read_questions(source: str, skip_bad_rows: bool = False) -> Table:
     """A table with a question, its choices and its answer. CSV files may lack a header, as the original's do."""
     names = "question", "choices", "answer"
     table = read_table(source, split="eval", skip_bad_rows=skip_bad_rows, wanted=_USUAL["question"], headerless=names)
-    roles = table.roles(_USUAL)
+    table.assign(_roles)
+    return table
+
+
+def _roles(header: Header) -> dict[str, str]:
+    roles = header.roles(_USUAL)
     if not ({"question", "answer"} <= roles.keys() and ("choices" in roles or {"A", "B"} <= roles.keys())):
         raise InputError(
-            f"--choice-data {source} needs the columns question, choices (or A, B, ...) and answer, or CSV rows of a "
-            f"question, its choices and the answer's letter. Its columns are {listing(table.columns)}."
+            f"--choice-data {header.file} needs the columns question, choices (or A, B, ...) and answer, or CSV rows "
+            f"of a question, its choices and the answer's letter. Its columns are {listing(header.columns)}."
         )
-    return table
+    return roles
 
 
 def tokenise_questions(table: Table, tokenizer: Any, max_length: int) -> Dataset:
     """Each question's `input_ids` up to "Answer:", the token of each of its `letters`, and which is the `answer`."""
-    roles = table.roles(_USUAL)
 
-    def convert(row: Mapping[str, Any]) -> dict[str, Any]:
-        cells = {role: row[column] for role, column in roles.items()}
+    def convert(cells: Cells) -> dict[str, Any]:
         choices = _choices(cells)
         lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
         prompt = "\n".join([as_text(cells["question"], "question").strip(), *lines, "Answer:"])

@@ -93,7 +93,7 @@ class ImageTextRecipe(Recipe):
             batch["caption"] = evaluator.map_all(self.towers.encode_caption, streams["caption"])
             batch["image"] = evaluator.map_all(self.towers.encode_image, streams["image"])
             examples = [row for theirs in rows for row in theirs]
-            yield EmbeddedBatch(examples, *by_row(batch, data.image_columns.columns), batch["row_ids"])
+            yield EmbeddedBatch(examples, *by_row(batch, data.image_columns.roles), batch["row_ids"])
 
     @cached_property
     def _with_dropout(self) -> set[str]:

@@ -16,8 +16,10 @@ import transformers
 from rich import progress as rich_progress
 from rich.console import Console as RichConsole
 
+from wholebatch.data.tables import Table
 from wholebatch.errors import Notice, printable
 from wholebatch.swaps import swapped
+from wholebatch.training.settings import flag
 
 _LINE_SECONDS = 5  # Between progress lines, where the output is not a terminal.
 
@@ -79,6 +81,11 @@ class Console:
             warnings.simplefilter("always", Notice)
             warnings.showwarning = receive  # type: ignore[assignment]
             yield
+
+    def data(self, tables: Mapping[str, Table | None]) -> None:
+        for name, table in tables.items():
+            for line in table.account() if table else ():
+                self.say(f"{flag(name)}: {line}")
 
     def progress(self, done: int, total: int) -> AbstractContextManager[object]:
         self._total = total

@@ -29,6 +29,7 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
             recipe = make_recipe(settings, comm)
             recipe.prepare_data()
             comm.all_gather_or_raise(None)
+        console.data(recipe.tables)
         if recipe.preview():
             return 0
         run.claim_folder(recipe)

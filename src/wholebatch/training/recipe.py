@@ -19,7 +19,7 @@ from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
 from wholebatch.batching.plan import divide, runs
 from wholebatch.batching.shares import Rows
-from wholebatch.data.tables import BadRow, Table, read_table
+from wholebatch.data.tables import BadRow, Cells, Table, read_table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
@@ -115,13 +115,14 @@ class Recipe(ABC):
 
     def read(self, table: Table) -> Dataset:
         """The table's examples, each with its index as `row`. By default they are `convert`'s, in memory."""
-        roles = table.roles({name: [name] for name in self.columns or table.columns}, required=self.columns)
+        usual = {name: [name] for name in self.columns or table.columns}
+        table.assign(lambda header: header.roles(usual, required=self.columns))
 
-        def convert(row: dict[str, Any]) -> Example:
-            if missing := [column for column in roles.values() if self.columns and row[column] is None]:
+        def convert(row: Cells) -> Example:
+            if missing := [row.columns[name] for name in self.columns if row[name] is None]:
                 raise BadRow(f"{missing[0]!r} is missing")
             try:
-                return dict(self.convert({name: row[column] for name, column in roles.items()}))
+                return dict(self.convert({name: row[name] for name in usual}))
             except (ValueError, TypeError, OverflowError) as why:
                 raise BadRow(str(why)) from None
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wholebatch.data.tables import BadRow, Table, as_flag, as_list, as_text, is_blank
-from wholebatch.data.tables.roles import CHATS, listing, parse_choice, plain
+from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_text, is_blank
+from wholebatch.data.tables.roles import CHATS, listing, plain
 from wholebatch.data.tables.values import parse_json, show
 from wholebatch.errors import InputError
 
@@ -36,13 +36,9 @@ class Chat:
 class Format:
     """`format(row)` is the row's `Chat`, or its text. Raises `BadRow`."""
 
-    formats: tuple[str, ...]
-    """Those of "messages", "exchange" and "text" that the table has columns for. A row takes the first it holds."""
-    columns: dict[str, str]
-    """The column of each role."""
-
-    def __call__(self, row: Mapping[str, Any]) -> Chat | str:
-        cells = {role: row[column] for role, column in self.columns.items()}
+    def __call__(self, cells: Cells) -> Chat | str:
+        object.__setattr__(self, "columns", cells.columns)
+        object.__setattr__(self, "formats", [n for n, roles in _FORMATS.items() if all(r in cells for r in roles)])
         held = (name for name in self.formats if any(cells[role] is not None for role in _FORMATS[name]))
         kind = next(held, self.formats[0])
         if kind == "text":
@@ -74,8 +70,13 @@ class Format:
 
 
 def detect(table: Table) -> Format:
+    table.assign(_roles)
+    return Format()
+
+
+def _roles(table: Header) -> dict[str, str]:
     """The table's format, from its columns and `--columns`. A format that this flag names is the only one."""
-    named = parse_choice(table.chosen, CHATS)
+    named = table.named(CHATS)
     formats = [name for name, roles in _FORMATS.items() if any(role in named for role in roles)]
     if len(formats) > 1:
         raise InputError("--columns mixes formats. Name either messages, or prompt and completion, or text.")
@@ -83,14 +84,15 @@ def detect(table: Table) -> Format:
     formats = formats or [name for name, roles in _FORMATS.items() if all(role in columns for role in roles)]
     if not formats:
         raise InputError(
-            f"{table.source} is in no known format: it needs messages, prompt and completion (or instruction and "
+            f"{table.file} is in no known format: it needs messages, prompt and completion (or instruction and "
             f"output, input and output, question and answer), or text. Its columns are {listing(table.columns)}. "
             "Choose with --columns messages=NAME, --columns prompt=NAME,completion=NAME or --columns text=NAME."
         )
     # Data sets that have a finished prompt often keep the input that it was made from.
     if plain(columns.get("prompt", "")) == "prompt" and "input" not in named:
         columns.pop("input", None)
-    return Format(tuple(formats), columns)
+    others = [role for name, roles in _FORMATS.items() if name not in formats for role in roles]
+    return {role: column for role, column in columns.items() if role not in others}
 
 
 def _user(text: str) -> Message:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from wholebatch.data.tables.values import show
 from wholebatch.errors import InputError
@@ -37,6 +38,7 @@ PREFERENCES = {
     "has_label": ["has_label"],
 }
 ALL_NAMES = {name for kind in (CHATS, PAIRS, CAPTIONS, PREFERENCES) for names in kind.values() for name in names}
+IGNORE = "ignore"
 
 
 def plain(name: str) -> str:
@@ -49,44 +51,78 @@ def listing(columns: Sequence[str]) -> str:
     return ", ".join(map(show, columns[:30])) + more
 
 
-def assign(
-    source: str,
-    columns: Sequence[str],
-    usual: Mapping[str, Sequence[str]],
-    chosen: str | None,
-    required: Collection[str],
-) -> dict[str, str]:
-    """See `Table.roles`."""
-    found = {}
-    for role, name in parse_choice(chosen, usual).items():
-        if (column := _find(name, columns, role, source)) is None:
-            close = difflib.get_close_matches(name, columns, n=1)
-            hint = f" Did you mean {show(close[0])}?" if close else ""
-            raise InputError(f"--columns: {source} has no column {name!r}. Its columns are {listing(columns)}.{hint}")
-        found[role] = column
-    for role, names in usual.items():
-        for name in names:
-            free = [column for column in columns if column not in found.values()]
-            if role not in found and (column := _find(name, free, role, source)) is not None:
+class Header:
+    """The columns of one file. `chosen` is the text of `--columns`, and `everywhere` has the columns of all files."""
+
+    def __init__(self, file: str, columns: Sequence[str], chosen: str | None, everywhere: Collection[str]) -> None:
+        ignored = {plain(name) for role, name in pairs(chosen) if plain(role) == IGNORE}
+        self.file, self.columns = file, [column for column in columns if plain(column) not in ignored]
+        self._chosen, self._only_elsewhere = chosen, {*map(plain, everywhere)} - {*map(plain, columns)}
+
+    def named(self, roles: Collection[str]) -> dict[str, str]:
+        """The roles that `--columns` gives to columns of this file."""
+        found = {}
+        for role, name in parse_choice(self._chosen, roles).items():
+            if (column := _find(name, self.columns, role, self.file)) is not None:
                 found[role] = column
-    if missing := [role for role in required if role not in found]:
-        wanted = " or for ".join(f"{role} (usually {', '.join(map(repr, usual[role]))})" for role in missing)
-        fix = ",".join(f"{role}=NAME" for role in missing)
-        raise InputError(
-            f"{source} has no column for {wanted}. Its columns are {listing(columns)}. Choose with --columns {fix}."
-        )
-    return {role: found[role] for role in usual if role in found}
+            elif plain(name) not in self._only_elsewhere:
+                close = difflib.get_close_matches(name, self.columns, n=1)
+                raise InputError(
+                    f"--columns: {self.file} has no column {name!r}. Its columns are {listing(self.columns)}."
+                    + (f" Did you mean {show(close[0])}?" if close else "")
+                )
+        return found
+
+    def roles(self, usual: Mapping[str, Sequence[str]], required: Collection[str] = ()) -> dict[str, str]:
+        """The column of each role that has one: as `--columns` says, else its first usual name.
+
+        Case, spaces, dashes and underscores do not matter. No column gets a second role through a usual name.
+        """
+        found = self.named(usual)
+        for role, names in usual.items():
+            for name in names:
+                free = [column for column in self.columns if column not in found.values()]
+                if role not in found and (column := _find(name, free, role, self.file)) is not None:
+                    found[role] = column
+        if missing := [role for role in required if role not in found]:
+            wanted = " or for ".join(f"{role} (usually {', '.join(map(repr, usual[role]))})" for role in missing)
+            fix = ",".join(f"{role}=NAME" for role in missing)
+            raise InputError(
+                f"{self.file} has no column for {wanted}. Its columns are {listing(self.columns)}. "
+                f"Choose with --columns {fix}."
+            )
+        return {role: found[role] for role in usual if role in found}
+
+
+class Cells(dict[str, Any]):
+    """One row, by the roles that its file has a column for. Any other role gives None."""
+
+    def __init__(self, row: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+        super().__init__({role: row.get(column) for role, column in columns.items()})
+        self.columns = columns
+        """The column of each role."""
+        self.unread: set[str] = set()
+        """A reader adds what it passes over: a column that has a role, or `column.key` for a key inside one."""
+
+    def __missing__(self, role: str) -> None:
+        return None
+
+    def named(self, role: str) -> tuple[Any, str]:
+        """The value and its column, as `as_text` and its kin take them."""
+        return self[role], self.columns.get(role, role)
 
 
 def parse_choice(chosen: str | None, roles: Collection[str]) -> dict[str, str]:
     """`{"query": "title", "positive": "body"}` for "query=title,positive=body"."""
     choice: dict[str, str] = {}
-    known = {plain(role): role for role in roles}
+    known, every = {plain(role): role for role in roles}, ", ".join([*roles, IGNORE])
     for role, name in pairs(chosen):
         if not name:
-            raise InputError(f"--columns takes ROLE=COLUMN pairs, not {role!r}. The roles are {', '.join(roles)}.")
+            raise InputError(f"--columns takes ROLE=COLUMN pairs, not {role!r}. The roles are {every}.")
+        if plain(role) == IGNORE:
+            continue
         if plain(role) not in known:
-            raise InputError(f"--columns: {role!r} is not a role. Write ROLE=COLUMN with one of {', '.join(roles)}.")
+            raise InputError(f"--columns: {role!r} is not a role. Write ROLE=COLUMN with one of {every}.")
         if known[plain(role)] in choice:
             raise InputError(f"--columns names the role {role!r} twice.")
         choice[known[plain(role)]] = name

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +17,13 @@ from datasets.fingerprint import Hasher
 from datasets.utils import tqdm
 from filelock import Timeout
 
-from wholebatch.data.tables import roles
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.parts import BATCH_BYTES, Part, Row
+from wholebatch.data.tables.roles import Cells, Header, listing, plain
 from wholebatch.data.tables.values import BadRow
 from wholebatch.errors import InputError, notice
 
-_BAD_ROWS_SHOWN = 3
+_BAD_ROWS_SHOWN = _FILES_SHOWN = 3
 _BATCH_ROWS = 512
 _SHARD_ROWS, _MOST_SHARDS = 2048, 32
 
@@ -38,24 +39,26 @@ class Table:
     """
 
     def __init__(self, source: str, parts: Sequence[Part], chosen: str | None, skip_bad_rows: bool) -> None:
-        self.source, self.chosen, self._skip_bad_rows = source, chosen, skip_bad_rows
+        self.source, self._chosen, self._skip_bad_rows = source, chosen, skip_bad_rows
         self.files = [file for part in parts for file in part.files]
         """The local files that were read."""
         self._parts = parts
         self._starts = [0, *itertools.accumulate(map(len, parts))]
-        self._spelling = _spellings(parts)
-        self.columns: list[str] = list(dict.fromkeys(self._spelling.values()))
+        spelling = _spellings(parts)
+        self.columns: list[str] = list(dict.fromkeys(spelling.values()))
+        self._roles = {part: {spelling[name]: name for name in part.columns} for part in parts if len(part)}
+        self._passed_over = Counter[str]()
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Row:
-        """The row, with every column as a key and None for those it lacks. Images are not decoded."""
+    def __getitem__(self, index: int) -> Cells:
+        """The row by its roles. Until `assign` has run, each column is its own. Images are not decoded."""
         part, local = self._locate(index)
         [row] = part.rows(local, local + 1)
         if isinstance(row, BadRow):
             raise InputError(self.describe(index, str(row)))
-        return self._complete(row)
+        return Cells(row, self._roles[part])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -74,20 +77,30 @@ class Table:
     def describe(self, index: int, why: str) -> str:
         return f"{self.where(index)}: {why.removesuffix('.')}."
 
-    def roles(self, usual: Mapping[str, Sequence[str]], required: Collection[str] = ()) -> dict[str, str]:
-        """The column of each role that has one: as `--columns` says, else its first usual name.
+    def assign(self, choose: Callable[[Header], dict[str, str]]) -> None:
+        """Give the columns their roles, file by file. `choose` returns the column of each role, or refuses the file."""
+        for part in self._roles:
+            self._roles[part] = choose(Header(part.name, part.columns, self._chosen, self.columns))
 
-        Case, spaces, dashes and underscores do not matter. No column gets a second role through a usual name.
-        """
-        return roles.assign(self.source, self.columns, usual, self.chosen, required)
+    def account(self) -> Iterator[str]:
+        """Which files and columns fill each role: a line for the files that agree in that."""
+        groups: dict[str, list[Part]] = {}
+        for part, roles in self._roles.items():
+            read = [f"{role}={name}" for role, name in roles.items() if self._passed_over[name] < len(self)]
+            groups.setdefault(", ".join(read), []).append(part)
+        for read, parts in groups.items():
+            names, more = [part.name for part in parts], len(parts) - 2 * _FILES_SHOWN
+            shown = [*names[:_FILES_SHOWN], f"{more:,} more", *names[-_FILES_SHOWN:]] if more > 1 else names
+            rows = sum(map(len, parts))
+            yield f"{rows:,} row{'s' * (rows > 1)} of {', '.join(shown)}, with {read}"
 
     def convert(
         self,
-        fn: Callable[[Row], Row | None],
+        fn: Callable[[Cells], Row | None],
         features: Mapping[str, Any],
         *,
         finish: Callable[[list[Row]], list[Row]] = list,
-        columns: Collection[str] = (),
+        roles: Collection[str] = (),
         left_out: str = "",
         key: Any = None,
     ) -> Dataset:
@@ -95,18 +108,20 @@ class Table:
 
         `fn` raises `BadRow` for a faulty row. It returns None to leave one out, and a notice ends with `left_out`.
         `finish` gets `fn`'s results a batch at a time and returns one result for each.
-        `columns` are the only ones that `fn` needs, so that others, such as images, need not be read.
+        `roles` are the only ones that `fn` needs, so that others, such as images, need not be read.
+        One notice lists the columns without a role, and what `fn` has marked as `unread`.
 
         The result is cached, so the functions may not run: what they count must go into a column. The cache knows them
         by their pickles and by the source of `data/`. Whatever else they depend on belongs in `key`.
         """
         schema = Features({**features, "row": Value("int64")})
-        recipe = Hasher.hash([fn, finish, str(schema), self._skip_bad_rows, sorted(columns), key])
-        content = Hasher.hash(json.dumps([part.key for part in self._parts]))
+        recipe = Hasher.hash([fn, finish, str(schema), self._skip_bad_rows, sorted(roles), key])
+        content = Hasher.hash(json.dumps([(part.key, columns) for part, columns in self._roles.items()]))
 
         def build(indices: range, facts: Facts) -> Iterator[pa.Table]:
             faults: list[Fault] = []
-            for rows in self._converted(fn, indices, faults, columns):
+            unread = facts["unread"] = Counter[str]()
+            for rows in self._converted(fn, indices, faults, unread, roles):
                 yield pa.Table.from_pylist(finish(rows), schema.arrow_schema)
             facts.update(skipped=len(faults), faults=faults[:_BAD_ROWS_SHOWN])
 
@@ -126,15 +141,18 @@ class Table:
             notice(text)
         dataset, skipped = concatenate_datasets(list(shards)), sum(some["skipped"] for some in facts)
         self.report_skipped(skipped, len(self), [fault for some in facts for fault in some["faults"]], "as bad")
+        self._report_unread(sum((Counter(some["unread"]) for some in facts), Counter[str]()))
         if left_out and (count := len(self) - skipped - len(dataset)):
             notice(f"{count:,} of {len(self):,} rows in {self.source} {left_out}.")
         return dataset
 
-    def convert_in_memory(self, fn: Callable[[Row], Row]) -> Dataset:
+    def convert_in_memory(self, fn: Callable[[Cells], Row]) -> Dataset:
         """`convert` without the cache, for a function that need not pickle, and whose results have any types."""
         faults: list[Fault] = []
-        rows = [row for some in self._converted(fn, range(len(self)), faults) for row in some]
+        unread = Counter[str]()
+        rows = [row for some in self._converted(fn, range(len(self)), faults, unread) for row in some]
         self.report_skipped(len(faults), len(self), faults, "as bad")
+        self._report_unread(unread)
         return Dataset.from_list(rows)
 
     def reject(self, index: int, why: str) -> Fault:
@@ -151,22 +169,35 @@ class Table:
         if count:
             notice("\n  ".join([f"Skipped {count:,} of {len(self):,} rows in {self.source} {why}.", *shown]))
 
+    def _report_unread(self, passed_over: Counter[str]) -> None:
+        self._passed_over = passed_over
+        idle = (name for part, roles in self._roles.items() for name in part.columns if name not in roles.values())
+        if names := list(dict.fromkeys([*idle, *sorted(passed_over)])):
+            notice(f"Not read from {self.source}: {listing(names)}.")
+
     def _converted(
-        self, fn: Callable[[Row], Row | None], indices: range, faults: list[Fault], columns: Collection[str] = ()
+        self,
+        fn: Callable[[Cells], Row | None],
+        indices: range,
+        faults: list[Fault],
+        unread: Counter[str],
+        roles: Collection[str] = (),
     ) -> Iterator[list[Row]]:
         """The results of `fn` with their `row`, for a few megabytes of rows at a time. Bad rows go to `faults`."""
         start = indices.start
         while start < indices.stop:
             part, local = self._locate(start)
             most = max(1, min(_BATCH_ROWS, 4 * BATCH_BYTES // part.row_bytes))
-            names = [name for name in part.columns if self._spelling[name] in columns]
+            columns = self._roles[part]
+            names = sorted({name for role, name in columns.items() if role in roles or not roles})
             rows, results = part.rows(local, local + min(most, indices.stop - start), names), []
             for index, row in enumerate(rows, start):
                 try:
                     if isinstance(row, BadRow):
                         raise row
-                    if (result := fn(self._complete(row))) is not None:
+                    if (result := fn(cells := Cells(row, columns))) is not None:
                         results.append(result | {"row": index})
+                    unread.update(cells.unread)
                 except BadRow as why:
                     faults.append(self.reject(index, str(why)))
             if results:
@@ -178,19 +209,16 @@ class Table:
         number = bisect.bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
 
-    def _complete(self, row: Row) -> Row:
-        return dict.fromkeys(self.columns) | {self._spelling[name]: value for name, value in row.items()}
-
 
 def _spellings(parts: Sequence[Part]) -> dict[str, str]:
     """Each column's name in the table: "Query" in one file is "query" in another, unless some file has both."""
     distinct: set[str] = set()
     for part in parts:
-        names = sorted(map(roles.plain, part.columns))
+        names = sorted(map(plain, part.columns))
         distinct.update(name for name, following in itertools.pairwise(names) if name == following)
     first: dict[str, str] = {}
     return {
-        name: name if roles.plain(name) in distinct else first.setdefault(roles.plain(name), name)
+        name: name if plain(name) in distinct else first.setdefault(plain(name), name)
         for part in parts
         for name in part.columns
     }
