@@ -14,7 +14,7 @@ import pytest
 from datasets import List, Value
 from PIL import Image
 
-from wholebatch.data.tables import BadRow, as_flag, as_list, as_number, as_text, limits, read_table
+from wholebatch.data.tables import BadRow, as_flag, as_items, as_list, as_number, as_text, limits, read_table
 from wholebatch.errors import InputError, Notice
 
 TEXT = {"text": Value("string")}
@@ -294,3 +294,11 @@ def test_cells(read, cell, value):
 def test_bad_cells_name_their_column(read, cell):
     with pytest.raises(BadRow, match="'c'"):
         read(cell, "c")
+
+
+def test_only_a_file_without_lists_can_spell_a_list_of_texts():
+    pq.write_table(pa.table({"text": ["[2, 1]"]}), "a.parquet")
+    Path("a.csv").write_text('text\n"[2, 1]"\n')
+    cells = texts(f"{save('a.jsonl', '[2, 1]')},a.parquet,a.csv")
+    assert [as_items(cell, "text") for cell in cells] == [["[2, 1]"], ["[2, 1]"], [2, 1]]
+    assert [as_list(cell, "text") for cell in cells] == [[2, 1]] * 3

@@ -8,6 +8,18 @@ dataset = table.convert(lambda row: {"text": as_text(*row.named("query"))}, {"te
 from wholebatch.data.tables.roles import Cells, Header
 from wholebatch.data.tables.sources import read_table
 from wholebatch.data.tables.table import Table
-from wholebatch.data.tables.values import BadRow, as_flag, as_list, as_number, as_text, is_blank
+from wholebatch.data.tables.values import BadRow, as_flag, as_items, as_list, as_number, as_text, is_blank
 
-__all__ = ["BadRow", "Cells", "Header", "Table", "as_flag", "as_list", "as_number", "as_text", "is_blank", "read_table"]
+__all__ = [
+    "BadRow",
+    "Cells",
+    "Header",
+    "Table",
+    "as_flag",
+    "as_items",
+    "as_list",
+    "as_number",
+    "as_text",
+    "is_blank",
+    "read_table",
+]

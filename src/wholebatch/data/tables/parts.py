@@ -19,7 +19,7 @@ from datasets import Dataset
 from wholebatch.data.tables import csv_files, digests, json_files, limits
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.text_files import Record, TextFile, checked, open_bytes
-from wholebatch.data.tables.values import BadRow, parse_json
+from wholebatch.data.tables.values import BadRow, Untyped, parse_json
 from wholebatch.errors import InputError, notice
 
 Row = dict[str, Any]
@@ -77,13 +77,19 @@ class Part:
 class _TextPart(Part):
     """Rows of a text file, each stored as JSON, because Arrow columns would force one shape on all of them."""
 
+    untyped = False
+
     def place(self, index: int) -> str:
         return self.dataset[index : index + 1]["place"][0].as_py()
 
     def rows(self, start: int, stop: int, columns: Collection[str] | None = None) -> list[Row | BadRow]:
         chunk = self.dataset[start:stop]
         stored = zip(chunk["json"].to_pylist(), chunk["fault"].to_pylist(), strict=True)
-        return [BadRow(fault) if fault else parse_json(text) for text, fault in stored]
+        return [BadRow(fault) if fault else self._row(text) for text, fault in stored]
+
+    def _row(self, text: str) -> Row:
+        row = parse_json(text)
+        return {name: Untyped(x) if isinstance(x, str) else x for name, x in row.items()} if self.untyped else row
 
 
 def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Part:
@@ -108,6 +114,8 @@ def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
     dataset, facts = cached(key, build)
     part = (Part if parquet else _TextPart)(str(path), path.absolute().parent, dataset)
     part.columns, part.digest, part.key, part.files = facts["columns"], facts["digest"], key, [path]
+    if isinstance(part, _TextPart):
+        part.untyped = facts["untyped"]
     for text in facts["notices"]:
         notice(f"{path}: {text}")
     if len(part) and not part.columns:
@@ -131,7 +139,7 @@ def _text_rows(
         batch.append(record)
     if batch:
         yield pa.table(list(zip(*batch, strict=True)), Record._fields)
-    facts.update(columns=list(columns), digest=digest.hexdigest())
+    facts.update(columns=list(columns), digest=digest.hexdigest(), untyped=not is_json)
 
 
 def _parquet_rows(path: Path, facts: Facts) -> Iterator[pa.Table]:

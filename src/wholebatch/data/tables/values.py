@@ -17,6 +17,10 @@ class BadRow(ValueError):
     """Why one row cannot be used. `Table.convert` adds the file and the line."""
 
 
+class Untyped(str):
+    """A cell of a CSV file or a workbook, which have no lists, so that it may spell one."""
+
+
 class _Written(float):
     """A JSON number that remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
 
@@ -146,6 +150,12 @@ def as_list(value: Any, column: str) -> list[Any]:
         if (items := _python_list(text)) is None:
             raise BadRow(f"{column!r} looks like a list, but {why}") from None
         return items
+
+
+def as_items(value: Any, column: str) -> list[Any]:
+    """`as_list` for a list of texts. Where the file could have held a list, a text such as "[2, 1]" is one item."""
+    is_text = isinstance(value, str) and not isinstance(value, Untyped) and not is_blank(value)
+    return [value] if is_text else as_list(value, column)
 
 
 def _python_list(text: str) -> list[Any] | None:
