@@ -23,7 +23,7 @@ class Job:
 
     def flags(self, *more):
         fixed = ["--model", self.model, "--data", self.data, "--out", self.out, "--batch-size", 4, "--lr", 1e-3]
-        return ["embed", *fixed, "--steps", 8, "--dropout", 0, "--save-every", 2, *more]
+        return tiny.overridden("embed", *fixed, "--steps", 8, "--dropout", 0, "--save-every", 2, *more)
 
     def run(self, *more, world=1):
         return tiny.command(*self.flags(*more), world=world)

@@ -52,6 +52,16 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def overridden(*arguments):
+    """The words of a command line, in which a flag replaces an earlier one of its name."""
+    groups, name = {"": []}, ""
+    for word in map(str, arguments):
+        if word.startswith("--"):
+            groups[name := word.partition("=")[0].replace("--no-", "--")] = []
+        groups[name].append(word)
+    return [word for words in groups.values() for word in words]
+
+
 def command(*arguments, world=1):
     """The exit code of `wholebatch ARGUMENTS`: in this process, or on forked ranks as under torchrun."""
     if world > 1:
@@ -60,12 +70,12 @@ def command(*arguments, world=1):
         return codes[0]
     os.environ.pop("LOCAL_RANK", None)  # Every rank reports an error at once.
     try:
-        cli.main([str(argument) for argument in arguments])
+        cli.main(overridden(*arguments))
     except SystemExit as stop:
         return stop.code
 
 
 def start(*arguments, **options):
     """`wholebatch ARGUMENTS` as a process of its own, with all its output in `stdout`. It takes seconds to start."""
-    words = [sys.executable, "-m", "wholebatch", *map(str, arguments)]
+    words = [sys.executable, "-m", "wholebatch", *overridden(*arguments)]
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

@@ -1,3 +1,4 @@
+import io
 import random
 import struct
 import zlib
@@ -6,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiny_towers
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny_towers import encoded
 
 from wholebatch.data import images
@@ -50,6 +51,29 @@ def test_a_rotated_photograph_is_turned_upright():
     assert upright.shape == (32, 16, 3)
     assert upright[:16].min() > 250
     assert upright[16:].max() < 5
+
+
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG"])
+@pytest.mark.parametrize("exif", [b"damaged!", b"II*\0", b"II*\0\x08\0\0\0\xff\xff\x12\x01\x03"])
+def test_damaged_exif_data_leaves_the_pixels(format, exif):
+    picture = Image.new("RGB", (8, 4), RED)
+    assert (
+        images.decode(encoded(picture, format, exif=b"Exif\0\0" + exif)).tobytes()
+        == images.decode(encoded(picture, format)).tobytes()
+    )
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_equals_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = encoded(Image.frombytes("L", (3, 2), bytes(range(6))), exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+    assert np.array_equal(images.decode(content), expected)
+
+
+def test_a_png_may_have_a_large_profile():
+    assert images.decode(encoded(Image.new("RGB", (4, 4), RED), icc_profile=bytes(1_500_000))).getpixel((1, 1)) == RED
 
 
 def claiming(width, height):

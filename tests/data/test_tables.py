@@ -1,13 +1,18 @@
 """Sources, roles, cells and conversion. How text files are read is in test_tables_files.py."""
 
+import bz2
+import datetime
 import gzip
 import io
 import json
+import lzma
 import os
 import pickle
+import re
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -59,13 +64,130 @@ def test_globs_and_lists_join_files_in_order():
 @pytest.mark.parametrize("layout", ["d/{}.jsonl", "d/{}/0.jsonl", "d/data/my_{}-00000-of-00001.JSONL"])
 def test_folder_splits(layout):
     save(layout.format("train"), "train")
-    with pytest.raises(InputError, match="no validation, dev or test split, only train"):
+    with pytest.raises(InputError, match=r"no validation, dev or test split, only (my_)?train"):
         read_table("d", split="eval")
     for name in ["test", "dev", "validation"]:
         save(layout.format(name), name)
         assert texts("d", split="eval") == [name]
     assert texts("d") == ["train"]
-    assert texts("d::test") == ["test"]
+    assert texts("d::my_test" if "my_" in layout else "d::test") == ["test"]
+
+
+SHARD = "-00000-of-00001.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("files", "split", "read"),
+    [
+        ("train.jsonl testset.jsonl notes.txt extra.zip", "train", 1),
+        ("train_de.jsonl train_en.jsonl testing.jsonl", "train", 2),
+        ("train/mc_0.jsonl train_test.txt", "train", 1),
+        ("val/a_val.jsonl auxiliary_train/mc_test.jsonl", "eval", 1),
+        ("eval/dev.jsonl eval/test.jsonl", "eval", 1),
+        ("devices.jsonl testimonials.jsonl train.xlsx.bak", "train", 2),
+        ("testset1.jsonl testset2.jsonl", "eval", 2),
+        ("a.jsonl a.xlsx config.json", "train", 1),
+        (f"data/train{SHARD} raw/train.jsonl", "train", 1),
+        (f"data/train_sft{SHARD} data/test_sft{SHARD}", "train", 1),
+        (f"data/validation{SHARD} data/validation_unique{SHARD}", "eval", 1),
+        (f"validation{SHARD} validation_unique{SHARD}", "eval", 1),
+        (f"data/part{SHARD} notes.txt", "train", 1),
+    ],
+)
+def test_each_file_of_a_folder_is_read_or_listed(files, split, read, recwarn):
+    names = files.split()
+    for name in names:
+        save(f"d/{name}", name)
+    save("d/README.md"), save("d/photo.jpg")
+    assert texts("d", split=split) == names[:read]
+    listed = [name for notice in recwarn for name in re.findall("'(.*?)'", str(notice.message))]
+    assert sorted(listed) == sorted(names[read:])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("training_data/train.jsonl training_data/test.jsonl", "unclear which split 'training_data/te"),
+        ("train.jsonl train_val.jsonl", "unclear which split 'train_val"),
+        ("train.jsonl test/train.jsonl", "unclear which split 'test/train"),
+        ("data.jsonl testset.jsonl", "unclear which split 'testset"),
+        ("myTrainData.jsonl holdout.jsonl", "unclear which split 'holdout"),
+        ("train.jsonl trainset2.jsonl", "unclear which split 'trainset2"),
+        (f"data/train_sft{SHARD} data/train_gen{SHARD}", "only train_gen, train_sft. Choose one, as in d::train_gen"),
+        (f"data/corpus{SHARD} data/queries{SHARD}", "no train split, only corpus, queries"),
+    ],
+)
+def test_a_file_whose_place_is_unclear_is_refused(files, message):
+    for name in files.split():
+        save(f"d/{name}", name)
+    with pytest.raises(InputError, match=message):
+        read_table("d")
+
+
+def test_packed_shards_are_read():
+    os.mkdir("d")
+    packers = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": pa.Codec("zstd").compress}
+    for number, (suffix, pack) in enumerate(packers.items()):
+        Path(f"d/train-{number}.jsonl.{suffix}").write_bytes(bytes(pack(b'{"text": "a"}\n')) * 2)
+    assert texts("d") == ["a"] * 8
+
+
+def workbook(name, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "old" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+    return book
+
+
+def test_each_sheet_of_a_workbook_is_read_or_listed():
+    workbook("a.xlsx", notes=[["By me"]], may=[["text"], ["a"]], june=[["text"], ["b"]], old=[["text"], ["c"]])
+    with pytest.warns(Notice, match="Not read from a.xlsx for training: 'notes', 'old'"):
+        assert texts("a.xlsx") == ["a", "b"]
+    assert texts("a.xlsx::old") == ["c"]
+    with pytest.raises(InputError, match="no sheet 'july'"):
+        read_table("a.xlsx::july")
+    workbook("b.xlsx", Test=[["text"], ["a"]], Train=[["text"], ["b"]])
+    assert [texts("b.xlsx"), texts("b.xlsx", split="eval")] == [["b"], ["a"]]
+    Path("cut.xlsx").write_bytes(Path("b.xlsx").read_bytes()[:500])
+    with pytest.raises(InputError, match=r"Cannot read the workbook cut\.xlsx"):
+        read_table("cut.xlsx")
+
+
+def test_a_sheets_cells_are_text():
+    cells = {7: "7", 0.1 + 0.2: "0.3", "007": "007", " a\nb": " a\nb", datetime.date(2020, 1, 2): "2020-01-02"}
+    rows = [[None, "Question"], [], [None, "question", "answer"], *([None, "q", cell] for cell in cells)]
+    book = workbook("a.xlsx", pairs=rows)
+    book["pairs"].merge_cells("B4:B8")
+    book.save("a.xlsx")
+    table = read_table("a.xlsx")
+    assert list(table) == [{"question": "q", "answer": text} for text in cells.values()]
+    assert table.where(1) == "a.xlsx::pairs, row 5"
+
+
+def test_what_arrow_adds_to_nested_values_is_taken_out():
+    calls = [[{"arguments": {"port": "Brest"}}], [{"arguments": {"sku": [{"a": 1}, {"b": 2}, None]}}]]
+    columns = {
+        "calls": calls,
+        "map": pa.array([[{"a": 1}], [{"b": 2}]], pa.list_(pa.map_(pa.string(), pa.int64()))),
+        "json": pa.array(['{"a": null}', "1.50"], pa.json_()),
+    }
+    pq.write_table(pa.table(columns), "a.parquet")
+    first, second = read_table("a.parquet")
+    assert first == {"calls": calls[0], "map": [{"a": 1}], "json": {"a": None}}
+    assert (second["calls"], second["map"], as_text(second["json"], "json")) == (calls[1], [{"b": 2}], "1.50")
+
+
+@pytest.mark.parametrize("source", ["d", "d:default"])
+def test_a_replaced_file_is_read_although_its_time_is_the_same(source):
+    os.mkdir("d")
+    for text in "ab":
+        pq.write_table(pa.table({"text": [text]}), "d/train.parquet")
+        os.utime("d/train.parquet", (1, 1))
+        assert texts(source) == [text]
 
 
 def test_folder_without_splits_is_read_whole():
@@ -112,22 +234,75 @@ def test_configurations_go_through_load_dataset(tmp_path):
     (tmp_path / "d/README.md").write_text(card + "---\n")
     assert texts("d:b") == ["b train"]
     assert texts("d:a", split="eval") == texts("d:a:test") == ["a test"]
+    with pytest.raises(InputError, match=r"pick one among.*'a', 'b'"):
+        read_table("d")
+    (tmp_path / "d/README.md").write_text(card + "  default: true\n---\n")
+    assert texts("d") == ["b train"] and read_table("d").fingerprint == read_table("d/b-train.jsonl").fingerprint
     with pytest.raises(InputError, match=r"d:c is not a file.*not found"):
         read_table("d:c")
 
 
-def test_only_a_hub_name_reaches_the_hub(monkeypatch):
-    calls = []
-    stored = {"train": datasets.Dataset.from_dict({"text": ["a"]})}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *args: calls.append(args) or stored)
+@pytest.fixture
+def hub(monkeypatch):
+    """The folder `hub` stands in for the hub. This lists the data sets that were asked for."""
+    asked, real = [], datasets.load_dataset_builder
+
+    def builder(path, *args, **options):
+        asked.append(path)
+        if not os.path.isdir("hub"):
+            raise ConnectionError("The hub cannot be reached.")
+        return real(os.path.abspath(f"hub/{path}"), *args, **options)
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
+    monkeypatch.setattr(datasets.load, "load_dataset_builder", builder)
+    return asked
+
+
+def test_only_one_split_of_a_hub_data_set_is_prepared_and_it_then_needs_no_hub(hub, monkeypatch):
+    os.makedirs("hub/owner/name/data")
+    pq.write_table(pa.table({"text": ["a"]}), "hub/owner/name/data/train-00000-of-00001.parquet")
+    Path("hub/owner/name/data/test-00000-of-00001.parquet").write_text("Reading this would fail.")
+    assert texts("owner/name") == texts("owner/name::train") == ["a"]
+    os.rename("hub", "gone")
+    assert texts("owner/name") == ["a"]
+    with pytest.raises(InputError, match="cannot be reached"):
+        read_table("owner/name::test")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_the_hubs_text_files_keep_their_text_and_the_fingerprint_of_their_arrow_values(hub, kind):
+    rows = ["2020-01-01", "2020-01-02T10:00:00"] if kind == "jsonl" else ["007", "1.50"]
+    name = save(f"hub/owner/name/train.{kind}", *rows)
+    if kind == "csv":
+        Path(name).write_text("\n".join(["text", *rows]))
+    datasets.load_dataset("owner/name", split="train").save_to_disk("saved")
+    assert texts("owner/name") == rows != texts("saved")
+    assert read_table("owner/name").fingerprint == read_table("saved").fingerprint
+
+
+def test_only_a_hub_name_reaches_the_hub(hub):
+    save("hub/owner/name-v1.5/train.jsonl", "b")
     save("d/train.jsonl", "a")
-    for source in ["x.csv", "x/y.JSONL.gz", "./x", "/x/y", "d/x", "a/b/c", "x*.csv", "d/train.jsonl,x", "", "x.xlsx"]:
+    for source in [
+        "x.csv",
+        "x/y.JSONL.gz",
+        "./x",
+        "/x/y",
+        "d/x",
+        "a/b/c",
+        "x*.csv",
+        "d/train.jsonl,x",
+        "",
+        "x.xlsx",
+        "json",
+        "csv::train",
+    ]:
         with pytest.raises(InputError, match=r"does not exist|No file matches|is empty"):
             read_table(source)
     with pytest.raises(InputError, match=r"Did you mean d/train\.jsonl"):
         read_table("d/trian.jsonl")
-    assert texts("owner/name-v1.5:main") == ["a"]
-    assert calls == [("owner/name-v1.5", "main")]
+    assert texts("d/train.jsonl,owner/name-v1.5") == ["a", "b"]
+    assert set(hub) == {"owner/name-v1.5"}
 
 
 def test_parquet_keeps_images_undecoded(tmp_path):
@@ -140,7 +315,7 @@ def test_parquet_keeps_images_undecoded(tmp_path):
     (tmp_path / "b.parquet.gz").write_bytes(gzip.compress((tmp_path / "a [1].PARQUET").read_bytes()))
     for name in ["a [1].PARQUET", "b.parquet.gz"]:
         table = pickle.loads(pickle.dumps(read_table(name)))
-        assert table[1] == {"text": "NA", "image": image}
+        assert table[1] == {"text": "NA", "image": {"bytes": png.getvalue()}}
         assert table.where(1) == f"{name}, row 2"
 
 
@@ -165,10 +340,13 @@ def test_fingerprint_follows_the_content(suffix):
     assert fingerprint("a", "x", "y") == fingerprint("b", "x", "y") != fingerprint("a", "y", "x")
 
 
-def test_a_hub_data_sets_fingerprint_follows_its_values_and_not_its_cache(monkeypatch):
+def test_a_hub_data_sets_fingerprint_follows_its_values_and_not_its_cache(hub, monkeypatch):
+    os.makedirs("hub/owner/name")
+    pq.write_table(pa.table({"text": ["a"]}), "hub/owner/name/train.parquet")
+
     def fingerprint(table):
         stored = datasets.Dataset(datasets.table.InMemoryTable(table))
-        monkeypatch.setattr(datasets, "load_dataset", lambda *_: {"train": stored})
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: stored)
         return read_table("owner/name").fingerprint
 
     def table(folder="/a", **changes):

@@ -6,11 +6,14 @@ import io
 import json
 import tracemalloc
 
+import pandas as pd
 import pytest
+import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from transformers import ByT5Tokenizer
 
-from wholebatch.data.questions import read_questions
+from wholebatch.data.questions import read_questions, tokenise_questions
 from wholebatch.data.tables import as_text, limits, read_table
 from wholebatch.errors import InputError, Notice
 
@@ -49,7 +52,8 @@ def read(tmp_path):
 def test_encodings_line_ends_and_gzip(read, name, text, encoding):
     clean = read(name, text)
     for end in ["\r\n", "\r"]:
-        assert list(read(name, text.replace("\n", end).encode(encoding))) == ROWS
+        usual = "mac_roman" if (encoding, end) == ("cp1252", "\r") else encoding  # Only old Macs end lines so.
+        assert list(read(name, text.replace("\n", end).encode(usual))) == ROWS
     packed = read(name + ".gz", gzip.compress(text.encode(encoding)))
     assert list(packed) == ROWS
     assert packed.fingerprint == clean.fingerprint
@@ -95,6 +99,8 @@ def test_delimiters_titles_and_empty_rows(read, delimiter, above):
         ("a,b\n 1, 2\n", [{"a": " 1", "b": " 2"}]),
         ("a;b\nx, y;0,5\nz, w;1,5\n", [{"a": "x, y", "b": "0,5"}, {"a": "z, w", "b": "1,5"}]),
         (",a,b,,\n0,1,2,,\n", [{"column 1": "0", "a": "1", "b": "2"}]),
+        ('a\tb\n"Call me\t1\n2\tis 3"\n', [{"a": '"Call me', "b": "1"}, {"a": "2", "b": 'is 3"'}]),
+        ('a\tb\n1\t"if x:\n\ty"\n', [{"a": "1", "b": "if x:\n\ty"}]),
         ("a,b,c\n1,2\n", [{"a": "1", "b": "2", "c": ""}]),
         ("a,b\n1,2\n\ufeffa,b\n3,4\n", [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}]),
         ('a\tb\n"Hi" he said\t"open\nc\td\n', [{"a": '"Hi" he said', "b": '"open'}, {"a": "c", "b": "d"}]),
@@ -109,6 +115,13 @@ def test_csv_shapes(read, content, rows):
     [
         json.dumps(ROWS, indent=2),
         json.dumps({"data": ROWS}),
+        json.dumps({"version": 1, "data": ROWS}),
+        json.dumps({"pairs": ROWS, "meta": {"data": [{}]}}, indent=2),
+        '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}",
+        *(pd.DataFrame(ROWS).to_json(orient=x) for x in ["columns", "index", "split", "records"]),
+        pd.DataFrame(ROWS).to_json(orient="table", index=False),
+        pd.DataFrame(ROWS, index=[7, 2, 5]).to_json(indent=2),
+        *(pd.DataFrame(ROWS, index=["x", "y", "z"]).to_json(orient=x) for x in ["columns", "index"]),
         json.dumps({"rows": ROWS}, indent=1),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         "\n" + LINES.replace("\n", "\n \n") + "{}",
@@ -116,6 +129,29 @@ def test_csv_shapes(read, content, rows):
 )
 def test_json_layouts(read, content):
     assert list(read("a.jsonl", content)) == ROWS
+
+
+TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize(
+    "row", [{"messages": TURNS}, {"query": "a", "items": ROWS}, {"prompt": TURNS[0], "completion": TURNS[1]}]
+)
+def test_one_row_is_not_taken_for_a_wrapper(read, row):
+    assert list(read("a.json", json.dumps(row))) == list(read("a.json", json.dumps(row, indent=1))) == [row]
+
+
+def test_bare_lists_of_turns_and_of_texts(read):
+    for content in [f"{json.dumps(TURNS)}\n" * 2, json.dumps([TURNS] * 2, indent=1)]:
+        assert list(read("a.json", content)) == [{"messages": TURNS}] * 2
+    assert list(read("a.json", '["a", "b"]')) == [{"text": "a"}, {"text": "b"}]
+
+
+def test_a_txt_file_is_a_corpus_unless_it_is_a_table(read):
+    lines = ["Dear all, hello", "Question", '  "Is it, then?', "[1, 2]", "\tSo it is."]
+    assert list(read("a.txt", "\r\n\r\n".join(lines))) == [{"text": line} for line in lines]
+    assert list(read("a.txt", delimited(delimiter="\t").encode("utf-16"))) == list(read("a.txt", LINES)) == ROWS
+    assert read("a.txt", "subject\treply\na\tb\n").columns == ["subject", "reply"]
 
 
 def test_json_rows_keep_their_own_shapes_and_spelling(read):
@@ -131,7 +167,10 @@ def test_json_rows_keep_their_own_shapes_and_spelling(read):
 )
 def test_whatever_csv_writes_is_read_back(read, pairs, delimiter):
     rows = [{"query": query, "answer": answer} for query, answer in pairs]
-    assert list(read("a.csv", delimited(rows, delimiter))) == rows
+    try:
+        assert list(read("a.csv", delimited(rows, delimiter))) == rows
+    except InputError as error:
+        assert "each look like a row" in str(error) and any("\t" in a + b and "\n" in a + b for a, b in pairs)
 
 
 @quick
@@ -148,7 +187,13 @@ def test_whatever_json_writes_as_an_array_is_read_back(read, values, indent):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Jak zmienić hasło", "cp1250"), ("привет и здравствуйте", "cp1251"), ("안녕하세요", "cp949")],
+    [
+        ("Jak zmienić hasło", "cp1250"),
+        ("привет и здравствуйте", "cp1251"),
+        ("안녕하세요", "cp949"),
+        ("Şifremi nasıl değiştiririm", "cp1254"),
+        ("Où est la bibliothèque? À côté de l'école.", "mac_roman"),
+    ],
 )
 def test_other_code_pages(read, text, encoding):
     assert list(read("a.csv", f"text\n{text}\n".encode(encoding))) == [{"text": text}]
@@ -167,6 +212,15 @@ def test_questions_need_no_header(tmp_path, delimiter):
     assert list(read_questions(str(tmp_path / "a.csv"))) == [
         {"question": "2 + 2?", "choices": ["3", "4"], "answer": "B"}
     ]
+
+
+def test_a_finished_prompt_is_the_same_question(tmp_path):
+    shots = "On sums.\n\n1 + 1?\nA. 2\nB. 3\nAnswer: A\n\n2 + 2?"
+    finished = {"input": f"{shots}\nA. 3\nB. 4\nor so\nC. 5\nAnswer:", "output": "B", "subject": "sums"}
+    rows = [finished, {"question": shots, "choices": ["3", "4\nor so", "5"], "answer": 1}]
+    tables = [read_questions(tiny.write(tmp_path / f"{at}.jsonl", [row])) for at, row in enumerate(rows)]
+    first, second = (tokenise_questions(table, ByT5Tokenizer(), 999).to_list() for table in tables)
+    assert first == second and len(first[0]["letters"]) == 3
 
 
 def test_the_columns_flag_finds_a_header_under_a_title(tmp_path):
@@ -213,7 +267,8 @@ def test_guesses_are_announced(read):
         ("a.jsonl", '{"a": "cut\n{"a": 1}\n', "line 1: it is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: the key 'a' occurs twice"),
         ("a.jsonl", "a,b\n1,2\n", "no readable row"),
-        ("a.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1: more follows"),
+        ("a.jsonl", '[\n{"a": 1}]\n[{"a": 2}]\n', "line 2: more follows"),
+        ("a.tsv", 'a\tb\n1\t"Call me\n2\tx\n3\tis 3"\n4\ty\n', "line 2: a quoted cell spans lines"),
         ("a.json", '[{"a": 1},\n{"a":\n oops}]', "line 3: it is not valid JSON"),
         ("a.json", '[{"a": 1}\n{"a": 2}]', "line 1: a comma is missing"),
         ("a.json", '[{"a": 1},\n', "ends before the array"),

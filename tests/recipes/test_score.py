@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 import wholebatch as wb
+from wholebatch.recipes.score import score
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,15 @@ def test_scoring_raises_value_errors(models, tmp_path):
     for caption, images, message in [("w1", [b"text"], "Image 0"), (" ", [b""], "empty"), ("w1", [], "no image")]:
         with pytest.raises(ValueError, match=message):
             scorer(caption, images)
+
+
+def test_each_of_two_captions_is_scored(models, tmp_path, capsys):
+    Image.new("RGB", (8, 8)).save(image := tmp_path / "a.png")
+    score([f"--model={models['clip']}", "--caption", "w1", "--caption", "w2", f"--json={tmp_path}/a.json", str(image)])
+    written, shown = json.loads((tmp_path / "a.json").read_text()), capsys.readouterr().out
+    for caption in ["w1", "w2"]:
+        assert written[caption]["scores"] == wb.score(models["clip"], caption, [image]).scores
+        assert f"{caption}\n    score" in shown
 
 
 def test_score_uses_the_saved_threshold(models, tmp_path, capsys):

@@ -63,6 +63,25 @@ def test_a_flag_that_would_be_ignored_is_refused(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_repeated_data_and_columns_are_joined():
+    more = "--data e --eval-data=f --eval_data g --columns query=a --columns=positive=b --lr 1 --lr=1"
+    found = parse(EmbedSettings, [*NEEDED, *more.split()])
+    assert (found.data, found.eval_data, found.columns, found.lr) == ("d,e", "f,g", "query=a,positive=b", 1)
+
+
+@pytest.mark.parametrize("flags", ["--lr 1 --lr=2", "--shuffle --no-shuffle", "--dims 8 --dims 4", "--model other"])
+def test_another_flag_cannot_have_two_values(flags):
+    with pytest.raises(InputError, match=f"{flags.split()[0]} is given twice"):
+        parse(EmbedSettings, [*NEEDED, *flags.split()])
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.json", '{"lr": 1, "lr": 2}'), ("a.toml", "lr = 1\nlr = 2")])
+def test_a_key_cannot_have_two_values(tmp_path, name, text):
+    (file := tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"sets lr twice|Cannot overwrite"):
+        parse(EmbedSettings, [*NEEDED, f"--config={file}"])
+
+
 def test_a_default_that_is_spelled_out_is_the_same_run():
     plain, spelled = (parse(EmbedSettings, [*NEEDED, "--lora-rank=4", *more]) for more in ([], ["--lora-alpha=8"]))
     assert plain.decisive() == spelled.decisive()
@@ -118,6 +137,8 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, nam
         ("a.toml", 'query-prompt = ""\neval-data = ""', {"query_prompt": ""}),
         ("a.yaml", "query-prompt: 'null'\nsteps: ~", {"query_prompt": "null"}),
         ("a.yaml", "dims: 8 4\neval-data: [a.csv, b.csv]", {"dims": (8, 4), "eval_data": "a.csv,b.csv"}),
+        ("a.yaml", "columns: {query: a, ignore: [b, c]}", {"columns": "query=a,ignore=b,ignore=c"}),
+        ("a.yaml", "columns: [query=a, positive=b]", {"columns": "query=a,positive=b"}),
         ("a.yaml", "bits: 4\nlora-rank: 2\nsteps: None", {"bits": 4, "lora_rank": 2}),
         ("a.yaml", "log-to: wandb\ncolumns: {query: a}", {"log_to": ("wandb",), "columns": "query=a"}),
     ],
@@ -133,6 +154,8 @@ def test_values_in_a_config_file(tmp_path, name, text, expected):
     [
         ("batch-sise: 3", "Did you mean 'batch-size'"),
         ("batch-size: 3\nbatch_size: 4", "sets --batch-size twice"),
+        ("lr: 1\nlr: 2", "sets lr twice"),
+        ("columns: {query: a, query: b}", "sets query twice"),
         ("query-prompt: [query]", "takes one value"),
         ("batch-size: 1.5", "batch-size must be a whole number"),
         ("schedule: cosin", "must be constant or linear or cosine"),

@@ -268,3 +268,9 @@ def test_a_file_name_stays_text_in_the_terminal_and_the_report(job, tmp_path, ca
 def test_a_long_curve_is_thinned_but_keeps_its_spike():
     drawn = chart([(step, 9.0 if step == 31_337 else None if step == 5 else 1.0) for step in range(100_000)])
     assert len(drawn.points) <= 800 and len({y for _, y in drawn.points}) == 2
+
+
+def test_a_warm_up_beyond_the_run_and_evaluating_on_the_training_rows_are_noticed(job, capsys):
+    assert job.run("--steps", 1, "--warmup", 500, "--eval-data", job.data) == 0
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert "reaches only 0.2% of --lr" in said and "--eval-data has the same rows as --data" in said

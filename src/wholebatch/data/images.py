@@ -2,20 +2,30 @@
 
 import io
 import os
+import struct
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 PIXEL_LIMIT = 250_000_000  # The largest cameras have 200 million.
 _FILE_LIMIT = 1 << 30
 _ASPECT_LIMIT = 1000  # CLIP enlarges the short side, and the long one with it.
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+# `ImageOps.exif_transpose` also writes the EXIF data back, which fails for any damaged tag.
+_TURNS = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 
 Image.init()
+# Pillow refuses a PNG whose colour profile or description is over 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 class BadImage(ValueError):
@@ -30,7 +40,7 @@ def raise_pillow_limit() -> None:
 
 def read(source: Any, folder: Path) -> bytes:
     """The content of an image file, given that content, a path from `folder`, or `datasets`' record of either."""
-    if isinstance(source, Mapping) and source.keys() & {"bytes", "path"}:
+    if isinstance(source, Mapping) and (not source or source.keys() & {"bytes", "path"}):
         source = source.get("bytes") or source.get("path")
     if source is None or (isinstance(source, str | bytes) and not source.strip()):
         raise BadImage("is empty")
@@ -72,8 +82,9 @@ def decode(content: bytes, least: int | None = None) -> Image.Image:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Turned as its EXIF data says, and on white where it is transparent."""
     image.load()
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    with suppress(SyntaxError, ValueError, struct.error):  # damaged EXIF
+        if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
+            image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling.
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if image.has_transparency_data:

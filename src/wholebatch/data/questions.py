@@ -1,7 +1,6 @@
 """Multiple-choice questions in MMLU's format."""
 
 import re
-from collections.abc import Mapping
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
@@ -14,14 +13,14 @@ from torch import Tensor
 from wholebatch.data.chat.batches import padded
 from wholebatch.data.chat.targets import rendering_versions
 from wholebatch.data.tables import BadRow, Cells, Header, Table, as_list, as_text, is_blank, read_table
-from wholebatch.data.tables.roles import listing
+from wholebatch.data.tables.roles import listing, plain
 from wholebatch.data.tables.values import show
 from wholebatch.errors import InputError, notice
 
 _USUAL = {
     "question": ["question", "input", "prompt"],
     "choices": ["choices", "options"],
-    "answer": ["answer", "target", "label"],
+    "answer": ["answer", "target", "label", "output"],
     **{letter: [letter] for letter in LETTERS},
 }
 _FEATURES = {
@@ -42,7 +41,8 @@ def read_questions(source: str, skip_bad_rows: bool = False) -> Table:
 
 def _roles(header: Header) -> dict[str, str]:
     roles = header.roles(_USUAL)
-    if not ({"question", "answer"} <= roles.keys() and ("choices" in roles or {"A", "B"} <= roles.keys())):
+    has_choices = "choices" in roles or {"A", "B"} <= roles.keys() or plain(roles.get("answer", "")) == "output"
+    if not ({"question", "answer"} <= roles.keys() and has_choices):
         raise InputError(
             f"--choice-data {header.file} needs the columns question, choices (or A, B, ...) and answer, or CSV rows "
             f"of a question, its choices and the answer's letter. Its columns are {listing(header.columns)}."
@@ -54,9 +54,9 @@ def tokenise_questions(table: Table, tokenizer: Any, max_length: int) -> Dataset
     """Each question's `input_ids` up to "Answer:", the token of each of its `letters`, and which is the `answer`."""
 
     def convert(cells: Cells) -> dict[str, Any]:
-        choices = _choices(cells)
+        question, choices = _question(cells)
         lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
-        prompt = "\n".join([as_text(cells["question"], "question").strip(), *lines, "Answer:"])
+        prompt = "\n".join([question, *lines, "Answer:"])
         answer = _answer(cells["answer"], choices)
         # A letter's token is the first in which the answered prompts differ: some tokenizers split off the space.
         answered = tokenizer([f"{prompt} {letter}" for letter in LETTERS[: len(choices)]], verbose=False)
@@ -85,14 +85,19 @@ def collate_questions(examples: list[dict[str, Any]]) -> dict[str, Tensor]:
     return inputs | {"letters": torch.from_numpy(np.array(letters, np.int64)), "answer": torch.tensor(answers)}
 
 
-def _choices(cells: Mapping[str, Any]) -> list[str]:
-    if not (items := as_list(cells.get("choices"), "choices")):
+def _question(cells: Cells) -> tuple[str, list[str]]:
+    question = as_text(cells["question"], "question").strip()
+    if not (items := as_list(cells["choices"], "choices")):
         items = [cells[letter] for letter in takewhile(cells.__contains__, LETTERS)]
         while items and is_blank(items[-1]):
             items.pop()
+    if not items and (finished := re.fullmatch(r"(.*)\nA\. (.*)\nAnswer:", question, re.DOTALL)):  # as QLoRA has them
+        question, items = finished[1], [finished[2]]
+        for letter in takewhile(lambda letter: f"\n{letter}. " in items[-1], LETTERS[1:]):
+            items[-1:] = items[-1].split(f"\n{letter}. ", 1)
     if not 2 <= len(items) <= len(LETTERS):
         raise BadRow(f"a question needs 2 to {len(LETTERS)} choices, and this one has {len(items)}")
-    return [as_text(item, "choices", blank_ok=True).strip() for item in items]
+    return question, [as_text(item, "choices", blank_ok=True).strip() for item in items]
 
 
 def _answer(cell: Any, choices: list[str]) -> int:

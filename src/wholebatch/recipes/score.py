@@ -25,15 +25,20 @@ class Flags:
     """Image files."""
     model: str
     """Hub name or folder."""
-    caption: str
-    """What the images should show."""
+    caption: Annotated[list[str], tyro.conf.UseAppendAction, tyro.conf.arg(help_behavior_hint="(required)")]
+    """What the images should show. Repeat the flag to score them for each of several captions."""
     json: Annotated[Path | None, tyro.conf.arg(metavar="FILE", help_behavior_hint="")] = None
     """Also write the result as JSON."""
 
 
 def score(argv: list[str]) -> int:
     flags = tyro.cli(Flags, args=argv, prog="wholebatch score")
-    require_text(flags.model, flags.caption, str(flags.json))
+    for name in ("--model", "--json"):
+        if sum(word.partition("=")[0] == name for word in argv) > 1:
+            raise InputError(f"{name} is given twice. Keep one.")
+    if not flags.caption:
+        raise InputError("--caption is required. Give what the images should show.")
+    require_text(flags.model, *flags.caption, str(flags.json))
     flags.model, flags.json = os.path.expanduser(flags.model), flags.json and flags.json.expanduser()
     if flags.model.startswith((".", "/", "~")) and not os.path.isdir(flags.model):
         raise InputError(f"--model {flags.model} is not a folder.")
@@ -48,14 +53,16 @@ def score(argv: list[str]) -> int:
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", Notice)
         raise_pillow_limit()
-        result = scorer.score(flags.model, flags.caption, flags.images)
+        results = {caption: scorer.score(flags.model, caption, flags.images) for caption in flags.caption}
     for warning in heard:
         print(f"notice: {printable(str(warning.message))}", file=sys.stderr)
-    print(_table([printable(name).replace("\n", "\\n") for name in flags.images], result))
+    names, several = [printable(name).replace("\n", "\\n") for name in flags.images], len(results) > 1
+    print("\n\n".join(f"{printable(caption)}\n" * several + _table(names, x) for caption, x in results.items()))
+    records = {caption: {"images": flags.images, **dataclasses.asdict(x)} for caption, x in results.items()}
     if flags.json:
         try:
             flags.json.parent.mkdir(parents=True, exist_ok=True)
-            flags.json.write_text(json.dumps({"images": flags.images, **dataclasses.asdict(result)}, indent=2) + "\n")
+            flags.json.write_text(json.dumps(records if several else records[flags.caption[0]], indent=2) + "\n")
         except OSError as error:
             raise InputError(f"Cannot write {flags.json}: {error.strerror}.") from None
     return 0

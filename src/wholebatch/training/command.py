@@ -12,6 +12,7 @@ import tyro
 
 from wholebatch.errors import InputError, require_text, run_and_exit
 from wholebatch.training import config_files
+from wholebatch.training.repeats import without_repeats
 from wholebatch.training.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def _train(settings: Settings, find_recipe: Callable[[], Any], arguments: list[s
 
 def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
     """The settings that the flags give. The values in a `--config` file are their defaults."""
+    argv = without_repeats(argv)
     given = {word.split("=")[0].replace("_", "-") for word in argv}
     file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
     stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}

@@ -5,6 +5,7 @@ import difflib
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,17 @@ class _Loader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value.lower() in ("", "null", "~") else node.value
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _mapping(self.construct_pairs(node, deep))
+
+
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """YAML's and JSON's parsers would keep the last of two values."""
+    for key, count in Counter(str(key) for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it sets {key} twice. Keep one.")
+    return {str(key): value for key, value in pairs}
+
 
 def read(path: Path, kind: type[Settings]) -> dict[str, Any]:
     """The value of each setting in the file."""
@@ -45,8 +57,10 @@ def read(path: Path, kind: type[Settings]) -> dict[str, Any]:
         if value is None or (value == "" and not name.endswith("_prompt")):  # An empty prompt replaces the model's.
             continue
         if isinstance(value, dict) and name == "columns":
-            value = ",".join(f"{role}={column}" for role, column in value.items())
-        elif isinstance(value, list) and name.endswith("data"):
+            value = ",".join(
+                f"{role}={name}" for role, x in value.items() for name in (x if isinstance(x, list) else [x])
+            )
+        elif isinstance(value, list) and name.endswith(("data", "columns")):
             value = ",".join(map(str, value))
         try:
             stored[name] = not _typed(value, types[name]) if negated else _typed(value, types[name])
@@ -77,7 +91,7 @@ def _load(path: Path) -> dict[Any, Any]:
         data = path.read_bytes()
         text = data.decode(detect_encoding(data))
         parsers: dict[str, Callable[[str], Any]] = {
-            ".json": partial(json.loads, parse_float=str),
+            ".json": partial(json.loads, parse_float=str, object_pairs_hook=_mapping),
             ".toml": tomllib.loads,
         }
         content = parsers.get(path.suffix.lower(), partial(yaml.load, Loader=_Loader))(text)

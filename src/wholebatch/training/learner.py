@@ -62,6 +62,11 @@ class Learner:
         order: dict[str, Any] = {"seed": settings.seed, "shuffle": settings.shuffle, "length": recipe.length}
         self._batches = Batches(recipe.dataset, settings.batch_size, list, **order)
         self.steps_done, self.total_steps = 0, settings.total_steps(len(self._batches))
+        if settings.warmup > self.total_steps:
+            notice(
+                f"--warmup {settings.warmup} is longer than the run's {self.total_steps} steps, so the learning rate "
+                f"reaches only {self.total_steps / settings.warmup:.1%} of --lr."
+            )
         self.skips = 0
         """Steps in a row that were not finite."""
         self._position = self._batches.state_dict()

@@ -23,7 +23,7 @@ from wholebatch.data.tables import BadRow, Cells, Table, read_table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import InputError, RunError
+from wholebatch.errors import InputError, RunError, notice
 from wholebatch.models import loading, lora
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
@@ -110,6 +110,8 @@ class Recipe(ABC):
         for name in self.tables:
             if len({theirs[name] for theirs in everyone}) > 1:
                 raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
+        if (held := self.eval_table) and len(held) == len(self.table) and held.fingerprint == self.table.fingerprint:
+            notice("--eval-data has the same rows as --data, so the evaluation says nothing about new data.")
         self.dataset: Any = self.read(self.table)
         self.eval_dataset: Any = self.read(self.eval_table) if self.eval_table else None
 

@@ -53,7 +53,7 @@ class Settings:
     revision: str | None = setting(None, free=True)  # What it names is compared instead.
     """Branch, tag or commit of a model on the hub. A run keeps to the commit with which it began."""
     data: str = field(metadata={"free": True})  # Its content is compared instead.
-    """File, folder, glob or hub data set."""
+    """File, folder, glob or hub data set. Repeat the flag to read several."""
     out: Path = field(metadata={"free": True})
     """Output folder. Running the same command again resumes from its newest checkpoint."""
     eval_data: str | None = setting(None, free=True)

@@ -24,24 +24,27 @@ Facts = dict[str, Any]
 Build = Callable[[Facts], Iterator[pa.Table]]
 
 
+def root() -> Path:
+    return Path(datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "wholebatch"
+
+
 def cached(key: Any, build: Build, *, wait: bool = True) -> tuple[Dataset, Facts]:
     """The rows that `build(facts)` yields, memory-mapped, and the facts that it has filled in.
 
     `key` holds everything that they depend on, apart from the code of this package. While another process builds the
     same entry, this one waits, or without `wait` raises `filelock.Timeout`.
     """
-    root = Path(datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "wholebatch"
-    folder = root / hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()[:32]
+    folder = root() / hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()[:32]
     try:
         if (entry := _load(folder)) is None:
-            root.mkdir(parents=True, exist_ok=True)
+            root().mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock"), timeout=-1 if wait else 0):
                 entry = _load(folder) or _build(folder, build)
     except TimeoutError:
         raise
     except OSError as error:
         raise InputError(
-            f"Cannot write the prepared rows to {root}: {error.strerror or error}. Set HF_DATASETS_CACHE to a folder "
+            f"Cannot write the prepared rows to {root()}: {error.strerror or error}. Set HF_DATASETS_CACHE to a folder "
             "that you can write to, on a disk with room."
         ) from None
     return entry

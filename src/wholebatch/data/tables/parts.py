@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-import gzip
 import hashlib
-import itertools
+import io
+import json
+import lzma
 import os
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -16,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
-from wholebatch.data.tables import csv_files, digests, json_files, limits
+from wholebatch.data.tables import csv_files, digests, json_files, limits, workbooks
 from wholebatch.data.tables.cache import Facts, cached
-from wholebatch.data.tables.text_files import Record, TextFile, checked, open_bytes
+from wholebatch.data.tables.text_files import Record, TextFile, checked, corpus, open_bytes, unpacked_name
 from wholebatch.data.tables.values import BadRow, Untyped, parse_json
 from wholebatch.errors import InputError, notice
 
@@ -27,11 +28,8 @@ Row = dict[str, Any]
 BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 256  # For Parquet the default is a whole row group, which can be a whole file of images.
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\xfd7zXZ": "packed with xz. Unpack it, or use gzip",
-    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or use gzip",
-    b"BZh91AY": "packed with bzip2. Unpack it, or use gzip",
+    b"PK\x03\x04": "a zip archive. Unpack it, or if it is an Excel workbook, end its name with .xlsx",
+    b"\xd0\xcf\x11\xe0": "an Office document. If it is an Excel workbook, end its name with .xls",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
@@ -43,7 +41,6 @@ class Part:
         self.name, self.folder, self.dataset = name, folder, dataset.with_format("arrow")  # It decodes no images.
         self.columns: list[str] = dataset.column_names
         self.files = [Path(file["filename"]) for file in dataset.cache_files]
-        self._json_columns = [field.name for field in dataset.data.schema if "arrow.json" in str(field.type)]
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -68,10 +65,31 @@ class Part:
     def rows(self, start: int, stop: int, columns: Collection[str] | None = None) -> list[Row | BadRow]:
         """With `columns`, others may be left out."""
         chunk = self.dataset[start:stop]
-        rows = (chunk := chunk.select(list(columns)) if columns else chunk).to_pylist()
-        for name, row in itertools.product(set(self._json_columns).intersection(chunk.column_names), rows):
-            row[name] = self.dataset.features.decode_column([row[name]], name)[0]
-        return rows
+        chunk = chunk.select(list(columns)) if columns else chunk
+        kinds = {field.name: field.type for field in chunk.schema}
+
+        def restored(row: Row) -> Row | BadRow:
+            try:
+                return {name: _restored(value, kinds[name]) for name, value in row.items()}
+            except BadRow as why:
+                return why
+
+        return list(map(restored, chunk.to_pylist()))
+
+
+def _restored(value: Any, kind: pa.DataType) -> Any:
+    """The value as it was before Arrow gave each object the keys of all the others, or stored it as JSON text."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return parse_json(value)
+    if isinstance(kind, pa.StructType):
+        return {name: _restored(item, kind.field(name).type) for name, item in value.items() if item is not None}
+    if isinstance(kind, pa.MapType):
+        return {key: _restored(item, kind.item_type) for key, item in value.items()}
+    if pa.types.is_nested(kind) and (pa.types.is_nested(kind.value_type) or isinstance(kind.value_type, pa.JsonType)):
+        return [_restored(item, kind.value_type) for item in value]
+    return value
 
 
 class _TextPart(Part):
@@ -92,17 +110,17 @@ class _TextPart(Part):
         return {name: Untyped(x) if isinstance(x, str) else x for name, x in row.items()} if self.untyped else row
 
 
-def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Part:
-    """Reads a file by its content where that is clear, and otherwise by its name."""
+def open_file(path: Path, sheet: str = "", *, wanted: Collection[str], headerless: Sequence[str]) -> Part:
+    """Reads a file by its content where that is clear, and otherwise by its name. A workbook needs a `sheet`."""
     with _reading(path), open_bytes(path) as content, path.open("rb") as stored:
         before, head = _version(path), content.read(32)
         for magic, what in _OTHER_FORMATS.items():
-            if head.startswith(magic):
+            if head.startswith(magic) and not sheet:
                 raise InputError(f"{path} is {what}.")
         checksum = hashlib.file_digest(stored, "sha256").hexdigest()
     parquet = head.startswith(b"PAR1") or (bool(head) and path.suffix.lower() == ".parquet")
-    name = path.name.lower().removesuffix(".gz")
-    options = name.endswith((".json", ".jsonl", ".ndjson")), sorted(wanted), headerless if name.endswith(".csv") else ()
+    suffix = Path(name := unpacked_name(path)).suffix
+    options = suffix, sheet, sorted(wanted), headerless if suffix == ".csv" else ()
     key = [checksum] if parquet else [checksum, ".tsv" in name, chardet.__version__, *options]
 
     def build(facts: Facts) -> Iterator[pa.Table]:
@@ -112,25 +130,35 @@ def open_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
             raise InputError(f"{path} changed while it was read. Run the command again when it is complete.")
 
     dataset, facts = cached(key, build)
-    part = (Part if parquet else _TextPart)(str(path), path.absolute().parent, dataset)
+    part = (Part if parquet else _TextPart)(f"{path}::{sheet}" if sheet else str(path), path.absolute().parent, dataset)
     part.columns, part.digest, part.key, part.files = facts["columns"], facts["digest"], key, [path]
     if isinstance(part, _TextPart):
         part.untyped = facts["untyped"]
     for text in facts["notices"]:
-        notice(f"{path}: {text}")
+        notice(f"{part.name}: {text}")
     if len(part) and not part.columns:
         raise InputError(f"{path} has no readable row. At {part.place(0)}, {part.rows(0, 1)[0]}.")
     return part
 
 
-def _text_rows(
-    path: Path, facts: Facts, named_json: bool, wanted: Collection[str], headerless: Sequence[str]
-) -> Iterator[pa.Table]:
+def _records(
+    path: Path, suffix: str, sheet: str, wanted: Collection[str], headerless: Sequence[str]
+) -> tuple[Iterator[Record], bool]:
+    """The rows, and whether their cells are untyped."""
+    if sheet:
+        return workbooks.records(path, sheet, wanted), True
+    file = TextFile(path)
+    if suffix in (".json", ".jsonl", ".ndjson") or "".join(file.head[:4096].split()).startswith(('{"', '[{"', '[[{"')):
+        return json_files.records(file, wanted), False
+    if suffix == ".txt" and not csv_files.is_table(file, wanted):
+        return corpus(file), False
+    return csv_files.records(file, wanted, headerless), True
+
+
+def _text_rows(path: Path, facts: Facts, *options: Any) -> Iterator[pa.Table]:
     columns: dict[str, None] = {}
     batch: list[Record] = []
-    file, digest, size = TextFile(path), hashlib.sha256(), 0
-    is_json = named_json or "".join(file.head[:4096].split()).startswith(('{"', '[{"'))
-    records = json_files.records(file) if is_json else csv_files.records(file, wanted, headerless)
+    (records, untyped), digest, size = _records(path, *options), hashlib.sha256(), 0
     for record in checked(records, columns, path):
         digest.update(f"{record.json}\n".encode())
         if (size := size + len(record.json)) > BATCH_BYTES and batch:
@@ -139,25 +167,35 @@ def _text_rows(
         batch.append(record)
     if batch:
         yield pa.table(list(zip(*batch, strict=True)), Record._fields)
-    facts.update(columns=list(columns), digest=digest.hexdigest(), untyped=not is_json)
+    facts.update(columns=list(columns), digest=digest.hexdigest(), untyped=untyped)
 
 
 def _parquet_rows(path: Path, facts: Facts) -> Iterator[pa.Table]:
     """Parquet has no cheap random access, so its rows are rewritten as Arrow."""
     with open_bytes(path) as content:
         digest = hashlib.file_digest(content, "sha256")  # type: ignore[call-overload]
-        # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow in gzip.
-        buffer = 0 if isinstance(content, gzip.GzipFile) else BATCH_BYTES
+        # A buffer keeps a large row group out of memory, but makes the reads jump back, which is slow if it is packed.
+        buffer = BATCH_BYTES if isinstance(content, io.BufferedReader) else 0
         file, rows = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False), 0
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE:
                 raise limits.too_large(f"{path}, row {rows + 1} or one soon after")
             rows += group.num_rows
-            yield from map(pa.table, file.iter_batches(_BATCH_ROWS, [number], use_threads=False))
+            yield from map(_without_maps, file.iter_batches(_BATCH_ROWS, [number], use_threads=False))
     facts.update(
         columns=file.schema_arrow.names if rows else [], digest=(digest if rows else hashlib.sha256()).hexdigest()
     )
+
+
+def _without_maps(batch: pa.RecordBatch) -> pa.Table:
+    """`datasets` has no maps, so a column that holds any is stored as JSON."""
+    table = pa.table(batch)
+    for at, field in enumerate(table.schema):
+        if "map<" in str(field.type):
+            values = [_restored(x, field.type) for x in table.column(at).to_pylist(maps_as_pydicts="strict")]
+            table = table.set_column(at, field.name, pa.array([json.dumps(x, default=str) for x in values], pa.json_()))
+    return table
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -171,5 +209,5 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except MemoryError:
         raise InputError(f"{path} does not fit in memory. Save it as JSON Lines, which need not.") from None
-    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,16 +1,28 @@
 """From a file's bytes to its text, and from its records to rows that are each a JSON object or a fault."""
 
+import bz2
 import gzip
 import io
+import json
+import lzma
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from wholebatch.data.encoding import detect_encoding
 from wholebatch.data.tables import limits
 from wholebatch.data.tables.values import BadRow, is_blank, parse_json, show
 from wholebatch.errors import InputError, notice
+
+_UNPACKERS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(path, compression="zstd")),
+}
 
 
 class Record(NamedTuple):
@@ -22,10 +34,17 @@ class Record(NamedTuple):
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """The file's content, unpacked if it is gzip, whatever its name says."""
+    """The file's content, unpacked if it is packed, whatever its name says."""
     with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
+        head = file.read(8)
+    return next((unpack(path) for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None) or path.open(
+        "rb"
+    )
+
+
+def unpacked_name(path: Path) -> str:
+    """The name "train.jsonl" for "Train.JSONL.gz"."""
+    return re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())
 
 
 class TextFile:
@@ -42,7 +61,7 @@ class TextFile:
             notice(f"it is not UTF-8, so it is read as {self._encoding}. If that is wrong, save it as UTF-8.")
         self.head = self.read(1 << 20)
         if "\0" in self.head[:64] and re.search("[\x01-\x08\x0e-\x1a]", self.head[:64]):
-            raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, CSV, TSV or Parquet.")
+            raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, CSV, Excel or Parquet.")
 
     def read(self, size: int = -1) -> str:
         with self._open() as file:
@@ -60,6 +79,12 @@ class TextFile:
         return io.TextIOWrapper(open_bytes(self.path), self._encoding, errors="surrogateescape")
 
 
+def corpus(file: TextFile) -> Iterator[Record]:
+    """Each line is a row with the column `text`."""
+    for number, line in enumerate(file.lines(), 1):
+        yield Record(f"line {number}", json.dumps({"text": line.removesuffix("\n")}, ensure_ascii=False))
+
+
 def checked(records: Iterator[Record], columns: dict[str, None], path: Path) -> Iterator[Record]:
     """The records that are not empty, each a JSON object or a fault. Adds their keys to `columns`."""
     for record in records:
@@ -68,7 +93,10 @@ def checked(records: Iterator[Record], columns: dict[str, None], path: Path) -> 
                 raise BadRow(record.fault)
             if not record.json.isascii() and re.search("[\udc80-\udcff]", record.json):
                 raise BadRow("it holds bytes of another encoding: save the whole file as UTF-8")
-            if not isinstance(row := parse_json(record.json), dict):
+            row = parse_json(record.json)
+            if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
+                row, record = {"messages": row}, Record(record.place, f'{{"messages": {record.json}}}')
+            if not isinstance(row, dict):
                 raise BadRow(f'it should be an object such as {{"text": "..."}}, but is {show(row)}')
         except BadRow as why:
             yield Record(record.place, fault=str(why))
