@@ -16,6 +16,11 @@ def test_ranking_metrics_on_worked_values():
     assert found == pytest.approx({"mrr": (1 + 1 / 3) / 2, "ndcg@10": ndcg, "recall@1": 0.25, "recall@10": 1})
 
 
+def test_a_querys_own_text_is_ranked_only_if_it_is_relevant():
+    texts, same = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]]), torch.arange(3).expand(2, 3).T
+    assert set(metrics.ranking_metrics(texts, texts, torch.tensor([[0, 1], [1, 0], [2, 2]]), same).values()) == {1}
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_threshold_is_the_best_of_all(seed):
     torch.manual_seed(seed)

@@ -9,10 +9,13 @@ _TOP = 10
 _ROUNDING = 1e-5  # Of a margin. A pair that occurs twice may be scored in different passes.
 
 
-def ranking_metrics(queries: Tensor, documents: Tensor, relevant: Tensor) -> dict[str, float]:
+def ranking_metrics(
+    queries: Tensor, documents: Tensor, relevant: Tensor, same: Tensor | None = None
+) -> dict[str, float]:
     """MRR, nDCG@10 and recall of ranking all documents by cosine. `relevant` lists (query, document) pairs.
 
     A tie counts against the relevant document, so that a model that has collapsed does not look perfect.
+    `same` lists the pairs that are one text. Unless it is relevant, such a document ranks last.
     """
     queries, documents = F.normalize(queries.float(), dim=1), F.normalize(documents.float(), dim=1)
     top = min(_TOP, len(documents))
@@ -21,9 +24,9 @@ def ranking_metrics(queries: Tensor, documents: Tensor, relevant: Tensor) -> dic
     for start in range(0, len(queries), size):
         with torch.autocast(queries.device.type, enabled=False):
             scores = (queries[start : start + size] @ documents.T).nan_to_num(-2)
-        pairs = relevant[(relevant[:, 0] >= start) & (relevant[:, 0] < start + size)].to(scores.device)
-        wanted = torch.zeros_like(scores, dtype=torch.bool)
-        wanted[pairs[:, 0] - start, pairs[:, 1]] = True
+        wanted = _marked(scores, relevant, start)
+        if same is not None:
+            scores.masked_fill_(_marked(scores, same, start) & ~wanted, -torch.inf)
         scores = torch.where(wanted, scores.nextafter(scores - 1), scores)
         first = 1 + (scores > scores.masked_fill(~wanted, -torch.inf).amax(1, keepdim=True)).sum(1)
         hits, count = wanted.gather(1, scores.topk(top).indices).float(), wanted.sum(1)
@@ -31,6 +34,14 @@ def ranking_metrics(queries: Tensor, documents: Tensor, relevant: Tensor) -> dic
         found.append(torch.stack([1 / first, ndcg, hits[:, 0] / count, hits.sum(1) / count], 1))
     means = torch.cat(found).cpu().double().mean(0).tolist()
     return dict(zip(["mrr", "ndcg@10", "recall@1", "recall@10"], means, strict=True))
+
+
+def _marked(scores: Tensor, pairs: Tensor, start: int) -> Tensor:
+    """Where `pairs` are in the `scores` of the queries from `start` on."""
+    pairs = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + len(scores))].to(scores.device)
+    marks = torch.zeros_like(scores, dtype=torch.bool)
+    marks[pairs[:, 0] - start, pairs[:, 1]] = True
+    return marks
 
 
 def margin(scores: Tensor) -> Tensor:

@@ -40,6 +40,11 @@ def case(name):
             pytree.fresh(lm.collate(ROWS), DEVICE),
         ),
         "embed": lambda: (lm.build("bert", transformers.AutoModel), wb.losses.info_nce(embed, symmetric=True), pairs),
+        "embed, related": lambda: (
+            nn.Linear(4, 4),
+            wb.losses.info_nce(tower, symmetric=True, related=torch.randint(7, (20, 2))),
+            {"query": vectors[0], "positive": vectors[1], "query_id": torch.arange(7), "positive_id": torch.arange(7)},
+        ),
         "prefer": lambda: (
             nn.Linear(4, 4),
             wb.losses.preference(tower, tower, scale=3, in_batch_negatives=True),
@@ -49,7 +54,7 @@ def case(name):
     }[name]()
 
 
-CASES = {"sft": 1, "sft, on the device": 2, "embed": 3, "prefer": 2, "own, on the device": 2}
+CASES = {"sft": 1, "sft, on the device": 2, "embed": 3, "embed, related": 2, "prefer": 2, "own, on the device": 2}
 
 
 @pytest.mark.parametrize("name", CASES)

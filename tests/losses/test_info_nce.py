@@ -69,6 +69,46 @@ def test_gradients_equal_the_naive_loss_with_repeated_texts_and_ragged_negatives
     assert ranks.run(world, random_batches) == [None] * world
 
 
+def batches_with_related_texts():
+    for seed in range(24):
+        generator, symmetric = random.Random(seed), seed % 2 == 1
+        tiles.TILE_ELEMENTS["cpu"] = generator.choice([1, 20, 1000])
+        torch.manual_seed(seed)
+        model, texts = nn.Linear(5, 3).double(), torch.randn(12, 5, dtype=torch.float64)
+        rows, negatives = torch.randint(8, (7, 2)), torch.randint(10, (generator.choice([0, 4]),))
+        related = torch.randint(12, (generator.choice([0, 5, 60]), 2))
+
+        def plain(model, texts=texts, rows=rows, negatives=negatives, related=related, symmetric=symmetric):
+            vectors, known = F.normalize(model(texts), dim=1), torch.zeros(12, 12, dtype=torch.bool)
+            known[*torch.cat([rows, related]).T] = True
+
+            def picks(anchors, targets, options, known):
+                hidden = (known[anchors] | ~torch.isin(torch.arange(12), options)) & (F.one_hot(targets, 12) == 0)
+                return F.cross_entropy((3 * vectors[anchors] @ vectors.T).masked_fill(hidden, -math.inf), targets)
+
+            loss = picks(*rows.T, torch.cat([rows[:, 1], negatives]), known)
+            return (loss + picks(*rows.T.flip(0), rows[:, 0], known.T)) / 2 if symmetric else loss
+
+        mine = torch.tensor(toys.my_share(generator, rows.tolist()), dtype=torch.long).view(-1, 2)
+        ids = {"query": mine[:, 0], "positive": mine[:, 1], "negative": negatives[toys.place()[0] :: toys.place()[1]]}
+        batch = {name: texts[x] for name, x in ids.items()} | {f"{name}_id": -7 * x for name, x in ids.items()}
+        objective = wb.losses.info_nce(lambda model, x: model(x), scale=3.0, symmetric=symmetric, related=-7 * related)
+        loss, expected = toys.reference(model, plain)
+        assert wb.Step(model, objective, micro_rows=2).backward(batch).loss == pytest.approx(loss, rel=1e-10)
+        toys.assert_same(toys.gradients(model), expected)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_gradients_with_related_texts_equal_those_under_a_dense_mask(world):
+    assert ranks.run(world, batches_with_related_texts) == [None] * world
+
+
+def test_related_texts_need_ids():
+    objective = wb.losses.info_nce(lambda model, x: x, related=torch.tensor([[0, 1]]))
+    with pytest.raises(ValueError, match="needs the streams `query_id` and `positive_id`"):
+        wb.Step(nn.Linear(1, 1), objective).evaluate({"query": torch.eye(2), "positive": torch.eye(2)})
+
+
 def loss_of(shares):
     step = wb.Step(nn.Linear(1, 1), wb.losses.info_nce(lambda model, x: x * model.weight.exp()))
     return step.backward(shares[toys.place()[0]]).loss

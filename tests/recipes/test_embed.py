@@ -1,5 +1,6 @@
 """`wholebatch embed`, against sentence-transformers and a plain loop."""
 
+import json
 import math
 import random
 import runpy
@@ -11,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
+
+from wholebatch.models.text_tokenizer import TextTokenizer
 
 EXACT = ["--dropout", 0, "--no-shuffle", "--optimizer", "sgd", "--lr", 0.05, "--max-grad-norm", 0]
 
@@ -31,10 +34,11 @@ def make_rows(count=13):
         for row in range(count)
     ]
     rows[1]["query"], rows[5]["pos"], rows[4]["neg"] = rows[0]["query"], rows[0]["pos"], [rows[2]["pos"]]
+    rows[9]["query"], rows[7]["neg"], rows[10]["pos"] = rows[2]["query"], [rows[2]["pos"]], rows[8]["query"]
     return rows
 
 
-def plain_loss(model, rows):
+def plain_loss(model, rows, everything=None):
     candidates = list(dict.fromkeys(text for row in rows for text in [row["pos"], *row["neg"]]))
 
     def embed(texts, task):
@@ -42,13 +46,8 @@ def plain_loss(model, rows):
         return F.normalize(torch.cat([model(one)["sentence_embedding"] for one in features]), dim=1)
 
     scores = 20 * embed([row["query"] for row in rows], "query") @ embed(candidates, "document").T
-    hidden = [
-        [
-            text != row["pos"] and any((x["query"], x["pos"]) == (row["query"], text) for x in rows)
-            for text in candidates
-        ]
-        for row in rows
-    ]
+    known = {(x["query"], text) for x in everything or rows for text in (x["query"], x["pos"])}
+    hidden = [[text != row["pos"] and (row["query"], text) in known for text in candidates] for row in rows]
     targets = torch.tensor([candidates.index(row["pos"]) for row in rows])
     return F.cross_entropy(scores.masked_fill(torch.tensor(hidden), -math.inf), targets)
 
@@ -67,7 +66,7 @@ def test_every_layout_logs_the_losses_and_norms_of_a_plain_loop(bert, tmp_path, 
         logged, [rows[:6], rows[6:12], rows[12:], rows[:6]], [1, 0.75, 0.5, 0.25], strict=True
     ):
         optimizer.zero_grad()
-        (loss := plain_loss(model, batch)).backward()
+        (loss := plain_loss(model, batch, rows)).backward()
         norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-4, abs=1e-6)
         tokens = sum(len(text.split()) + 2 for row in batch for text in [row["query"], row["pos"], *row["neg"]])
@@ -115,6 +114,75 @@ def test_a_learned_scale_symmetry_and_matryoshka_agree_between_training_and_eval
     (before, after), first = tiny.lines(out / "eval.jsonl"), tiny.lines(out / "metrics.jsonl")[0]
     assert before["loss"] == pytest.approx(first["terms"]["dim_16"] + first["terms"]["dim_4"], rel=1e-5)
     assert before["scale"] == pytest.approx(20) != after["scale"]
+
+
+def one_step(model, folder, rows, *flags):
+    """The exit code of a step on the rows, which are also evaluated."""
+    data = tiny.write(folder / "rows.jsonl", rows)
+    flags = ["--data", data, "--eval-data", data, "--out", folder / "out", "--steps", 1, *EXACT, *flags]
+    return tiny.command("embed", "--model", model, *flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--symmetric"]])
+def test_paraphrases_in_both_orders_are_not_their_own_negatives(bert, tmp_path, flags):
+    texts = [" ".join(tiny.WORDS[start : start + 6]) for start in range(0, 24, 6)]
+    rows = [{"query": a, "pos": b} for text in texts for a, b in [(text, text + " "), (text + " ", text)]]
+    assert one_step(bert, tmp_path, rows, "--scale", 1000, *flags) == 0
+    evaluated, trained = (tiny.lines(tmp_path / f"out/{name}.jsonl")[0] for name in ("eval", "metrics"))
+    assert (trained["loss"], evaluated["loss"], evaluated["recall@1"]) == pytest.approx((0, 0, 1), abs=1e-3)
+
+
+def test_a_positive_that_waits_for_a_later_epoch_is_no_negative(bert, tmp_path):
+    assert one_step(bert, tmp_path, [{"query": "w1", "pos": ["w2", "w3"]}, {"query": "w4", "pos": ["w3"]}]) == 0
+    second = plain_loss(SentenceTransformer(bert).eval(), [{"query": "w4", "pos": "w3", "neg": ["w2"]}]).item()
+    for name in ("eval", "metrics"):
+        assert tiny.lines(tmp_path / f"out/{name}.jsonl")[0]["loss"] == pytest.approx(second / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "code"),
+    [
+        (["w1 w2", "w3 w4"], ["--batch-size", 1], 2),
+        (["w1 w2 w5", "w3 w4 w6"], ["--batch-size", 1, "--negatives", 0], 2),
+        (["w1 w2 w5", "w3 w4 w6"], ["--batch-size", 1], 0),
+        (["w1 w2", "w3 w2"], [], 2),
+        (["w1 w2", "w1 w4"], [], 2),
+        (["w1 w2", "w2 w1"], [], 2),
+    ],
+)
+def test_a_run_whose_loss_must_be_0_is_refused(bert, tmp_path, capsys, rows, flags, code):
+    rows = [dict(zip(["query", "pos", "neg"], row.split(), strict=False)) for row in rows]
+    assert one_step(bert, tmp_path, rows, *flags) == code
+    assert ("the loss is always 0" in capsys.readouterr().err) == bool(code)
+
+
+def test_a_limit_that_the_template_or_the_prompt_fills_is_refused(bert, tmp_path, capsys):
+    words = tiny.tokenizer(chat_template="w1 " * 23 + "{% for m in messages %}{{ m.content }} </s>{% endfor %}")
+    decoder = tiny.model(tmp_path / "base", "llama", AutoModelForCausalLM, words)
+    assert one_step(decoder, tmp_path, make_rows(), "--max-length", 24) == 2
+    assert "no room for a query" in (message := capsys.readouterr().err) and "take 24" in message
+    assert one_step(bert, tmp_path, make_rows(), "--max-length", 5, "--document-prompt", "w1 w2 w3 ") == 2
+    assert "no room for a document" in capsys.readouterr().err
+    assert one_step(decoder, tmp_path, make_rows(), "--max-length", 25) == 0
+
+
+@pytest.mark.parametrize(("template", "expected"), [("<s> $A", [2, 5, 3]), ("$A", [5, 3]), ("$A </s>", [5, 3])])
+def test_the_end_token_that_the_tokenizers_config_asks_for_is_pooled(tmp_path, template, expected):
+    base, rows = tiny.model(tmp_path / "base", "llama", AutoModelForCausalLM, tiny.tokenizer(template)), make_rows()
+    config = Path(base, "tokenizer_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"add_eos_token": True}))
+    assert one_step(base, tmp_path, rows, "--pooling", "last") == 0
+    saved = SentenceTransformer(str(tmp_path / "out/model")).eval()
+    assert saved.preprocess(["w1"])["input_ids"].tolist() == [expected]
+    assert plain_loss(saved, rows).item() == pytest.approx(tiny.lines(tmp_path / "out/eval.jsonl")[1]["loss"], rel=1e-3)
+
+
+def test_negatives_that_are_not_used_are_not_tokenised(bert, tmp_path, monkeypatch):
+    seen, tokenise = set(), TextTokenizer.tokenise
+    monkeypatch.setattr(TextTokenizer, "tokenise", lambda self, *given: seen.update(given[0]) or tokenise(self, *given))
+    data = tiny.write(tmp_path / "rows.jsonl", [{"query": "q", "pos": "p", "neg": tiny.WORDS}])
+    assert tiny.command("embed", "--model", bert, "--data", data, "--out", tmp_path / "out", "--negatives", 1) == 0
+    assert seen & {*tiny.WORDS} == {"w0"}
 
 
 def test_the_demo_runs_and_holds_out_whole_files(bert, tmp_path, capsys):

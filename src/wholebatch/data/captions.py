@@ -8,6 +8,7 @@ import numpy as np
 from datasets import Dataset, List, Value
 
 from wholebatch.data.image_columns import ImageColumns
+from wholebatch.data.meaning import NEGATIVES, WEIGHTS, choose, refuse_marks
 from wholebatch.data.tables import BadRow, Cells, Table, as_flag, as_number, as_text, is_blank
 from wholebatch.data.tables.roles import CAPTIONS, PREFERENCES
 from wholebatch.data.truncation import Gather
@@ -21,6 +22,8 @@ _FEATURES = {
     "label": List(Value("float64")),
     "count": Value("float64"),
 }
+_MARKS = rf"{WEIGHTS}|{NEGATIVES}"
+_LABELS = r"labels?|relevance|relevant|(is)?match"
 _ROUNDING = 1.5e-3  # Thirds may be written 0.333 and 0.666.
 
 
@@ -32,13 +35,14 @@ class CaptionedImages(NamedTuple):
 
 
 def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
-    table.assign(lambda header: header.roles(CAPTIONS, required=list(CAPTIONS)))
-    image_columns = ImageColumns(table, ["image"], workers)
+    table.assign(lambda header: choose(header, CAPTIONS, list(CAPTIONS), f"{_MARKS}|{_LABELS}"))
+    image_columns, source = ImageColumns(table, ["image"], workers), table.source
 
     def convert(row: Cells) -> dict[str, str]:
+        refuse_marks(row, source)
         return {"caption": as_text(*row.named("caption"))}
 
-    rows = table.convert(convert, {"caption": Value("string")}, roles=["caption"])
+    rows = table.convert(convert, {"caption": Value("string")}, roles=table.roles - {"image"})
     rows, valid = image_columns.checked(rows, gather)
     return CaptionedImages(rows if valid.all() else rows.select(valid.nonzero()[0]), image_columns)
 
@@ -46,10 +50,11 @@ def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedI
 def read_preferences(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
     sides = ["jpg_0", "jpg_1"]
-    table.assign(lambda header: header.roles(PREFERENCES, required=["caption", *sides, "label_0", "label_1"]))
-    image_columns = ImageColumns(table, sides, workers)
+    table.assign(lambda header: choose(header, PREFERENCES, ["caption", *sides, "label_0", "label_1"], _MARKS))
+    image_columns, source = ImageColumns(table, sides, workers), table.source
 
     def convert(row: Cells) -> dict[str, Any] | None:
+        refuse_marks(row, source)
         given = {role: row.named(role) for role in row}
         optional = {role: cell for role, cell in given.items() if not is_blank(cell[0])}
         if "has_label" in optional and not as_flag(*optional["has_label"]):
@@ -60,7 +65,7 @@ def read_preferences(table: Table, workers: Executor, gather: Gather) -> Caption
         return {"caption": caption, "caption_id": text_id(caption), "label": label, "count": count}
 
     why = "have no label, and are left out"
-    rows = table.convert(convert, _FEATURES, roles=PREFERENCES.keys() - sides, left_out=why)
+    rows = table.convert(convert, _FEATURES, roles=table.roles - {*sides}, left_out=why)
     if not len(rows):
         raise InputError(f"{table.source} has no row with a label: 'has_label' is false in all.")
     rows, valid = image_columns.checked(rows, gather)

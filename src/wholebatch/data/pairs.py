@@ -1,43 +1,53 @@
-"""Rows of any format as a query, its positives and its hard negatives."""
+"""A data set of queries with their positives and hard negatives."""
 
-import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, List, Value
 
-from wholebatch.data.tables import BadRow, Cells, Header, Table, as_list, as_text, is_blank
-from wholebatch.data.tables.roles import PAIRS
-from wholebatch.errors import notice
+from wholebatch.data.pair_formats import convert, roles_of
+from wholebatch.data.tables import Table
+from wholebatch.data.tables.cache import cached
+from wholebatch.errors import InputError, notice
 
-_FEATURES = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
-_LISTS = {"pos", "neg", "positives", "negatives", "negative", "positivepassages", "negativepassages", "hardnegatives"}
+IDS = {"query_id": Value("int64"), "positive_ids": List(Value("int64"))}
+_TEXTS = {"query": Value("string"), "positives": List(Value("string")), "negatives": List(Value("string"))}
 _BYTES_PER_TOKEN = 4
-
-
-def _roles(header: Header) -> dict[str, str]:
-    roles = header.roles(PAIRS, required=["query", "positive"])
-    numbered = [name for name in header.columns if re.fullmatch(r"neg(ative)?[ _-]?\d+", name.strip(), re.I)]
-    return roles | {f"negative_{at}": name for at, name in enumerate(numbered, 1) if name not in roles.values()}
+_SHARED_NEGATIVES = 64
+_BATCH_ROWS = 512
 
 
 def read_pairs(table: Table) -> Dataset:
-    table.assign(_roles)
-
-    def convert(row: Cells) -> dict[str, Any]:
-        query = as_text(*row.named("query"))
-        if not (positives := _texts(*row.named("positive"))):
-            raise BadRow(f"{row.columns['positive']!r} is empty")
-        negatives = [row.named(role) for role in row if role.startswith("negative")]
-        against = [text for cell in negatives for text in _texts(*cell) if text not in positives]
-        return {"query": query, "positives": positives, "negatives": against}
-
-    dataset = table.convert(convert, _FEATURES)
-    if several := (pc.list_value_length(dataset.data.column("positives")).to_numpy() > 1).sum():
+    """Each row's `query`, `positives` and `negatives`, with the `IDS` of the first two."""
+    table.assign(roles_of)
+    dataset = table.convert(partial(convert, source=table.source), _TEXTS | IDS)
+    counts = pc.list_value_length(dataset.data.column("positives")).to_numpy()
+    if several := (counts > 1).sum():
         notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")
-    return dataset
+    return dataset if counts.all() else _with_labelled_negatives(dataset, counts > 0, table.source)
+
+
+def related(dataset: Dataset) -> np.ndarray:
+    """The ids, of shape [pairs, 2], of each query with each text that is no negative for it: a positive, or itself."""
+    queries, positives = dataset.data["query_id"].to_numpy(), dataset.data["positive_ids"]
+    paired = [queries.repeat(pc.list_value_length(positives).to_numpy()), pc.list_flatten(positives).to_numpy()]
+    return np.concatenate([np.stack(paired, 1), np.stack([queries, queries], 1)])
+
+
+def has_rivals(dataset: Dataset) -> bool:
+    """Whether the positive of some row is a negative for the query of another."""
+    pairs, positives = related(dataset), pc.unique(pc.list_flatten(dataset.data["positive_ids"])).to_numpy()
+    combinations = len(pc.unique(dataset.data["query_id"])) * len(positives)
+    return combinations > len(pairs) or combinations > len(np.unique(pairs[np.isin(pairs[:, 1], positives)], axis=0))
+
+
+def has_negatives(dataset: Dataset) -> bool:
+    return bool(pc.max(pc.list_value_length(dataset.data["negatives"])).as_py())
 
 
 def costs(dataset: Dataset, most_tokens: int, negatives: int | None) -> np.ndarray:
@@ -60,24 +70,36 @@ def costs(dataset: Dataset, most_tokens: int, negatives: int | None) -> np.ndarr
     )
 
 
-def _texts(cell: Any, column: str) -> list[str]:
-    # A CSV cell can spell a list, but so can an answer such as "[1, 2]". The column's name decides.
-    items = [cell] if isinstance(cell, str) and re.sub(r"[\W_]", "", column.lower()) not in _LISTS else None
-    return [_passage(item, column) for item in items or as_list(cell, column) if not is_blank(item)]
-
-
-def _passage(item: Any, column: str) -> str:
-    """A text, or Tevatron's passage with a title."""
-    if not isinstance(item, Mapping):
-        return as_text(item, column)
-    if "text" not in item:
-        raise BadRow(f"a passage in {column!r} has no 'text'")
-    title, text = (as_text(item.get(key), f"{column}.{key}", blank_ok=True) for key in ("title", "text"))
-    return as_text(f"{title} {text}" if title.strip() else text, column)
-
-
-def rotate(texts: list[str], count: int | None, epoch: int) -> list[str]:
+def rotate(texts: list[Any], count: int | None, epoch: int) -> list[Any]:
     """`count` of the texts, going on in each epoch from where the one before stopped."""
     if count is None or count >= len(texts):
         return texts
     return [texts[(epoch * count + index) % len(texts)] for index in range(count)]
+
+
+def _with_labelled_negatives(dataset: Dataset, has_positive: np.ndarray, source: str) -> Dataset:
+    """The rows with a positive. The others become hard negatives of the rows that have their query."""
+    queries = dataset.data["query_id"].to_numpy()
+    if not has_positive.any():
+        raise InputError(f"{source} has no positive: every label is 0.")
+    if alone := (~np.isin(queries, queries[has_positive])).sum():
+        notice(f"{alone:,} of {len(dataset):,} rows in {source} are left out: their query has only labels of 0.")
+
+    def build(_: Any) -> Iterator[pa.Table]:
+        takers, givers = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+        for at, query in enumerate(queries.tolist()):
+            (takers if has_positive[at] else givers)[query].append(at)
+        turns = {at: turn for rows in takers.values() for turn, at in enumerate(rows)}
+        texts, kept = dataset.data["negatives"], has_positive.nonzero()[0].tolist()
+        for start in range(0, len(kept), _BATCH_ROWS):
+            rows = dataset.__getitems__(places := kept[start : start + _BATCH_ROWS])
+            for at, row in zip(places, rows, strict=True):
+                theirs = givers[row["query_id"]]
+                # Very many are divided among the query's rows, or its positives would multiply them.
+                count = max(_SHARED_NEGATIVES, -(-len(theirs) // len(takers[row["query_id"]])))
+                row["negatives"] += [
+                    text for giver in rotate(theirs, count, turns[at]) for text in texts[giver].as_py()
+                ]
+            yield pa.Table.from_pylist(rows, dataset.features.arrow_schema)
+
+    return cached(["labelled negatives", dataset.cache_files], build)[0]

@@ -11,11 +11,12 @@ from torch import Tensor
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import encoders
-from wholebatch.losses.identity import find, row_ids
+from wholebatch.losses.identity import Relation, find, row_ids
 from wholebatch.losses.tiles import cosine_loss, cross_entropy
 from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
 _CANDIDATES = ("positive", "negative", "document")
+_MISSING = "positive_id names a text that is not in document_id."
 
 
 def info_nce(
@@ -25,6 +26,7 @@ def info_nce(
     scale: float | Callable[[Any], Tensor] = 20.0,
     symmetric: bool = False,
     dims: Sequence[int] | None = None,
+    related: Tensor | None = None,
 ) -> Objective:
     """Equals `cross_entropy(scale * cosine(queries, candidates), own positive)` on the global batch.
 
@@ -46,13 +48,18 @@ def info_nce(
         scale: A number, or a function of the model such as `lambda model: model.logit_scale.exp()`.
         symmetric: Take the mean with the loss of each positive picking its query.
         dims: Matryoshka dimensions. The loss is the sum of the losses on that many leading coordinates.
+        related: Ids of shape [pairs, 2], the same on every process: a query, and a candidate that is never a negative
+            for it, such as a positive of another batch or the query's own text.
     """
     if isinstance(scale, Tensor) or not (callable(scale) or scale > 0):
         raise ValueError("scale must be a positive number, or a function such as `lambda model: model.scale.exp()`.")
     if dims is not None and (not dims or min(dims) < 1 or len(set(dims)) < len(dims)):
         raise ValueError(f"dims must be distinct positive numbers, not {list(dims)}.")
     encoders = {"query": encode, **dict.fromkeys(_CANDIDATES, encode_candidates or encode)}
-    return _InfoNCE(encoders, partial(info_nce_part, scale=scale, symmetric=symmetric, dims=dims))
+    if related is not None and (related.shape[1:] != (2,) or related.is_floating_point()):
+        raise ValueError(f"related must be integers of shape [pairs, 2], not {related.dtype} of {list(related.shape)}.")
+    known = None if related is None else Relation(*related.cpu().long().T)
+    return _InfoNCE(encoders, partial(info_nce_part, scale=scale, symmetric=symmetric, dims=dims, related=known))
 
 
 class _InfoNCE(Objective):
@@ -103,6 +110,7 @@ def info_nce_part(
     scale: float | Callable[[Any], Tensor],
     symmetric: bool,
     dims: Sequence[int] | None,
+    related: Relation | None,
 ) -> dict[str, Tensor]:
     """The loss of this process's queries, over the number of all queries. All work on ids is done on the host."""
     batch = pytree.fetched(batch, lambda tensor: not tensor.is_floating_point())
@@ -114,8 +122,15 @@ def info_nce_part(
         wanted = torch.as_tensor(batch.get("positive_id", []), device="cpu")
     if len(wanted) != len(queries):
         raise ValueError(f"info_nce needs one positive for each query, but has {len(wanted)} for {len(queries)}.")
-    candidates, targets = _distinct(candidates, candidate_ids, wanted)
-    distinct_queries, query_index = _distinct(queries, query_ids, query_ids)
+    candidates, candidate_ids, targets = _distinct(candidates, candidate_ids, wanted)
+    distinct_queries, query_ids, query_index = _distinct(queries, query_ids, query_ids)
+    pairs = torch.stack([query_index, targets])
+    if related is not None:
+        if "query_id" not in batch or "positive_id" not in batch:
+            raise ValueError("info_nce needs the streams `query_id` and `positive_id` to look up `related`.")
+        which, partners = related.of(query_ids.long())
+        present = torch.isin(partners, candidate_ids)
+        pairs = torch.cat([pairs, torch.stack([which[present], find(candidate_ids, partners[present], _MISSING)])], 1)
     if dims and max(dims) > queries.shape[1]:
         raise ValueError(f"dims has {max(dims)}, but the vectors have only {queries.shape[1]} coordinates.")
 
@@ -125,10 +140,11 @@ def info_nce_part(
     own_queries = queries if len(targets[mine]) == len(queries) else queries[mine]
     widths: Sequence[int | None] = dims or (None,)
     for dim in widths:
-        picks = partial(_picks, scale=factor, dim=dim, mine=mine)
-        total = picks(own_queries, candidates, query_index, targets)
+        picks = partial(_picks, scale=factor, dim=dim)
+        total = picks(own_queries, candidates, query_index[mine], targets[mine], pairs)
         if symmetric:
-            total = (total + picks(_rows(candidates, targets[mine]), distinct_queries, targets, query_index)) / 2
+            positives = _rows(candidates, targets[mine])
+            total = (total + picks(positives, distinct_queries, targets[mine], query_index[mine], pairs.flip(0))) / 2
         terms["loss" if dim is None else f"dim_{dim}"] = total / len(queries)
     return terms
 
@@ -152,12 +168,11 @@ def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Ten
     return vectors, torch.cat([torch.as_tensor(some, device="cpu") for some in ids])
 
 
-def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The first vector with each id, and where among those the `wanted` ids are."""
-    missing = "positive_id names a text that is not in document_id."
-    if len(distinct := ids.unique()) == len(ids):
-        return vectors, find(ids, wanted, missing)
-    return _rows(vectors, find(ids, distinct, missing)), find(distinct, wanted, missing)
+def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first vector with each id, their ids, and where among those the `wanted` ids are."""
+    if len(distinct := ids.unique()) < len(ids):
+        vectors, ids = _rows(vectors, find(ids, distinct, _MISSING)), distinct
+    return vectors, ids, find(ids, wanted, _MISSING)
 
 
 def _rows(vectors: Tensor, index: Tensor) -> Tensor:
@@ -169,27 +184,27 @@ def _picks(
     options: Tensor,
     groups: Tensor,
     targets: Tensor,
+    pairs: Tensor,
     *,
     scale: float | Tensor,
     dim: int | None,
-    mine: slice,
 ) -> Tensor:
-    """The summed cross-entropy of `anchors`, which are the rows `mine` of the global batch.
+    """The summed cross-entropy of `anchors`.
 
-    Row i must pick `targets[i]`, and may not pick the targets of other rows with the same `groups` entry.
+    Row i must pick `targets[i]`, and may not pick another option that `pairs`, of shape [2, any], gives `groups[i]`.
     """
-    repeated = (torch.bincount(groups)[groups] > 1).nonzero().flatten()
-    indices = groups[repeated], targets[repeated], groups[mine], targets[mine]
-    their_groups, their_targets, groups, targets = (pytree.moved(index, anchors.device) for index in indices)
-
+    relation, move = Relation(*pairs), partial(pytree.moved, device=anchors.device)
+    wanted = move(targets)[:, None]
     if dim is not None:
         anchors, options = anchors[:, :dim], options[:, :dim]
 
-    def hidden(tile: slice) -> Tensor:
-        related = (groups[tile, None] == their_groups) & (targets[tile, None] != their_targets)
-        counts = torch.zeros(len(related), len(options), device=related.device)
-        return counts.index_add_(1, their_targets, related.to(counts.dtype)) > 0
+    def hidden(tile: slice) -> Tensor | None:
+        # By group, or a query that fills the batch would make the host list all its pairs for each of its rows.
+        present, group_at = groups[tile].unique(return_inverse=True)
+        which, partners = relation.of(present)
+        if len(places := (which * len(options) + partners).unique()) == len(present):
+            return None  # Each has only its target.
+        mask = anchors.new_zeros(len(present) * len(options), dtype=torch.bool).index_fill_(0, move(places), True)
+        return _rows(mask.view(len(present), -1), group_at).scatter_(1, wanted[tile], False)
 
-    return cosine_loss(
-        anchors, options, cross_entropy(targets[:, None], hidden=hidden if len(repeated) else None), scale
-    )
+    return cosine_loss(anchors, options, cross_entropy(wanted, hidden=hidden), scale)

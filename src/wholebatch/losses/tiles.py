@@ -14,15 +14,17 @@ Rule = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 """`rule(tile, scores)`: the summed loss of some rows, and its gradient by their scores, which it may overwrite."""
 
 
-def cross_entropy(targets: Tensor, mass: Tensor | None = None, hidden: Callable[[slice], Tensor] | None = None) -> Rule:
+def cross_entropy(
+    targets: Tensor, mass: Tensor | None = None, hidden: Callable[[slice], Tensor | None] | None = None
+) -> Rule:
     """Equals `-(mass * log_softmax(scores).gather(1, targets)).sum()`, for distinct targets of shape (rows, any).
 
     Without `mass`, each row has one target, of mass 1. `hidden(tile)` marks the scores that those rows may not pick.
     """
 
     def rule(tile: slice, scores: Tensor) -> tuple[Tensor, Tensor]:
-        if hidden:
-            scores.masked_fill_(hidden(tile), -torch.inf)
+        if hidden and (mask := hidden(tile)) is not None:
+            scores.masked_fill_(mask, -torch.inf)
         picked = torch.log_softmax(scores, 1, out=scores).gather(1, targets[tile])
         if mass is None:
             return -picked.sum(), scores.exp_().scatter_(1, targets[tile], picked.expm1())

@@ -1,6 +1,7 @@
 """A sentence-transformers model, with its texts tokenised ahead of the step and padded only within a pass."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from wholebatch.errors import InputError
 from wholebatch.models import loading, lora
 from wholebatch.models.config import ModelConfig
+from wholebatch.models.shortening import shortened
 from wholebatch.models.text_tokenizer import TextTokenizer
 
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
@@ -34,9 +37,11 @@ class EmbeddingModel:
         self._transformer: Any = getattr(model[0], "auto_model", None)
         if self._transformer is None or getattr(model, "tokenizer", None) is None:
             raise InputError(f"--model {config.model} does not begin with a transformer that reads text.")
+        self._add_end_token()
         self._set_tokenizer()
         self._set_prompts(prompts)
         self.tokenizer = TextTokenizer(model)
+        self._require_room()
         if config.lora_rank:
             lora.add_lora(self._transformer, config)
             for module in list(model)[1:]:
@@ -55,7 +60,11 @@ class EmbeddingModel:
     def describe(self, texts: Sequence[str]) -> dict[str, Any]:
         """What decides the vectors besides the weights, with the tokens of these texts as a sample."""
         model = self.model
-        tokens = model.tokenizer(list(texts), truncation=True, max_length=model.max_seq_length)["input_ids"]
+
+        def ids(some: list[str]) -> list[list[int]]:
+            return model.tokenizer(some, truncation=True, max_length=model.max_seq_length)["input_ids"]
+
+        tokens = ids(shortened(texts, ids, model.max_seq_length))
         found = {"the modules of --model": [type(module).__name__ for module in model]}
         found |= {f"module {name} of --model": module.get_config_dict() for name, module in model.named_children()}
         found |= {f"the {task} prompt": model.prompts[task] for task in _PROMPTS}
@@ -66,6 +75,24 @@ class EmbeddingModel:
     def save(self, folder: Path) -> None:
         with lora.merged(self._transformer):
             self.model.save(str(folder), create_model_card=False)
+
+    def _add_end_token(self) -> None:
+        """transformers 5 ignores `add_eos_token` beside a tokenizer.json. Set here, it is saved into that file."""
+        stored = get_tokenizer_config(os.path.expanduser(self._config.model), revision=self._config.revision)
+        tokenizer = self.model.tokenizer
+        if stored.get("add_eos_token") and tokenizer.eos_token_id not in (special := tokenizer("")["input_ids"])[-1:]:
+            tokenizer.add_bos_token = stored.get("add_bos_token", tokenizer.bos_token_id in special)
+            tokenizer.add_eos_token = True
+
+    def _require_room(self) -> None:
+        limit = self.model.max_seq_length
+        for task in _PROMPTS:
+            [least] = self.tokenizer.lengths(["a"], task, limit + _DEFAULT_MOST_TOKENS)
+            if least > limit:
+                raise InputError(
+                    f"A limit of {limit} tokens leaves no room for a {task}, since the model's chat template, prompt "
+                    f"and special tokens take {least - 1}. Add that many to --max-length, or shorten --{task}-prompt."
+                )
 
     def _set_tokenizer(self) -> None:
         tokenizer, wanted = self.model.tokenizer, self._config.max_length

@@ -1,7 +1,8 @@
 """Texts as the tokens that a sentence-transformers model makes of them, padded only within a pass."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,8 +12,10 @@ from sentence_transformers.base.modules import Transformer
 from transformers import PreTrainedTokenizerFast
 
 from wholebatch.batching.shares import Rows
+from wholebatch.models.shortening import shortened
 
 _CHUNK = 256  # Texts that are tokenised together. Until it is cut, a text takes some hundred bytes for each character.
+_SAMPLED_CHARACTERS = 4096
 _PROBE = "  Déjà VU,\tagain\n"  # Stripping it, or changing its case or its spaces, would show.
 _FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids"}
 
@@ -63,23 +66,31 @@ class TextTokenizer:
         if not texts:
             return TokenisedTexts([], {}, self._model.tokenizer)
         with self._lock:
+            sample = [texts[0][:_SAMPLED_CHARACTERS], _PROBE]
             # This also gives the Rust tokenizer the limit and the options of the task.
-            expected, constants = self._preprocess([texts[0], _PROBE], task)
+            expected, constants = self._preprocess(sample, task)
             names = list(expected[0])
-            if self._is_plain(names) and _equal(self._encode([texts[0], _PROBE], task, names), expected):
-                chunks = [self._encode(chunk, task, names) for chunk in _chunks(texts)]
-            else:
-                chunks = [self._preprocess(chunk, task)[0] for chunk in _chunks(texts)]
+            direct = self._is_plain(names) and _equal(self._encode(sample, task, names), expected)
+
+            def encode(some: list[str]) -> _Chunk:
+                return self._encode(some, task, names) if direct else self._preprocess(some, task)[0]
+
+            limit = self._model.max_seq_length
+            chunks = [encode(shortened(chunk, partial(_ids, encode), limit)) for chunk in _chunks(texts)]
         return TokenisedTexts(chunks, constants | {"task": task}, self._model.tokenizer)
 
     def count_cut(self, texts: Sequence[str], task: str) -> int:
+        limit = self._model.max_seq_length
+        return sum(length > limit for length in self.lengths(texts, task, limit + 1))
+
+    def lengths(self, texts: Sequence[str], task: str, limit: int) -> list[int]:
+        """How many tokens each text would have under another limit."""
         with self._lock:
-            limit = self._model.max_seq_length
-            self._model.max_seq_length = limit + 1
+            own, self._model.max_seq_length = self._model.max_seq_length, limit
             try:
-                return sum(length > limit for length in self.tokenise(texts, task).lengths)
+                return self.tokenise(texts, task).lengths
             finally:
-                self._model.max_seq_length = limit
+                self._model.max_seq_length = own
 
     def _preprocess(self, texts: list[str], task: str) -> tuple[_Chunk, dict[str, Any]]:
         features = self._model.preprocess(texts, prompt=self._model.prompts[task] or None, task=task)
@@ -121,6 +132,11 @@ class TextTokenizer:
 
 def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
     return (list(texts[start : start + _CHUNK]) for start in range(0, len(texts), _CHUNK))
+
+
+def _ids(encode: Callable[[list[str]], _Chunk], texts: list[str]) -> list[list[int]]:
+    columns, lengths = encode(texts)
+    return [ids.tolist() for ids in np.split(columns["input_ids"], np.cumsum(lengths)[:-1])]
 
 
 def _equal(first: _Chunk, second: _Chunk) -> bool:

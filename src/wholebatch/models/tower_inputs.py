@@ -20,7 +20,7 @@ class TowerInputs:
     def __init__(
         self, examples: Sequence[Any], image_columns: ImageColumns, towers: Towers, with_dropout: Collection[str] = ()
     ) -> None:
-        self._towers, self._sides = towers, len(image_columns.columns)
+        self._towers, self._sides = towers, len(image_columns.roles)
         self._ids = [_row_ids(example, self._sides, with_dropout) for example in examples]
         self._caption_at: dict[int, int] = {}
         self._image_at: dict[int, int] = {}

@@ -20,6 +20,7 @@ from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
 from wholebatch.models import loading, lora
 from wholebatch.models.config import ModelConfig
+from wholebatch.models.shortening import shortened
 
 _SENTENCE_TRANSFORMERS_MODULE = "sentence_transformers.base.modules.transformer.Transformer"
 KINDS = ("clip", "siglip")
@@ -57,8 +58,7 @@ class Towers:
 
     def tokenise(self, captions: Sequence[str]) -> tuple[dict[str, Tensor], list[int]]:
         """The captions' padded tokens, and how many of each are real."""
-        with self._tokenising:
-            found = self._tokenizer(list(captions), truncation=True, max_length=self.max_length)
+        found = self._encode(captions, self.max_length)
         lengths = [len(ids) for ids in found["input_ids"]]
         width = self._positions if self.kind == "siglip" else max(lengths)
         pads = {"input_ids": self._tokenizer.pad_token_id, "attention_mask": 0}
@@ -71,8 +71,7 @@ class Towers:
         return loading.describe_tokenizer(self._tokenizer, tokens) | {"the image processor": self._resizer.to_dict()}
 
     def count_cut(self, captions: Sequence[str]) -> int:
-        with self._tokenising:
-            found = self._tokenizer(list(captions), truncation=True, max_length=self.max_length + 1)
+        found = self._encode(captions, self.max_length + 1)
         return sum(len(ids) > self.max_length for ids in found["input_ids"])
 
     def collate(self, tokens: Mapping[str, Tensor], rows: Sequence[int]) -> dict[str, Any]:
@@ -142,6 +141,11 @@ class Towers:
         }
         (folder / "modules.json").write_text(json.dumps([module], indent=2))
         (folder / "sentence_bert_config.json").write_text(json.dumps(options, indent=2))
+
+    def _encode(self, captions: Sequence[str], limit: int) -> Any:
+        encode = partial(self._tokenizer, truncation=True, max_length=limit)
+        with self._tokenising:
+            return encode(shortened(captions, lambda some: encode(some)["input_ids"], limit))
 
     def _set_tokenizer(self) -> None:
         if self.max_length > self._positions:

@@ -12,13 +12,13 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
-from wholebatch.data.pairs import costs, read_pairs, rotate
+from wholebatch.data.pairs import IDS, costs, has_negatives, has_rivals, read_pairs, related, rotate
 from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError
-from wholebatch.losses.identity import text_id
+from wholebatch.losses.identity import Relation, text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.metrics import ranking_metrics
 from wholebatch.models.loading import stored_config
@@ -51,6 +51,21 @@ class EmbedRecipe(Recipe):
                 raise InputError(f"--{name} is for CLIP and SigLIP models, and {settings.model} is neither.")
         super().__init__(settings, comm)
 
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        if self.settings.negatives != 0 and has_negatives(self.dataset):
+            return
+        if self.settings.batch_size == 1:
+            raise InputError(
+                "With --batch-size 1 and no hard negatives a query has only its positive to pick, so the loss is "
+                "always 0. Raise --batch-size: memory does not limit it."
+            )
+        if not has_rivals(self.dataset):
+            raise InputError(
+                f"No query of {self.table.source} has a negative, so the loss is always 0: every text is a positive of "
+                "every query. Check the columns, or add other queries or hard negatives."
+            )
+
     def read(self, table: Table) -> Dataset:
         return read_pairs(table)
 
@@ -68,14 +83,18 @@ class EmbedRecipe(Recipe):
             raise InputError(f"--dims has {max(settings.dims)}, but the model's vectors have {width} coordinates.")
         if settings.learn_scale:
             model.log_scale = nn.Parameter(torch.tensor([math.log(settings.scale)]))
-        for table, dataset in ((self.table, self.dataset), (self.eval_table, self.eval_dataset)):
+        for table, dataset, most in (
+            (self.table, self.dataset, settings.negatives),
+            (self.eval_table, self.eval_dataset, None),
+        ):
             if table:
-                count_truncated(dataset, table.source, "texts", model.max_seq_length, self._count_cut, self.gather)
+                count = partial(self._count_cut, most)
+                count_truncated(dataset, table.source, "texts", model.max_seq_length, count, self.gather)
         self.length = costs(self.dataset, model.max_seq_length, settings.negatives)
         return model
 
     def objective(self) -> Objective:
-        return info_nce(self._embedder.encode, **self._loss_options())
+        return info_nce(self._embedder.encode, related=torch.from_numpy(related(self.dataset)), **self._loss_options())
 
     def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
         queries = [example["query"] for example in examples]
@@ -86,7 +105,7 @@ class EmbedRecipe(Recipe):
         batch = {
             "query": query_tokens.rows(),
             "document": document_tokens.rows(),
-            "query_id": _ids(map(text_id, queries)),
+            "query_id": _ids(example["query_id"] for example in examples),
             "document_id": _ids(documents.values()),
             "positive_id": _ids(documents[texts[0]] for texts in candidates),
         }
@@ -94,7 +113,7 @@ class EmbedRecipe(Recipe):
         return LocalBatch(batch, sum(query_tokens.lengths) + sum(sizes[text] for texts in candidates for text in texts))
 
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
-        """Each distinct query ranks all distinct positives and negatives. The loss is over batches in file order."""
+        """Each distinct query ranks all other positives and negatives. The loss is over batches in file order."""
         dataset = self.eval_dataset
         texts: dict[str, dict[int, str]] = {"query": {}, "document": {}}
 
@@ -118,27 +137,32 @@ class EmbedRecipe(Recipe):
         query_vectors, queries = self._embed(evaluator, texts["query"], "query")
         document_vectors, documents = self._embed(evaluator, texts["document"], "document")
         options = self._loss_options()
+        options["related"] = Relation(*torch.from_numpy(related(dataset)).T)
         if self.settings.learn_scale:
             options["scale"] = evaluator.step.call(lambda model, _: _learned_scale(model), None).item()
         total = 0.0
         for start in range(0, len(examples), self.settings.batch_size):
             rows = examples[start : start + self.settings.batch_size]
-            candidates = [[documents[text] for text in self._candidates(row, 0)] for row in rows]
-            index = partial(torch.tensor, device=query_vectors.device)
-            query_ids, document_ids = index([queries[row["query"]] for row in rows]), index(sum(candidates, []))  # noqa: RUF017
+            candidates = [self._candidates(row, 0) for row in rows]
+            query_ids, document_ids = [row["query"] for row in rows], list(chain(*candidates))
             batch = {
-                "query": {"vectors": query_vectors[query_ids], "ids": query_ids},
-                "document": {"vectors": document_vectors[document_ids], "ids": document_ids},
-                "positive_id": index([numbers[0] for numbers in candidates]),
+                "query": {"vectors": query_vectors[[queries[text] for text in query_ids]]},
+                "document": {"vectors": document_vectors[[documents[text] for text in document_ids]]},
+                "query_id": _ids(query_ids),
+                "document_id": _ids(document_ids),
+                "positive_id": _ids(numbers[0] for numbers in candidates),
             }
             total += len(rows) * float(sum(info_nce_part(None, batch, {"query": slice(None)}, **options).values()))
         relevant = torch.tensor([(queries[x["query"]], documents[text]) for x in examples for text in x["positives"]])
-        metrics = {"loss": total / len(examples), **ranking_metrics(query_vectors, document_vectors, relevant)}
+        same = _ids(at for text in queries.keys() & documents.keys() for at in (queries[text], documents[text]))
+        ranking = ranking_metrics(query_vectors, document_vectors, relevant, same.view(-1, 2))
+        metrics = {"loss": total / len(examples), **ranking}
         return metrics | ({"scale": options["scale"]} if self.settings.learn_scale else {})
 
     def inputs(self) -> dict[str, Any]:
-        texts = self.dataset[:_SAMPLED_ROWS]["query"]
-        return {"the rows of --data": rows_hash(self.dataset)} | self._embedder.describe(texts)
+        rows = self.dataset.remove_columns(list(IDS))
+        texts = rows.select_columns("query")[:_SAMPLED_ROWS]["query"]
+        return {"the rows of --data": rows_hash(rows)} | self._embedder.describe(texts)
 
     def export(self, name: str, folder: Path) -> None:
         self._embedder.save(folder)
@@ -172,8 +196,8 @@ class EmbedRecipe(Recipe):
             places |= {number: place for place, number in enumerate(chain(*parts), start)}
         return torch.cat(vectors), places
 
-    def _count_cut(self, rows: dict[str, Any]) -> tuple[int, int]:
-        documents = [text for key in ("positives", "negatives") for texts in rows[key] for text in texts]
+    def _count_cut(self, negatives: int | None, rows: dict[str, Any]) -> tuple[int, int]:
+        documents = [*chain(*rows["positives"]), *(text for texts in rows["negatives"] for text in texts[:negatives])]
         count = self._embedder.tokenizer.count_cut
         cut = count(rows["query"], "query") + count(documents, "document")
         return cut, len(rows["query"]) + len(documents)

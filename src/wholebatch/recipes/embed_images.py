@@ -29,6 +29,11 @@ class EmbedImagesRecipe(ImageTextRecipe):
                 raise InputError(f"{flag(item.name)} is for text models, and {settings.model} has an image tower.")
         super().__init__(settings, comm)
 
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        if min(self.settings.batch_size, len(self.dataset)) == 1:
+            raise InputError("A batch of one pair has no negatives to learn from. Raise --batch-size, or add rows.")
+
     def objective(self) -> Objective:
         loss = siglip if self.towers.kind == "siglip" else clip
         return loss(self.towers.encode_caption, self.towers.encode_image)

@@ -21,8 +21,12 @@ CHATS = {
 }
 PAIRS = {
     "query": ["query", "anchor", "question"],
-    "positive": ["positive", "pos", "answer", "positives", "positive_passages", "document", "passage"],
-    "negative": ["negative", "negatives", "neg", "negative_passages", "hard_negatives"],
+    "positive": [
+        *("positive", "pos", "positives", "positive_passages", "positive_ctxs", "chosen"),
+        *("document", "passage", "answer", "context"),
+    ],
+    "negative": ["negative", "negatives", "neg", "negative_passages", "hard_negatives", "hard_negative", "rejected"],
+    "label": ["label", "labels", "relevance", "relevant", "is_selected", "is_duplicate", "score", "scores"],
 }
 CAPTIONS = {
     "caption": ["caption", "text", "prompt", "txt", "query", "anchor"],

@@ -82,6 +82,11 @@ class Table:
         for part in self._roles:
             self._roles[part] = choose(Header(part.name, part.columns, self._chosen, self.columns))
 
+    @property
+    def roles(self) -> set[str]:
+        """Those that some file has a column for."""
+        return {role for roles in self._roles.values() for role in roles}
+
     def account(self) -> Iterator[str]:
         """Which files and columns fill each role: a line for the files that agree in that."""
         groups: dict[str, list[Part]] = {}

@@ -1,0 +1,93 @@
+"""One row of any format as a query, its positives and its hard negatives."""
+
+import re
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
+
+from wholebatch.data.meaning import NEGATIVES, WEIGHTS, choose, is_neutral, matching, refuse_marks
+from wholebatch.data.tables import BadRow, Cells, Header, as_flag, as_list, as_text, is_blank
+from wholebatch.data.tables.roles import PAIRS, plain
+from wholebatch.data.tables.values import as_items, show
+from wholebatch.errors import InputError
+from wholebatch.losses.identity import text_id
+
+_LISTS = r"pos|(hard)?neg(ative)?|.*(tive|neg|passage|ctx|context|doc|document|text|answer)s"
+_MARKS = rf"{WEIGHTS}|(query|pos|positive|neg|negative)?(image|img|audio|video)s?(path)?"
+_PASSAGE_LABELS = {"label", "relevance", "relevant", "isselected"}  # Its score is the retriever's that found it.
+
+
+def roles_of(header: Header) -> dict[str, str]:
+    roles, named = choose(header, PAIRS, ["query", "positive"], _MARKS), header.named(PAIRS)
+    numbered = matching(header, roles, r"neg(ative)?\d+")
+    negatives = dict.fromkeys(numbered + ([] if "negative" in named else matching(header, roles, NEGATIVES)))
+    roles |= {f"negative_{at}": name for at, name in enumerate(negatives, 1)}
+    return roles | {f"positive_{at}": name for at, name in enumerate(matching(header, roles, r"pos(itive)?\d+"), 1)}
+
+
+def convert(row: Cells, source: str) -> dict[str, Any]:
+    """A row whose labels are all 0 has no positives."""
+    refuse_marks(row, source)
+    query = as_text(*row.named("query"))
+    texts: dict[bool, list[str]] = {True: [], False: []}
+    for item, column, label in _candidates(row, source):
+        if isinstance(item, Mapping):
+            if key := next((key for key in item if plain(key) in _PASSAGE_LABELS and not is_blank(item[key])), None):
+                label = _label(item[key], f"{column}.{key}", source, "remove that key")
+            item = _passage({name: item[name] for name in item if name != key}, column, row.unread)
+        elif isinstance(item, bool):
+            raise BadRow(f"{column!r} is {as_text(item, column)}, which is no text to retrieve")
+        texts[label].append(as_text(item, column))
+    positives, negatives = texts[True], [text for text in texts[False] if text not in texts[True]]
+    ids = {"query_id": text_id(query), "positive_ids": [*map(text_id, positives)]}
+    return {"query": query, "positives": positives, "negatives": negatives, **ids}
+
+
+def _candidates(row: Cells, source: str) -> list[tuple[Any, str, bool]]:
+    """Each text or passage, its column, and whether the row calls it a positive."""
+
+    def of(kind: str) -> list[tuple[Any, str]]:
+        cells = [row.named(role) for role in row if role.startswith(kind)]
+        return [(item, column) for cell, column in cells for item in _items(cell, column, listed=len(labels) > 1)]
+
+    given, name = row.named("label")
+    labels = [_label(value, name, source, f"pass --columns ignore={name}") for value in as_list(given, name)]
+    judged, against = of("positive"), [(*pair, False) for pair in of("negative") if not is_blank(pair[0])]
+    if all(is_blank(item) for item, _ in judged):
+        raise BadRow(f"{row.columns['positive']!r} is empty")
+    if "label" in row and len(labels) not in (1, len(judged)):
+        raise BadRow(f"{name!r} has {len(labels)} labels for {len(judged)} texts")
+    if labels == [False] and against:
+        raise BadRow(f"{name!r} is 0 in a row that also has negatives, so it is unclear which text is the positive")
+    return [(*pair, label) for pair, label in zip(judged, cycle(labels or [True])) if not is_blank(pair[0])] + against
+
+
+def _items(cell: Any, column: str, listed: bool) -> list[Any]:
+    # A CSV cell can spell a list, but so can an answer such as "[1, 2]". The column's name and the items decide.
+    if isinstance(cell, str) and not (listed or re.fullmatch(_LISTS, plain(column))):
+        return [cell]
+    items = as_items(cell, column)
+    return [cell] if isinstance(cell, str) and any(isinstance(item, int | float | list) for item in items) else items
+
+
+def _label(value: Any, column: str, source: str, fix: str) -> bool:
+    try:
+        return as_flag(value, column)
+    except BadRow:
+        # Not a bad row: with NLI's class 2 skipped, its class 0, which is entailment, would be the negatives.
+        raise InputError(
+            f"{column!r} in {source} holds {show(value)}, but embed takes only 1 for a positive and 0 for a negative. "
+            f"Turn scores or classes into those. If it does not say how well the texts match, {fix}."
+        ) from None
+
+
+def _passage(item: Mapping[str, Any], column: str, unread: set[str]) -> str:
+    """Tevatron's passage, with a title."""
+    if "text" not in item:
+        raise BadRow(f"a passage in {column!r} has no 'text'")
+    for key in (key for key in item if key not in ("title", "text") and item[key] is not None):
+        if re.fullmatch(_MARKS, plain(key)) and not is_neutral(item[key]):
+            raise BadRow(f"a passage in {column!r} has {key!r}, which embed cannot obey")
+        unread.add(f"{column}.{key}")
+    title, text = (as_text(item.get(key), f"{column}.{key}", blank_ok=True) for key in ("title", "text"))
+    return as_text(f"{title} {text}" if title.strip() else text, column)
