@@ -63,7 +63,7 @@ class SftRecipe(Recipe):
         if questions := self.tables["choice_data"]:
             limit = min(lm.max_length, lm.positions or lm.max_length)
             self._questions = batches.arrays(tokenise_questions(questions, self.tokenizer, limit))
-        found = samples(table, data.dataset, self.tokenizer, lm.max_length)
+        found = samples(table, data.dataset, self.tokenizer, lm.max_length, settings.date)
         self._samples = list(islice(found, max(_ANSWERS_SEARCHED, settings.samples)))
 
     def read(self, table: Table) -> Dataset:

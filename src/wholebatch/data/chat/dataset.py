@@ -7,13 +7,16 @@ import numpy as np
 from datasets import Dataset, List, Value
 
 from wholebatch.data.chat.batches import lengths
-from wholebatch.data.chat.formats import Chat, detect
+from wholebatch.data.chat.formats import detect
 from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, rendering_versions
-from wholebatch.data.tables import Table
+from wholebatch.data.tables import Cells, Table
 from wholebatch.errors import InputError, notice
 
 _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
-_COUNTED = {"targets": Value("int32"), "cut": Value("bool"), "templated": Value("bool"), "control": Value("bool")}
+_COUNTED = {
+    **dict.fromkeys(["targets", "lost"], Value("int64")),
+    **dict.fromkeys(["cut", "templated", "literal", "shortened"], Value("bool")),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,13 @@ class Statistics:
     longest: int
     cut_rows: int
     rows_without_targets: int
+    lost_targets: int
+    """Those that `max_length` cuts off."""
+
+    @property
+    def lost_share(self) -> str:
+        share = self.lost_targets / (self.targets + self.lost_targets)
+        return f"{share:.0%}" if share == 0 or 0.01 <= share <= 0.99 else f"{share:.2%}"
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,24 @@ def tokenise(
     """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
     read = detect(table)
     chats = ChatTokenizer(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt, today=today)
-    control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
-    def render(row: dict[str, Any]) -> dict[str, Any]:
-        example = read(row)
-        rendered, control = chats.render(example), False
-        if isinstance(example, Chat):
-            words = "\n".join(turn["content"] for turn in example.messages)
-            control = any(token in words for token in control_tokens)
-        return {"rendered": rendered, "templated": rendered.templated, "control": control}
+    def render(row: Cells) -> dict[str, Any] | None:
+        if (example := read(row)) is None:
+            return None
+        rendered = chats.render(example)
+        row.unread.update(rendered.unread)
+        facts = {"templated": rendered.templated, "shortened": rendered.shortened}
+        return facts | {"rendered": rendered, "literal": bool(rendered.pieces[0].literal)}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         batch = chats.encode([row.pop("rendered") for row in rows])
-        return [
-            row | {"input_ids": ids, "labels": labels, "targets": len(labels) - labels.count(IGNORED), "cut": cut}
-            for row, (ids, labels, cut) in zip(rows, batch, strict=True)
-        ]
+        targets = (len(x.labels) - x.labels.count(IGNORED) for x in batch)
+        return [row | x._asdict() | {"targets": n} for row, x, n in zip(rows, batch, targets, strict=True)]
 
-    dataset = table.convert(render, _FEATURES | _COUNTED, finish=encode, key=rendering_versions())
+    why = "have a label of false or a weight of 0, and are left out"
+    dataset = table.convert(render, _FEATURES | _COUNTED, finish=encode, left_out=why, key=rendering_versions())
+    if not len(dataset):
+        raise InputError(f"All rows of {table.source} {why}.")
     sizes, counts = lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
     without_targets = np.flatnonzero(counts["targets"] == 0)
     statistics = Statistics(
@@ -70,6 +80,7 @@ def tokenise(
         longest=int(sizes.max()),
         cut_rows=int(counts["cut"].sum()),
         rows_without_targets=len(without_targets),
+        lost_targets=int(counts["lost"].sum()),
     )
 
     def some(count: int) -> str:
@@ -83,13 +94,21 @@ def tokenise(
         )
         raise InputError(f"No row of {table.source} has a target: {cause}")
     if statistics.cut_rows:
-        notice(f"{some(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right.")
+        notice(
+            f"{some(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right, which "
+            f"loses {statistics.lost_share} of the targets."
+        )
     if len(without_targets):
         notice(
-            f"{some(statistics.rows_without_targets)} have no target in their first {max_length} tokens and add "
-            f"nothing to the loss. The first is {table.where(dataset[int(without_targets[0])]['row'])}."
+            f"{some(statistics.rows_without_targets)} have no target and add nothing to the loss. "
+            f"The first is {table.where(dataset[int(without_targets[0])]['row'])}."
         )
-    if with_control_tokens := int(counts["control"].sum()):
-        notice(f"{some(with_control_tokens)} spell out a special token in a turn. It is read as that token.")
+    if literal := int(counts["literal"].sum()):
+        notice(f"{some(literal)} spell one of the chat template's delimiters inside a turn, where it stays text.")
+    if shortened := int(counts["shortened"].sum()):
+        notice(
+            f"{some(shortened)} have reasoning in earlier answers. The chat template leaves that out, as it does at "
+            "inference. To train on it, end a row with each answer."
+        )
     template = chats.plain_template if counts["templated"].any() else None
     return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template)

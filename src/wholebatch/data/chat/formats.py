@@ -1,30 +1,32 @@
 """From a row, in any of the usual formats, to a conversation or a plain text. Needs no tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_text, is_blank
+from wholebatch.data.chat.turns import MEDIA, Message, as_object, is_empty, read_turns
+from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_number, as_text, is_blank
 from wholebatch.data.tables.roles import CHATS, listing, plain
-from wholebatch.data.tables.values import parse_json, show
+from wholebatch.data.tables.values import show
 from wholebatch.errors import InputError
 
-Message = dict[str, Any]
-
 _FORMATS = {"messages": ("messages",), "exchange": ("prompt", "completion"), "text": ("text",)}
-_SPEAKERS = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
-}
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+# Further parts of a prompt, in the order in which they follow it.
+_PARTS = ("instruction", "context", "passage", "document", "question", "input")
+# Columns without which a row would mean something else.
+_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
+_UNSUPPORTED = (
+    *MEDIA,
+    *("choices", "options", "documents", "chat_template_kwargs"),
+    *("labels", "loss_mask", "completion_mask", "assistant_masks"),
+)
+_REFUSED, _PART = "refused ", "prompt "
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    """As chat templates take them: `role`, `content` as text, and perhaps `tool_calls`."""
     trained: list[int]
     """The positions of the assistant turns that are targets."""
     tools: list[dict[str, Any]] | None = None
@@ -32,67 +34,142 @@ class Chat:
     """Whether it came from one prompt and one completion, which need no template."""
 
 
-@dataclass(frozen=True)
-class Format:
-    """`format(row)` is the row's `Chat`, or its text. Raises `BadRow`."""
-
-    def __call__(self, cells: Cells) -> Chat | str:
-        object.__setattr__(self, "columns", cells.columns)
-        object.__setattr__(self, "formats", [n for n, roles in _FORMATS.items() if all(r in cells for r in roles)])
-        held = (name for name in self.formats if any(cells[role] is not None for role in _FORMATS[name]))
-        kind = next(held, self.formats[0])
-        if kind == "text":
-            return as_text(cells["text"], self.columns["text"])
-        turns = _turns(cells["messages"], self.columns["messages"]) if kind == "messages" else self._exchange(cells)
-        if not is_blank(cells.get("system")) and turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": as_text(cells["system"], self.columns["system"])})
-        tools = [_object(tool, "a tool") for tool in as_list(cells.get("tools"), self.columns.get("tools", ""))]
-        trained = [index for index, turn in enumerate(turns) if turn.pop("trained", False)]
-        single = [turn["role"] for turn in turns if turn["role"] != "system"] == ["user", "assistant"]
-        is_exchange = kind == "exchange" and single and not tools and "tool_calls" not in turns[-1]
-        return Chat(turns, trained, tools or None, is_exchange)
-
-    def _exchange(self, cells: Mapping[str, Any]) -> list[Message]:
-        turns = []
-        column = self.columns.get("history", "")
-        for pair in as_list(cells.get("history"), column):
-            if not (isinstance(pair, list) and len(pair) == 2):
-                raise BadRow(f"{column!r} should hold [prompt, completion] pairs, but holds {show(pair)}")
-            turns += [_user(as_text(pair[0], column)), _answer(as_text(pair[1], column))]
-        if _is_turns(cells["prompt"]):
-            turns += [turn | {"trained": False} for turn in _turns(cells["prompt"], self.columns["prompt"])]
-        else:
-            filled = [role for role in ("prompt", "input") if not is_blank(cells.get(role))] or ["prompt"]
-            turns.append(_user("\n\n".join(as_text(cells[role], self.columns[role]) for role in filled)))
-        if _is_turns(cells["completion"]):
-            return turns + _turns(cells["completion"], self.columns["completion"])
-        return [*turns, _answer(as_text(cells["completion"], self.columns["completion"]))]
-
-
-def detect(table: Table) -> Format:
+def detect(table: Table) -> Callable[[Cells], Chat | str | None]:
+    """Find each file's format. The result gives a row's `Chat`, its text, or None if it is marked not to train."""
     table.assign(_roles)
-    return Format()
+    return partial(read_row, ignored=table.ignored)
 
 
-def _roles(table: Header) -> dict[str, str]:
-    """The table's format, from its columns and `--columns`. A format that this flag names is the only one."""
-    named = table.named(CHATS)
+def _roles(header: Header) -> dict[str, str]:
+    """A format that `--columns` names is the only one."""
+    named = header.named(CHATS)
     formats = [name for name, roles in _FORMATS.items() if any(role in named for role in roles)]
     if len(formats) > 1:
         raise InputError("--columns mixes formats. Name either messages, or prompt and completion, or text.")
-    columns = table.roles(CHATS, required=_FORMATS[formats[0]] if formats else ())
-    formats = formats or [name for name, roles in _FORMATS.items() if all(role in columns for role in roles)]
-    if not formats:
+    columns = header.roles(CHATS, required=_FORMATS[formats[0]] if formats else ())
+    found = formats or [name for name, roles in _FORMATS.items() if all(role in columns for role in roles)]
+    if not found:
         raise InputError(
-            f"{table.file} is in no known format: it needs messages, prompt and completion (or instruction and "
-            f"output, input and output, question and answer), or text. Its columns are {listing(table.columns)}. "
+            f"{header.file} is in no known format: it needs messages, prompt and completion (or instruction and "
+            f"output, input and output, question and answer), or text. Its columns are {listing(header.columns)}. "
             "Choose with --columns messages=NAME, --columns prompt=NAME,completion=NAME or --columns text=NAME."
         )
-    # Data sets that have a finished prompt often keep the input that it was made from.
-    if plain(columns.get("prompt", "")) == "prompt" and "input" not in named:
-        columns.pop("input", None)
-    others = [role for name, roles in _FORMATS.items() if name not in formats for role in roles]
-    return {role: column for role, column in columns.items() if role not in others}
+    idle = {role for name, roles in _FORMATS.items() if name not in found for role in roles}
+    idle |= set() if "exchange" in found else {"input", "history"}
+    idle -= {"completion"} if "messages" in found else set()  # It may hold the last answer.
+    columns = {role: column for role, column in columns.items() if role not in idle}
+    if found == ["text"]:
+        return {role: column for role, column in columns.items() if role in ("text", "weight")}
+
+    def unassigned(names: Collection[str]) -> list[str]:
+        free = [column for column in header.columns if column not in columns.values()]
+        return [column for name in names for column in free if plain(column) == plain(name)]
+
+    # To name the answer's column is to choose among the answers.
+    preferences = () if named.keys() & {"messages", "completion"} else _PREFERENCES
+    columns |= {_REFUSED + name: name for name in unassigned([*preferences, *_UNSUPPORTED])}
+    if "exchange" in found and "prompt" not in named:
+        columns |= {_PART + name: name for name in unassigned(_PARTS)}
+    return columns
+
+
+def read_row(row: Cells, ignored: Collection[str] = ()) -> Chat | str | None:
+    """A row takes the first format that it has values for. `ignored` are keys of turns. Raises `BadRow`."""
+    formats = [name for name, roles in _FORMATS.items() if all(role in row for role in roles)]
+    kind = next((name for name in formats if not all(is_empty(row[role]) for role in _FORMATS[name])), formats[0])
+    reader = _Reader(row, ignored)
+    if not reader.is_wanted(labelled=kind != "text"):
+        return None
+    example = as_text(*reader.take("text")) if kind == "text" else reader.chat(kind)
+    row.unread.update(row.columns[role] for role in reader.left if role.startswith(_REFUSED) or reader.has(role))
+    return example
+
+
+class _Reader:
+    """Takes the cells of a row one by one, so that those that are `left` can be listed."""
+
+    def __init__(self, row: Cells, ignored: Collection[str]) -> None:
+        self._row, self._ignored, self.left = row, ignored, list(row)
+
+    def has(self, role: str) -> bool:
+        return not is_empty(self._row[role])
+
+    def take(self, role: str) -> tuple[Any, str]:
+        self.left = [other for other in self.left if other != role]
+        return self._row.named(role)
+
+    def is_wanted(self, labelled: bool) -> bool:
+        wanted = True
+        if self.has("weight"):
+            value, column = self.take("weight")
+            if (weight := as_number(value, column)) not in (0, 1):
+                raise BadRow(f"{column!r} is {weight:g}, but can only be 0 or 1. {_without(column)}")
+            wanted = weight == 1
+        if labelled and self.has("label"):
+            value, column = self.take("label")
+            # A 0 may be a bad answer, or the first of several classes.
+            if as_text(value, column).strip().lower() not in ("true", "false", "1", "1.0"):
+                raise BadRow(f"{column!r} is {show(value)}, not true or false for the answer. {_without(column)}")
+            wanted &= as_flag(value, column)
+        return wanted
+
+    def chat(self, kind: str) -> Chat:
+        for role in filter(self.has, self.left):
+            if role.startswith(_REFUSED):
+                column = self._row.columns[role]
+                is_side = plain(column) in map(plain, _PREFERENCES)
+                fix = "Name the answers to train on, as in --columns messages=chosen" if is_side else _without(column)
+                raise BadRow(f"{column!r} changes what the row means, and sft cannot use it. {fix}")
+        turns = self._turns("messages") if kind == "messages" else self._prompt()
+        if kind == "exchange" or (turns[-1]["role"] != "assistant" and self.has("completion")):
+            turns += self._completion()
+        if self.has("reasoning") and turns[-1]["role"] == "assistant" and "reasoning" not in turns[-1]:
+            reasoning = as_text(*self._row.named("reasoning"))
+            if reasoning.strip() not in turns[-1]["content"]:
+                turns[-1]["reasoning"] = as_text(*self.take("reasoning"))
+        if self.has("system") and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": as_text(*self.take("system"))})
+        tools = [as_object(tool, "a tool") for tool in as_list(*self.take("tools"))]
+        trained = [index for index, turn in enumerate(turns) if turn.pop("trained", False)]
+        single = [turn["role"] for turn in turns if turn["role"] != "system"] == ["user", "assistant"]
+        is_exchange = kind == "exchange" and single and not tools and turns[-1].keys() == {"role", "content"}
+        return Chat(turns, trained, tools or None, is_exchange)
+
+    def _prompt(self) -> list[Message]:
+        turns = []
+        history, column = self.take("history")
+        for pair in as_list(history, column):
+            if not (isinstance(pair, list) and len(pair) == 2):
+                raise BadRow(f"{column!r} should hold [prompt, completion] pairs, but holds {show(pair)}")
+            turns += [_user(as_text(pair[0], column)), _answer(as_text(pair[1], column))]
+        if _is_turns(self._row["prompt"]):
+            return turns + [turn | {"trained": False} for turn in self._turns("prompt")]
+        parts = [as_text(*self.take("prompt"), blank_ok=True)]
+        # A finished prompt often stands beside the parts that it was made from.
+        finished = parts[0] if plain(self._row.columns["prompt"]) == "prompt" else ""
+        for role in filter(self.has, ["input", *self._further_parts()]):
+            part = as_text(*self._row.named(role))
+            if part.strip() not in (finished if role == "input" else "\n\n".join(parts)):
+                parts.append(as_text(*self.take(role)))
+        return [*turns, _user(as_text("\n\n".join(filter(str.strip, parts)), self._row.columns["prompt"]))]
+
+    def _further_parts(self) -> list[str]:
+        """A `text` is one too, unless it is the whole row written out, as in Alpaca."""
+        text, *sides = (str(self._row[role] or "").strip() for role in ("text", "prompt", "completion"))
+        is_part = "input" not in self._row and not all(side in text for side in sides)
+        return ["text"] * is_part + [role for role in self._row if role.startswith(_PART)]
+
+    def _completion(self) -> list[Message]:
+        if _is_turns(self._row["completion"]):
+            return self._turns("completion")
+        return [_answer(as_text(*self.take("completion")))]
+
+    def _turns(self, role: str) -> list[Message]:
+        return read_turns(*self.take(role), self._ignored, self._row.unread)
+
+
+def _without(column: str) -> str:
+    return f"To train without it, pass --columns ignore={column}"
 
 
 def _user(text: str) -> Message:
@@ -104,68 +181,11 @@ def _answer(text: str) -> Message:
 
 
 def _is_turns(cell: Any) -> bool:
-    return isinstance(cell, list) and any(isinstance(item, dict) for item in cell)
-
-
-def _turns(cell: Any, column: str) -> list[Message]:
-    turns = []
-    for number, turn in enumerate(as_list(cell, column), 1):
-        try:
-            turns.append(_turn(turn))
-        except BadRow as why:
-            raise BadRow(f"in turn {number} of {column!r}, {why}") from None
-    if not turns:
-        raise BadRow(f"{column!r} is empty")
-    return turns
-
-
-def _turn(turn: Any) -> Message:
-    # Parquet gives every turn the keys of all turns, with nulls.
-    fields = {key.strip().lower(): value for key, value in _object(turn, "the turn").items() if value is not None}
-    speaker = as_text(fields.get("role", fields.get("from")), "role").strip().lower()
-    if speaker not in _SPEAKERS:
-        raise BadRow(f"the role {show(speaker)} is unknown: use system, user, assistant or tool")
-    role, content = _SPEAKERS[speaker], fields.get("content", fields.get("value"))
-    calls = as_list(fields.get("tool_calls", fields.get("function_call")), "tool_calls")
-    if speaker == "function_call":
-        calls, content = as_list(content, "value"), None
-    if content is None and not calls:
-        raise BadRow("the content is missing")
-    message: Message = {"role": role, "content": _content(content)}
-    message |= {key: as_text(fields[key], key) for key in _PASSED_ON if not is_blank(fields.get(key))}
-    if role == "assistant":
-        message["trained"] = as_flag(fields.get("weight", True), "weight")
-        if calls:
-            message["tool_calls"] = [_tool_call(call) for call in calls]
-    elif calls:
-        raise BadRow(f"a {role} turn has tool calls, which only the assistant can make")
-    return message
-
-
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "content", blank_ok=True)
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text"):
-            raise BadRow(f"the content holds {show(part)}, and only parts of type 'text' can be trained on")
-    return "".join(as_text(part.get("text"), "text", blank_ok=True) for part in content)
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    """The call as chat templates expect it: OpenAI's format, but with the arguments as an object."""
-    call = _object(call, "a tool call")
-    function = _object(call.get("function") or call, "a tool call")
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    function = {"name": as_text(function.get("name"), "name"), "arguments": _object(arguments, "'arguments'")}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
-
-
-def _object(value: Any, what: str) -> dict[str, Any]:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = parse_json(value)
-        except BadRow as why:
-            raise BadRow(f"{what} looks like an object, but {why}") from None
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} should be a JSON object, but is {show(value)}")
-    return value
+    """A list of turns may be written out as JSON, as it must be in a CSV file."""
+    try:
+        items = as_list(cell, "") if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
+    except BadRow:
+        return False
+    keys = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    objects = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    return any(items is cell or any(wanted <= item.keys() for wanted in keys) for item in objects)

@@ -22,13 +22,13 @@ class Sample(NamedTuple):
     """Whether the answer's last token is the one that ends it."""
 
 
-def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int) -> Iterator[Sample]:
+def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int, today: str) -> Iterator[Sample]:
     """The rows that have a target, each up to its first answer."""
     # The data set's labels do not say where a prompt ends under --train-on-prompt.
-    read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length)
+    read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length, today=today)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
-        example = read(table[row])
-        [(ids, labels, cut)] = chats.encode([chats.render(example)])
+        example = read(table[row]) or ""
+        [(ids, labels, cut, _)] = chats.encode([chats.render(example)])
         start = len(list(takewhile(IGNORED.__eq__, labels)))
         if isinstance(example, str):
             start = max(start, min(len(ids) // 2, _TEXT_PROMPT))

@@ -3,14 +3,16 @@
 import bisect
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from wholebatch.data.chat.formats import Chat
-from wholebatch.data.chat.templates import Span, Template
-from wholebatch.data.tables import as_text
+from wholebatch.data.chat.literal import LiteralTokenizer
+from wholebatch.data.chat.rendering import Span
+from wholebatch.data.chat.templates import Piece, Template
+from wholebatch.data.tables import BadRow, as_text
 from wholebatch.errors import InputError, notice
 
 IGNORED = -100
@@ -23,20 +25,15 @@ _PLAIN_TEMPLATE = """\
     {{- (eos_token if message.role == 'assistant' else '') + '\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
-_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 16, 64
-
-
-class Piece(NamedTuple):
-    """Text that is tokenised in one go, and the characters in it that are targets."""
-
-    text: str
-    spans: list[Span]
+_CHARACTERS_PER_TOKEN, _SPARE_TOKENS, _LEAST_CHARACTERS = 16, 64, 100_000
 
 
 class Rendered(NamedTuple):
     pieces: list[Piece]
     templated: bool
     """A template writes its own special tokens; other text still needs them."""
+    shortened: bool = False
+    unread: Collection[str] = ()
 
 
 class TokenisedRow(NamedTuple):
@@ -44,6 +41,8 @@ class TokenisedRow(NamedTuple):
     labels: list[int]
     """`input_ids` with -100 for what is not a target. Not shifted; nothing predicts the first token."""
     cut: bool
+    lost: int
+    """The targets that are cut off. Far beyond the cut, they are estimated from their characters."""
 
 
 class ChatTokenizer:
@@ -78,28 +77,47 @@ class ChatTokenizer:
             # Apart, because at inference the prompt is tokenised without its answer.
             pieces = [Piece("\n\n".join(asked), []), Piece(completion, [(0, len(completion))] * len(example.trained))]
             return Rendered(pieces, templated=False)
-        text, spans = self._template(example)
-        return Rendered([Piece(as_text(text, "messages", blank_ok=True), spans)], templated=True)
+        piece, shortened, unread = self._template(example)
+        if piece.literal and not self._tokenizer.is_fast:
+            raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
+        as_text(piece.text, "messages", blank_ok=True)
+        return Rendered([piece], True, shortened, unread)
 
     def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
-        tokenised = iter(self._tokenise([piece for rendered in batch for piece in rendered.pieces]))
-        results = []
+        pieces = [self._continued(x) if at else x for rendered in batch for at, x in enumerate(rendered.pieces)]
+        tokenised, results = iter(self._tokenise(pieces)), []
         for rendered in batch:
             ids: list[int] = []
             mask: list[bool] = []
-            for _ in rendered.pieces:
-                piece_ids, piece_mask = next(tokenised)
-                ids += piece_ids
-                mask += piece_mask
+            unseen = 0
+            for at in range(len(rendered.pieces)):
+                piece_ids, piece_mask, piece_unseen = next(tokenised)
+                lead = len(self._lead) if at and piece_ids[: len(self._lead)] == self._lead else 0
+                ids, mask, unseen = ids + piece_ids[lead:], mask + piece_mask[lead:], unseen + piece_unseen
             if not rendered.templated:
                 if ids[: len(self._opening)] != self._opening:
                     ids, mask = self._opening + ids, [False] * len(self._opening) + mask
                 if ids[-1:] != [self._end_of_text]:
                     ids, mask = [*ids, self._end_of_text], [*mask, bool(rendered.pieces[-1].spans)]
-            kept = ids[: self._max_length]
-            labels = [i if target or self._train_on_prompt else IGNORED for i, target in zip(kept, mask, strict=False)]
-            results.append(TokenisedRow(kept, [IGNORED, *labels[1:]][: len(kept)], cut=len(ids) > len(kept)))
+            kept, mask = ids[: self._max_length], [True] * len(mask) if self._train_on_prompt else mask
+            labels = [i if target else IGNORED for i, target in zip(kept, mask, strict=False)]
+            lost = sum(mask[len(kept) :]) + unseen
+            results.append(TokenisedRow(kept, [IGNORED, *labels[1:]][: len(kept)], len(ids) > len(kept), lost))
         return results
+
+    @functools.cached_property
+    def _lead(self) -> list[int]:
+        """The tokens of a line break, if the tokenizer puts a space before every text, as SentencePiece does."""
+        (first, _), (second, _), (line, _) = self._run(["a", "b", "\n"])
+        return line if self._tokenizer.decode(first + second).strip() != "ab" else []
+
+    def _continued(self, piece: Piece) -> Piece:
+        """A piece that goes on from another, behind a line break that takes that space and is removed again."""
+        return Piece("\n" + piece.text, [(a + 1, b + 1) for a, b in piece.spans]) if self._lead else piece
+
+    @functools.cached_property
+    def _literal(self) -> LiteralTokenizer:
+        return LiteralTokenizer(self._tokenizer, self._template.dialect.delimiters)
 
     @functools.cached_property
     def _end_of_text(self) -> int:
@@ -114,17 +132,17 @@ class ChatTokenizer:
             notice(f"The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...{end}'.")
         return Template(self._tokenizer, self.plain_template, self._today)
 
-    def _tokenise(self, pieces: Sequence[Piece]) -> list[tuple[list[int], list[bool]]]:
-        """Each piece's ids and mask, at least as far as `max_length`."""
+    def _tokenise(self, pieces: Sequence[Piece]) -> list[tuple[list[int], list[bool], int]]:
+        """Each piece's ids and mask, at least as far as `max_length`, and about how many targets lie beyond those."""
         # Tokenising takes some hundred bytes for each character, so a book is cut first, well past the limit.
         enough = self._max_length + _SPARE_TOKENS
-        limit = enough * _CHARACTERS_PER_TOKEN
+        limit = max(enough * _CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS)
         results = []
-        for piece, (ids, offsets) in zip(pieces, self._run([piece.text[:limit] for piece in pieces]), strict=True):
-            length = limit
+        for piece, first_try in zip(pieces, self._run([piece.text[:limit] for piece in pieces]), strict=True):
+            length, (ids, offsets) = limit, self._start(piece, limit) if piece.literal else first_try
             while len(piece.text) > length and len(ids) < enough:
                 length *= 4
-                [(ids, offsets)] = self._run([piece.text[:length]])
+                ids, offsets = self._start(piece, length)
             mask = [False] * len(ids)
             for start, end in (span for span in piece.spans if span[0] < length):
                 if offsets is None:
@@ -132,8 +150,14 @@ class ChatTokenizer:
                 else:
                     first, last = _overlapping(offsets, start, end)
                 mask[first:last] = [True] * (last - first)
-            results.append((ids, mask))
+            spans = [(0, len(piece.text))] if self._train_on_prompt else piece.spans
+            unseen = sum(end - max(start, length) for start, end in spans if end > length)
+            results.append((ids, mask, round(unseen * len(ids) / length)))
         return results
+
+    def _start(self, piece: Piece, length: int) -> tuple[list[int], list[Span] | None]:
+        text = piece.text[:length]
+        return self._literal(text, set(piece.literal)) if piece.literal else self._run([text])[0]
 
     def _run(self, texts: list[str]) -> list[tuple[list[int], list[Span] | None]]:
         fast = self._tokenizer.is_fast

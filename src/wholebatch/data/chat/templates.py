@@ -1,162 +1,123 @@
-"""Renders a conversation with a chat template, and finds the assistant's turns in the text.
+"""From a conversation to the text that is trained on: all of the row, with what the model must generate as targets."""
 
-A turn is found by rendering the conversation again with a marker for that turn's words: what stays the same around
-the marker is the template's and the other turns'. Searching for the words fails when the template trims them or the
-user said them too. Rendering one turn more at a time fails when the template rewrites earlier turns. Generation tags
-are not used, because most templates lack them and the rest disagree about what they cover.
-"""
-
-import contextlib
-import json
+import bisect
 import re
-from datetime import datetime
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers.utils import chat_template_utils
-
-from wholebatch.data.chat.formats import Chat, Message
+from wholebatch.data.chat.dialect import AFTER_PROMPT, INLINE, Dialect, Mode, any_of, opens_reasoning
+from wholebatch.data.chat.formats import Chat
+from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Patterns, Rendering, Span
+from wholebatch.data.chat.turns import Message
 from wholebatch.data.tables import BadRow
-from wholebatch.errors import InputError, notice
-from wholebatch.swaps import swapped
+from wholebatch.errors import notice
 
-Span = tuple[int, int]
+_INLINE = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\n*(.*)", re.DOTALL)
+_FIXES = {
+    "reasoning": "Put it into the answer's text, or pass --columns ignore=NAME with the name of its key or column",
+    "tools": "Use a model whose template takes tools, or pass --columns ignore=tools",
+}
 
-_MARKER = "Wb7Marker3Qz"  # letters and digits survive trimming and JSON escapes
-_USER = {"role": "user", "content": "Hello"}
-_ANSWER = {"role": "assistant", "content": _MARKER}
+
+class Piece(NamedTuple):
+    """Text that is tokenised in one go, and the characters in it that are targets."""
+
+    text: str
+    spans: list[Span]
+    literal: tuple[int, ...] = ()
+    """Where a turn's own text spells a delimiter, which must not become its token."""
+
+
+class Written(NamedTuple):
+    piece: Piece
+    shortened: bool
+    """Whether the template has left something out of an earlier answer, as it does at inference."""
+    unread: set[str]
 
 
 class Template:
     """The tokenizer's chat template, or `source` in its place. `today` is the ISO date for one that writes it."""
 
     def __init__(self, tokenizer: Any, source: str | None = None, today: str = "") -> None:
-        self._tokenizer, self._source = tokenizer, source
-        clock = SimpleNamespace(now=partial(datetime.fromisoformat, today))
-        self._clock = [(chat_template_utils, "datetime", clock)] if today else []
-        added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
-        tokens = "|".join(map(re.escape, sorted(filter(str.strip, added), key=len, reverse=True))) or "(?!)"
-        self._token = re.compile(tokens)
-        self._next_token = re.compile(rf"\s*(?:{tokens})")
-        self._valid_shapes: set[int] = set()
-        try:
-            asked, answered = self._render([_USER]), self._render([_USER, _ANSWER])
-            prompted = self._render([_USER], add_generation_prompt=True)
-            continued = self._render([_USER, _ANSWER, _USER, _ANSWER])
-            reasoned = self._render([_USER, _ANSWER | {"reasoning_content": _MARKER}])
-            after = self._around(answered, "assistant turns")[1]
-        except BadRow as why:
-            raise InputError(f"The chat template of {tokenizer.name_or_path} cannot be used: {why}.") from None
-        # What opens every assistant turn. The generation prompt may go on, as with a <think> that earlier turns lack.
-        end = min(_shared_start(text, prompted) for text in (answered, continued, reasoned))
-        end = next(
-            (token.start() for token in self._token.finditer(prompted) if token.start() < end < token.end()), end
-        )
-        self._header = prompted[_shared_start(asked, prompted) : end]
-        self._closing = self._find_closing(after)
-        if not self._closing:
-            notice("The chat template ends the last answer with no token, so the model cannot learn to stop there.")
-        try:
-            self._has_system = _MARKER in self._render([{"role": "system", "content": _MARKER}, _USER])
-        except BadRow:
-            self._has_system = False
+        self.dialect = dialect = Dialect(tokenizer, source, today)
+        self._patterns, self._delimiter = Patterns(dialect), any_of(dialect.delimiters)
+        if not (dialect.closing or dialect.stops[False]):
+            notice("The chat template ends an answer with no token, so the model cannot learn to stop there.")
 
-    def __call__(self, chat: Chat) -> tuple[str, list[Span]]:
-        """`apply_chat_template`'s text, and each trained turn's span from its content to its end-of-turn token."""
-        messages = chat.messages if self._has_system else _without_system(chat.messages)
-        text = self._render(messages, chat.tools)
-        if _MARKER in text:
-            raise BadRow(f"it holds the text {_MARKER}, which is reserved")
-        self._check_nothing_is_lost(messages, chat.tools, text)
-        spans: list[Span] = []
-        for index in chat.trained:
-            index -= len(chat.messages) - len(messages)
-            start, end = self._span(messages, chat.tools, index, text)
-            if not (spans[-1][1] if spans else 0) <= start <= end:
-                raise BadRow(f"turn {index + 1} cannot be found in the text that the chat template makes of it")
-            spans.append((start, end))
-        return text, spans
+    def __call__(self, chat: Chat) -> Written:
+        dialect, tools = self.dialect, self._escaped(chat.tools)
+        messages = self._escaped(chat.messages if dialect.has_system else _without_system(chat.messages))
+        trained = [index - len(chat.messages) + len(messages) for index in chat.trained]
+        if dialect.reasoned.reasoning and dialect.reasoned.reasoning != INLINE and "</think>" in dialect.code:
+            messages = list(map(_with_reasoning_apart, messages))
+        thinks = any("reasoning" in messages[i] or "</think>" in messages[i]["content"] for i in trained)
+        mode, last = dialect.reasoned if thinks else dialect.plain, len(messages) - 1
+        for name, value in mode.options.items():
+            rows = "with" if thinks else "without"
+            notice(f"Rows {rows} reasoning are written with the chat template's {name}={value}. Use that to generate.")
 
-    def _find_closing(self, after: str) -> str:
-        """What follows an answer, through the first token, or through an end-of-text token right behind that."""
-        first = token = self._token.search(after)
-        while token and token[0] != self._tokenizer.eos_token:
-            token = self._token.match(after, token.end())
-        return after[: (token or first).end()] if first else after.rstrip()
+        whole = history = Rendering(dialect, self._patterns, messages, mode, tools)
+        ends_in_answer = bool(last) and last in trained
+        prompt = dialect.render(messages[:-1], mode, tools, prompt=True) if ends_in_answer else ""
+        thought = messages[last].get("reasoning", "") if mode.reasoning == AFTER_PROMPT else ""
+        if not whole.text.startswith(prompt) or (thought and ends_in_answer):
+            history = Rendering(dialect, self._patterns, messages[:-1], mode, tools, prompt=True)
+        shortened, unread = False, set[str]()
+        for rendering, turns in [(history, range(TOOLS, last)), (whole, [last])]:
+            for place in (place for place in rendering.dropped if place.turn in turns):
+                if place.key == "name":
+                    unread.add("name of a turn")
+                elif place.key != "reasoning" or place.turn in trained:
+                    shortened |= _is_history(rendering, place, messages, mode, len(chat.messages) - len(messages))
 
-    def _span(self, messages: list[Message], tools: Any, index: int, text: str) -> Span:
-        def with_turn(turn: Message) -> str:
-            return self._render([*messages[:index], turn, *messages[index + 1 :]], tools)
+        text, spans = whole.text, [(whole if index == last else history).span(index) for index in trained]
+        if history is not whole:  # The last answer follows the generation prompt, whatever the template makes of both.
+            start, end = spans.pop()
+            answer = _after_prompt(prompt, text[start:end], thought)
+            text, spans = prompt + answer + text[end:], [*spans, (len(prompt), len(prompt) + len(answer))]
+        if ends_in_answer and (stop := dialect.stops["tool_calls" in messages[last]]):
+            text = text[: spans[-1][1]] + stop
+            spans[-1] = spans[-1][0], len(text)
+        return Written(_unescaped(text, spans), shortened, unread)
 
-        turn = messages[index]
-        calls = turn.get("tool_calls")
-        marked = with_turn(_marked(turn))
-        before, after = self._around(marked, "tool calls" if calls else f"turn {index + 1}")
-
-        start = _shared_start(text, before)
-        if calls or start < len(before) or marked.count(_MARKER) > 1:
-            # The template builds this turn from parts, and the model must learn to write all of them.
-            if not self._header:
-                start = _shared_start(text, with_turn(_ANSWER).partition(_MARKER)[0])
-            else:
-                header = text.rfind(self._header, 0, start)
-                start = header + len(self._header) if header >= 0 else -1
-
-        end = len(text) - (len(after) if text.endswith(after) else _shared_start(text[::-1], after[::-1]))
-        if calls:
-            # Some templates close a tool call with a token of its own.
-            last_token = self._token.findall(self._render(messages[: index + 1], tools))[-1:]
-            closings = filter(None, [self._closing.strip(), *last_token])
-            return start, min((at + len(word) for word in closings if (at := text.find(word, end)) >= 0), default=-1)
-        if text.startswith(self._closing, end) and self._closing:
-            return start, end + len(self._closing)
-        return start, token.end() if (token := self._next_token.match(text, end)) else end
-
-    def _check_nothing_is_lost(self, messages: list[Message], tools: Any, text: str) -> None:
-        """Templates skip what they do not know, without a word."""
-        # By the order of the turns, so that a row's verdict does not depend on which rows this process has seen.
-        shape = hash((bool(tools), *((turn["role"], "tool_calls" in turn) for turn in messages)))
-        if shape not in self._valid_shapes:
-            for role in sorted({turn["role"] for turn in messages} - {"assistant"}):
-                marked = [_marked(turn) if turn["role"] == role else turn for turn in messages]
-                self._around(self._render(marked, tools), f"{role} turns")
-            self._valid_shapes.add(shape)
-        if tools and text == self._render(messages):
-            notice("The chat template has no place for the list of tools, so the model does not see it.")
-
-    @staticmethod
-    def _around(marked: str, what: str) -> tuple[str, str]:
-        if _MARKER not in marked:
-            raise BadRow(f"the model's chat template leaves out {what}")
-        return marked.partition(_MARKER)[0], marked.rpartition(_MARKER)[2]
-
-    def _render(self, messages: list[Message], tools: Any = None, **options: Any) -> str:
-        options |= {"tools": tools, "chat_template": self._source, "tokenize": False}
-        try:
-            with swapped(self._clock):
-                with contextlib.suppress(TypeError):  # some templates take a call's arguments only as text
-                    return self._tokenizer.apply_chat_template(messages, **options)
-                return self._tokenizer.apply_chat_template(list(map(_arguments_as_text, messages)), **options)
-        except Exception as error:  # a template is a program that came with the model, and may raise anything
-            raise BadRow(f"the model's chat template refuses it: {error}") from None
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._escaped, value))
+        if isinstance(value, str) and RESERVED in value:
+            raise BadRow(f"it holds the text {RESERVED}, which is reserved")
+        return self._delimiter.sub(ESCAPE + r"\g<0>", value) if isinstance(value, str) else value
 
 
-def _marked(turn: Message) -> Message:
-    """The turn with a marker for its last words. Its structure stays, so that the turns around it render as before."""
-    if "tool_calls" not in turn:
-        return turn | {key: _MARKER for key in ("content", "reasoning_content", "thinking") if key in turn}
-    *earlier, last = turn["tool_calls"]
-    last = last | {"function": last["function"] | {"arguments": {_MARKER: _MARKER}}}
-    return turn | {"tool_calls": [*earlier, last]}
+def _is_history(rendering: Rendering, place: Any, messages: list[Message], mode: Mode, shift: int) -> bool:
+    """Whether a dropped text is left out only because later turns follow. One that is lost for good is refused."""
+    role, is_last = messages[place.turn]["role"], place.turn == len(messages) - 1
+    if place.key == "reasoning" and mode.reasoning == AFTER_PROMPT:
+        return not is_last
+    if place.turn != TOOLS and role == "assistant" and not is_last and rendering.is_kept_when_last(place):
+        return True
+    what = {"content": "text", "tool_calls": "tool calls"}.get(place.key, place.key)
+    where = "" if place.turn == TOOLS else f" of turn {place.turn + shift + 1} ({role})"
+    fix = _FIXES.get(place.key, "Use a model whose template can write such a turn")
+    raise BadRow(f"the model's chat template leaves out {what}{where}. {fix}")
 
 
-def _arguments_as_text(turn: Message) -> Message:
-    calls = []
-    for call in turn.get("tool_calls", []):
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return turn | {"tool_calls": calls} if calls else turn
+def _after_prompt(prompt: str, answer: str, thought: str) -> str:
+    """The answer, with the end of any reasoning that the prompt has begun."""
+    if not opens_reasoning(prompt):
+        return answer
+    if closed := re.match(r"\s*(?:<think>)?(\s*</think>)", answer):
+        return thought + answer[closed.start(1) :]
+    if opened := re.match(r"\s*<think>\n?", answer):
+        return answer[opened.end() :]
+    return f"{thought}\n</think>\n\n{answer}"
+
+
+def _with_reasoning_apart(turn: Message) -> Message:
+    found = turn["role"] == "assistant" and "</think>" in turn["content"] and _INLINE.match(turn["content"])
+    if not found or "reasoning" in turn:
+        return turn
+    return turn | {"content": found[2]} | ({"reasoning": found[1].strip("\n")} if found[1].strip() else {})
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
@@ -167,8 +128,10 @@ def _without_system(messages: list[Message]) -> list[Message]:
     return [user | {"content": "\n\n".join(filter(None, [system["content"], user["content"]]))}, *rest]
 
 
-def _shared_start(first: str, second: str) -> int:
-    """The length of the two texts' common beginning."""
-    if first.startswith(second):
-        return len(second)
-    return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+def _unescaped(text: str, spans: list[Span]) -> Piece:
+    escapes = [found.start() for found in re.finditer(ESCAPE, text)]
+
+    def moved(at: int) -> int:
+        return at - len(ESCAPE) * bisect.bisect_left(escapes, at)
+
+    return Piece(text.replace(ESCAPE, ""), [(moved(a), moved(b)) for a, b in spans], tuple(map(moved, escapes)))

@@ -17,7 +17,10 @@ CHATS = {
     "text": ("text",),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
+    "reasoning": ("reasoning_content", "reasoning", "thinking", "cot", "complex_cot"),
+    "label": ("label", "kto_tag"),
+    "weight": ("weight", "sample_weight", "loss_weight"),
 }
 PAIRS = {
     "query": ["query", "anchor", "question"],
@@ -59,8 +62,7 @@ class Header:
     """The columns of one file. `chosen` is the text of `--columns`, and `everywhere` has the columns of all files."""
 
     def __init__(self, file: str, columns: Sequence[str], chosen: str | None, everywhere: Collection[str]) -> None:
-        ignored = {plain(name) for role, name in pairs(chosen) if plain(role) == IGNORE}
-        self.file, self.columns = file, [column for column in columns if plain(column) not in ignored]
+        self.file, self.columns = file, [column for column in columns if plain(column) not in ignored(chosen)]
         self._chosen, self._only_elsewhere = chosen, {*map(plain, everywhere)} - {*map(plain, columns)}
 
     def named(self, roles: Collection[str]) -> dict[str, str]:
@@ -137,6 +139,11 @@ def pairs(chosen: str | None) -> list[tuple[str, str]]:
     """The roles and columns in the text of `--columns`, unchecked. A column's name may hold a comma."""
     pieces = (pair.partition("=") for pair in re.split(r",(?=[^,=]*=)", (chosen or "").strip(" ,")) if pair)
     return [(role.strip(), name.strip()) for role, _, name in pieces]
+
+
+def ignored(chosen: str | None) -> list[str]:
+    """The `plain` names of the columns and keys that `--columns` says not to read."""
+    return [plain(name) for role, name in pairs(chosen) if plain(role) == IGNORE]
 
 
 def _find(name: str, columns: Sequence[str], role: str, source: str) -> str | None:

@@ -19,7 +19,7 @@ from filelock import Timeout
 
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.parts import BATCH_BYTES, Part, Row
-from wholebatch.data.tables.roles import Cells, Header, listing, plain
+from wholebatch.data.tables.roles import Cells, Header, ignored, listing, plain
 from wholebatch.data.tables.values import BadRow
 from wholebatch.errors import InputError, notice
 
@@ -42,12 +42,13 @@ class Table:
         self.source, self._chosen, self._skip_bad_rows = source, chosen, skip_bad_rows
         self.files = [file for part in parts for file in part.files]
         """The local files that were read."""
+        self.ignored = ignored(chosen)
         self._parts = parts
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         spelling = _spellings(parts)
         self.columns: list[str] = list(dict.fromkeys(spelling.values()))
         self._roles = {part: {spelling[name]: name for name in part.columns} for part in parts if len(part)}
-        self._passed_over = Counter[str]()
+        self._passed_over, self._read = Counter[str](), len(self)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -91,7 +92,7 @@ class Table:
         """Which files and columns fill each role: a line for the files that agree in that."""
         groups: dict[str, list[Part]] = {}
         for part, roles in self._roles.items():
-            read = [f"{role}={name}" for role, name in roles.items() if self._passed_over[name] < len(self)]
+            read = [f"{role}={name}" for role, name in roles.items() if self._passed_over[name] < self._read]
             groups.setdefault(", ".join(read), []).append(part)
         for read, parts in groups.items():
             names, more = [part.name for part in parts], len(parts) - 2 * _FILES_SHOWN
@@ -146,7 +147,7 @@ class Table:
             notice(text)
         dataset, skipped = concatenate_datasets(list(shards)), sum(some["skipped"] for some in facts)
         self.report_skipped(skipped, len(self), [fault for some in facts for fault in some["faults"]], "as bad")
-        self._report_unread(sum((Counter(some["unread"]) for some in facts), Counter[str]()))
+        self._report_unread(sum((Counter(some["unread"]) for some in facts), Counter[str]()), len(dataset))
         if left_out and (count := len(self) - skipped - len(dataset)):
             notice(f"{count:,} of {len(self):,} rows in {self.source} {left_out}.")
         return dataset
@@ -157,7 +158,7 @@ class Table:
         unread = Counter[str]()
         rows = [row for some in self._converted(fn, range(len(self)), faults, unread) for row in some]
         self.report_skipped(len(faults), len(self), faults, "as bad")
-        self._report_unread(unread)
+        self._report_unread(unread, len(rows))
         return Dataset.from_list(rows)
 
     def reject(self, index: int, why: str) -> Fault:
@@ -174,8 +175,8 @@ class Table:
         if count:
             notice("\n  ".join([f"Skipped {count:,} of {len(self):,} rows in {self.source} {why}.", *shown]))
 
-    def _report_unread(self, passed_over: Counter[str]) -> None:
-        self._passed_over = passed_over
+    def _report_unread(self, passed_over: Counter[str], rows: int) -> None:
+        self._passed_over, self._read = passed_over, rows
         idle = (name for part, roles in self._roles.items() for name in part.columns if name not in roles.values())
         if names := list(dict.fromkeys([*idle, *sorted(passed_over)])):
             notice(f"Not read from {self.source}: {listing(names)}.")

@@ -1,0 +1,180 @@
+"""What a chat template can express and how it wants to be called, found by rendering small conversations."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from itertools import product
+from os.path import commonprefix
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from transformers.utils import chat_template_utils
+
+from wholebatch.data.chat.turns import REASONING, Message
+from wholebatch.data.tables import BadRow
+from wholebatch.errors import InputError
+from wholebatch.swaps import swapped
+
+_ASKED, _SAID, _THOUGHT, _VALUE = "Wb7Asked", "Wb7Said", "Wb7Thought", "Wb7Value"
+USER: Message = {"role": "user", "content": _ASKED}
+_ANSWER = {"role": "assistant", "content": _SAID}
+_SYSTEM = {"role": "system", "content": _VALUE}
+_FUNCTION = {"name": "find", "arguments": {"key": _VALUE}}
+_CALL = _ANSWER | {"content": "", "tool_calls": [{"type": "function", "function": _FUNCTION, "id": "a1b2c3d4e"}]}
+_RESULT = {"role": "tool", "content": _ASKED, "name": "find", "tool_call_id": "a1b2c3d4e"}
+_SWITCHES = ("enable_thinking", "thinking")
+
+INLINE, AFTER_PROMPT = "in the content", "after the generation prompt"
+
+
+class Mode(NamedTuple):
+    """The template's options for a conversation, and where reasoning goes: a key of the turn, or one of the above."""
+
+    options: dict[str, bool]
+    reasoning: str | None = None
+
+
+class Dialect:
+    """The tokenizer's chat template, or `source` in its place. `today` is the ISO date for one that writes it."""
+
+    def __init__(self, tokenizer: Any, source: str | None = None, today: str = "") -> None:
+        self._tokenizer, self._source = tokenizer, source
+        clock = SimpleNamespace(now=partial(datetime.fromisoformat, today))
+        self._clock = [(chat_template_utils, "datetime", clock)] if today else []
+        self.code = source or str(tokenizer.chat_template)
+        self.token = any_of({*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens})
+
+        self._content_in_parts = self._arguments_as_text = False
+        self._content_in_parts = _SAID not in self._probe(USER, _ANSWER)
+        called = self._probe(USER, _CALL)
+        self._arguments_as_text = _VALUE not in called or str(_FUNCTION["arguments"]) in called
+        try:
+            answered = self.render([USER, _ANSWER], Mode({}))
+        except BadRow as why:
+            raise InputError(f"The chat template of {tokenizer.name_or_path} cannot be used: {why}.") from None
+        if _SAID not in answered or _ASKED not in answered:
+            raise InputError(f"The chat template of {tokenizer.name_or_path} leaves out the text of turns.")
+        self.has_system = _VALUE in self._probe(_SYSTEM, USER, _ANSWER)
+        self.plain = self._plain_mode()
+        self.reasoned = self._reasoned_mode()
+        """For conversations that have reasoning."""
+
+        after = answered.rpartition(_SAID)[2]
+        self.closing = self._find_closing(after)
+        """What ends an answer."""
+        self.beyond = after.removeprefix(self.closing)
+        """What the template writes after that at the end of a conversation, and the model need not."""
+        self.header = self._find_header()
+        """What opens every assistant turn. The generation prompt may go on, as with a <think> that history lacks."""
+        self.stops = {called: self._find_stop(*x) for called, x in enumerate([(_ANSWER, USER), (_CALL, _RESULT)])}
+        """Without a closing, the model ends an answer (0) or a call (1) by opening the next turn."""
+        self.delimiters = self._find_delimiters()
+
+    def render(self, messages: list[Message], mode: Mode, tools: Any = None, prompt: bool = False) -> str:
+        """`apply_chat_template`, with or without the generation prompt."""
+        turns = [self._spelled(turn, mode.reasoning) for turn in messages]
+        options = {"tools": tools, "chat_template": self._source, "add_generation_prompt": prompt, **mode.options}
+        try:
+            with swapped(self._clock):
+                return self._tokenizer.apply_chat_template(turns, tokenize=False, **options)
+        except Exception as error:  # a template is a program that came with the model, and may raise anything
+            raise BadRow(f"the model's chat template refuses it: {error}") from None
+
+    def _spelled(self, turn: Message, place: str | None) -> Message:
+        turn = dict(turn)
+        if reasoning := turn.pop("reasoning", None):
+            if place == INLINE:
+                turn["content"] = f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
+            elif place in REASONING:
+                turn[place] = reasoning
+        if self._content_in_parts:
+            turn["content"] = [{"type": "text", "text": turn["content"]}]
+        if self._arguments_as_text and "tool_calls" in turn:
+            turn["tool_calls"] = [call | {"function": _with_text(call["function"])} for call in turn["tool_calls"]]
+        return turn
+
+    def _probe(self, *turns: Message, mode: Mode | None = None, prompt: bool = False) -> str:
+        with suppress(BadRow):
+            return self.render(list(turns), mode or Mode({}), prompt=prompt)
+        return ""
+
+    def _answered(self, answer: Message, mode: Mode) -> str:
+        """What follows the generation prompt, if the answered conversation starts with it."""
+        prompt, answered = self._probe(USER, mode=mode, prompt=True), self._probe(USER, answer, mode=mode)
+        return answered.removeprefix(prompt) if answered.startswith(prompt) else ""
+
+    def _options(self, thinking: bool) -> list[dict[str, bool]]:
+        return [{}, *({name: thinking} for name in _SWITCHES if name in self.code)]
+
+    def _plain_mode(self) -> Mode:
+        modes = map(Mode, self._options(thinking=False))
+        return next((mode for mode in modes if self._answered(_ANSWER, mode)), Mode({}))
+
+    def _reasoned_mode(self) -> Mode:
+        places, answer = [*REASONING, *[INLINE] * ("<think>" in self.code)], _ANSWER | {"reasoning": _THOUGHT}
+        modes = [Mode(options, place) for place, options in product(places, self._options(thinking=True))]
+        opened = [options for options in self._options(True) if self._opens_reasoning(options)]
+        in_place = (mode for mode in modes if _THOUGHT in self._answered(answer, mode))
+        candidates = [mode for mode in in_place if mode.reasoning != INLINE or not opened or mode.options in opened]
+        candidates += [Mode(options, AFTER_PROMPT) for options in opened]
+        return next(iter(candidates), self.plain)
+
+    def _opens_reasoning(self, options: dict[str, bool]) -> bool:
+        return opens_reasoning(self._probe(USER, mode=Mode(options), prompt=True))
+
+    def _find_closing(self, after: str) -> str:
+        """What follows an answer, through the first token, or through the tokens right behind it if they end it."""
+        first = last = token = self.token.search(after)
+        while token and token[0] != self._tokenizer.eos_token:
+            last, token = token, self.token.match(after, token.end())
+        if not (first and last):
+            return after.rstrip()
+        ends_text = not after[last.end() :].strip() and last[0] not in self._probe(USER)
+        return after[: (token or (last if ends_text else first)).end()]
+
+    def _find_header(self) -> str:
+        prompted = self._probe(USER, prompt=True)
+        answers = [self._probe(USER, _ANSWER), self._probe(USER, _ANSWER, USER, _ANSWER)]
+        answers.append(self._probe(USER, _ANSWER | {"reasoning": _THOUGHT}, mode=Mode({}, self.reasoned.reasoning)))
+        prompted, *answers = (text.partition(_ASKED)[2] for text in [prompted, *answers])
+        shared = whole_tags(commonprefix([prompted, *filter(None, answers)]), prompted)
+        return shared[len(whole_tags(commonprefix([self._probe(USER).partition(_ASKED)[2], prompted]), prompted)) :]
+
+    def _find_stop(self, answer: Message, following: Message) -> str:
+        if self.closing:
+            return ""
+        alone, both = (self._probe(USER, answer, *more).rpartition(_VALUE)[2] for more in ([], [following]))
+        alone, both = (text.rpartition(_SAID)[2] for text in (alone.rstrip(), both))
+        token = self.token.search(both, len(alone)) if both.startswith(alone) else None
+        return both[len(alone) : token.end()] if token and not both[len(alone) : token.start()].strip() else ""
+
+    def _find_delimiters(self) -> list[str]:
+        """The tokens that open and close turns, which those around reasoning and tool calls do not."""
+        tokenizer = self._tokenizer
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        spoken = self._probe(*[_SYSTEM] * self.has_system, USER, _ANSWER, USER, _ANSWER) + self.header
+        called = self._probe(USER, _CALL, _RESULT, _ANSWER).rpartition(_VALUE)[2]
+        found = {*self.token.findall(spoken), *special.intersection(self.token.findall(called))}
+        found |= {tokenizer.bos_token, tokenizer.eos_token} - {None}
+        return sorted(token for token in found if "think>" not in token)
+
+
+def any_of(words: Any, before: str = "") -> re.Pattern[str]:
+    """Matches the longest of the words that is not blank."""
+    longest_first = sorted(filter(str.strip, words), key=lambda word: (-len(word), word))
+    return re.compile(f"{before}(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def whole_tags(start: str, text: str) -> str:
+    """The start of a text, without the first half of a tag such as <think> or [INST] at its end."""
+    return start if start == text else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", start)
+
+
+def _with_text(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
