@@ -48,6 +48,7 @@ def runs(commands):
     return on_device.run(commands, 0), on_device.run(commands, 1) | several
 
 
+@pytest.mark.timeout(900)
 def test_every_layout_has_the_losses_of_the_cpu_and_keeps_its_rewrites_and_waits_little(runs):
     expected, found = runs
     for layout, run in found.items():

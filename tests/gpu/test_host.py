@@ -114,6 +114,7 @@ def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
 def test_map_brings_its_rows_to_the_host_with_one_wait():
     model, x = nn.Linear(4, 4).to(DEVICE), torch.randn(7, 4)
     step = wb.Step(model, wb.losses.info_nce(embed), micro_rows=2)
+    step.map(tower, x)  # The first call also looks for passes that change the model.
     with waits() as found:
         mapped = step.map(tower, x)
     assert len(found) == 1, found
