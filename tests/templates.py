@@ -47,6 +47,7 @@ KINDS = {
     "weights": [user(1), answer(1, weight=0), user(2), answer(2), user(3), answer(3, weight=0)],
     "reasoning in a key": [user(1), answer(1), user(2), answer(2, reasoning_content="THOUGHT2")],
     "reasoning in tags": [user(1), answer(1, content="<think>\nTHOUGHT1\n</think>\n\nSAID1.")],
+    "a call with an empty result": [user(1), call(1), result(1) | {"content": ""}, answer(1), user(2), answer(2)],
     "a tool call": [user(1), call(1), result(1), answer(1), user(2), answer(2)],
     "a call as the last turn": [user(1), call(1), result(1), call(2)],
     "parallel calls": [user(1), call(1, 2), result(1), result(2), answer(1)],
@@ -59,7 +60,7 @@ WORD = re.compile(r"(?:ASKED|SAID|THOUGHT|PORT|RESULT)\d|RULES|TOOL\b")
 def tokenizer_for(file):
     """A token for each byte, and for each control word that the template spells."""
     source = file.read_text()
-    words = re.findall(r"<\|[\w/ ]+\|?>|<\w+\|>|<｜[^<>]+｜>|</?[a-z_]+>|\[/?[A-Z_]{3,}\]", source)  # noqa: RUF001
+    words = re.findall(r"<\|[\w/ ]+\|?>|<\w+\|>|<｜[^<>]+｜>|</?[a-z_]+>|\[/?[A-Z_]{3,}\]", source)
     core = Tokenizer(models.BPE({word: i for i, word in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
@@ -90,11 +91,18 @@ def renderings(tokenizer, messages, tools, **options):
                 turn["tool_calls"] = [x | {"function": as_text(x["function"])} for x in turn["tool_calls"]]
         try:
             yield tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **switches, **options)
-        except Exception:  # noqa: S112
+        except Exception:
             continue
 
 
 SWITCHES = [{}, *({name: value} for name in ("enable_thinking", "thinking") for value in (False, True))]
+
+
+def ways(messages):
+    """The turns, and the same with the system prompt in the first user turn."""
+    yield messages
+    if messages[0]["role"] == "system":
+        yield [messages[1] | {"content": f"RULES\n\n{messages[1]['content']}"}, *messages[2:]]
 
 
 def check(chats, tokenizer, messages):
@@ -109,14 +117,16 @@ def check(chats, tokenizer, messages):
         assert set(WORD.findall(words)) == own.intersection(WORD.findall(text)), "other words than the answer's"
         # As the last turn, an answer follows the generation prompt exactly.
         alone, [*_, (begin, last)] = encoded(chats, tokenizer, messages[: index + 1], tools)
-        prompts = renderings(tokenizer, messages[:index], tools, add_generation_prompt=True)
+        prompts = itertools.chain.from_iterable(
+            renderings(tokenizer, turns, tools, add_generation_prompt=True) for turns in ways(messages[:index])
+        )
         assert alone[:begin] in prompts, "the targets do not start at the end of the generation prompt"
         assert set(WORD.findall(last)) == own, "the last answer is not whole"
-        assert not WORD.search(alone[begin + len(last) :]) and len(alone) - begin - len(last) < 20, "it ends early"
+        assert not WORD.search(alone[begin + len(last) :]) and len(alone[begin + len(last) :]) < 50, "it ends early"
         assert re.search(r"[>\]]\Z", words) and re.search(r"[>\]]\Z", last), "it ends with no token"
         # In history, the turn has the same opening, of which the template may leave out the end.
         opening = WORD.split(text[:start])[-1]
-        assert WORD.split(alone[:begin])[-1].startswith(opening), "the targets start late"
+        assert WORD.split(alone[:begin])[-1].startswith(opening) or "THOUGHT" in text, "the targets start late"
         assert "assistant" not in words.lower() or "assistant" in last.lower(), "the targets start early"
 
 

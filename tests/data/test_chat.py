@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from wholebatch.data.chat.dataset import Statistics, tokenise
-from wholebatch.data.chat.formats import Chat, Format, detect
+from wholebatch.data.chat.formats import Chat, detect, read_row
 from wholebatch.data.chat.targets import ChatTokenizer
-from wholebatch.data.tables import BadRow, read_table
+from wholebatch.data.tables import BadRow, Cells, read_table
 from wholebatch.errors import InputError, Notice
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
@@ -26,7 +26,8 @@ CHATML = r"""
 TAGGED = r"""
 {%- for m in messages %}{{ '<|start|>' + m.role + '\n' }}
 {%- if m.role == 'assistant' %}{% generation %}{{ m.content + '<|end|>\n' }}{% endgeneration %}
-{%- else %}{{ m.content + '<|end|>\n' }}{% endif %}{% endfor %}"""
+{%- else %}{{ m.content + '<|end|>\n' }}{% endif %}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"""
 LLAMA2 = r"""
 {%- for m in messages %}
 {%- if m.role == 'user' %}{{ bos_token + '[INST] ' + m.content | trim + ' [/INST]' }}
@@ -64,12 +65,14 @@ QWEN3 = r"""
   {%- for call in m.tool_calls or [] %}{{ '<tool>' + call.function | tojson + '</tool>' }}{% endfor %}
 {%- else %}{{ m.content }}{% endif %}{{ '<|end|>\n' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"""
-TEXT_ARGUMENTS = CHATML.replace("m.content", "(m.tool_calls[0].function.arguments if m.tool_calls else m.content)")
+TEXT_ARGUMENTS = CHATML.replace(
+    "m.content", "(m.tool_calls[0].function.name + m.tool_calls[0].function.arguments if m.tool_calls else m.content)"
+)
 STYLES = {  # each template, and the target that it should make of an answer
     "chatml": (CHATML, lambda answer: answer + "<|end|>"),
     "two-closings": (CHATML.replace("<|end|>", "<|end|></s>"), lambda answer: answer + "<|end|></s>"),
     "tagged": (TAGGED, lambda answer: answer + "<|end|>"),
-    "llama2": (LLAMA2, lambda answer: answer.strip() + " </s>"),
+    "llama2": (LLAMA2, lambda answer: f" {answer.strip()} </s>"),
     "llama3": (LLAMA3, lambda answer: answer.strip() + "<|end|>"),
     "mistral": (MISTRAL, lambda answer: answer + "</s>"),
     "gemma": (GEMMA, lambda answer: answer.strip() + "<|end|>"),
@@ -98,7 +101,7 @@ def turns(*texts):
 
 def encode(tokenizer, example, max_length=10_000, **options):
     if isinstance(example, list):
-        example = Format(("messages",), {"messages": "messages"})({"messages": example})
+        example = read_row(Cells({"messages": example}, {"messages": "messages"}))
     encoder = ChatTokenizer(tokenizer, max_length=max_length, **options)
     return encoder.encode([encoder.render(example)])[0]
 
@@ -140,15 +143,56 @@ def test_ids_are_the_templates_and_targets_are_the_answers(style, texts, system,
     if system and style not in ("llama2", "gemma"):
         messages.insert(0, {"role": "system", "content": texts[1]})
     whole = encode(tokenizer, messages)
-    assert whole.input_ids == tokenizer.apply_chat_template(messages, return_dict=False)
-    assert targets(tokenizer, whole) == [target(answer) for answer in texts[1::2]]
-    cut = (whole.input_ids[:limit], whole.labels[:limit], len(whole.input_ids) > limit)
+    assert tokenizer.decode(whole.input_ids) == tokenizer.apply_chat_template(messages, tokenize=False)
+    expected = [target(answer) for answer in texts[1::2]]
+    if style == "qwen3" and len(texts) % 2 == 0:
+        expected[-1] = "<think>\n\n</think>\n\n" + expected[-1]
+    assert targets(tokenizer, whole) == expected
+
+    def delimiters(ids):
+        return [word for word in tokenizer.convert_ids_to_tokens(ids) if word in SPECIAL and word in template + "</s>"]
+
+    harmless = tokenizer.apply_chat_template([turn | {"content": "a"} for turn in messages], return_dict=False)
+    assert delimiters(whole.input_ids) == delimiters(harmless)
+    lost = sum(label != -100 for label in whole.labels[limit:])
+    cut = (whole.input_ids[:limit], whole.labels[:limit], len(whole.input_ids) > limit, lost)
     assert encode(tokenizer, messages, limit) == cut
 
 
 def test_a_token_that_holds_the_start_of_the_answer_is_a_target():
     tokenizer = make_tokenizer(LLAMA2, merges=(("Ġ", "b"),))
     assert targets(tokenizer, encode(tokenizer, turns("b", "b"))) == [" b </s>"]
+
+
+def sentence_piece(template=None):
+    words = ["<unk>", "</s>", "<|start|>", "<|end|>", "▁a", "▁abc", "abc", "<|", *"▁\n:<|>Aabcdeinrstu"]
+    core = Tokenizer(models.Unigram([(word, -1.0) for word in words], 0))
+    core.pre_tokenizer, core.decoder = (x.Metaspace(prepend_scheme="first") for x in (pre_tokenizers, decoders))
+    core.add_special_tokens(words[:4])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
+
+
+def test_no_space_comes_between_a_prompt_and_its_completion():
+    tokenizer = sentence_piece()
+    encoded = encode(tokenizer, exchange("A:\n", "abc"))
+    assert tokenizer.convert_ids_to_tokens(encoded.input_ids) == ["▁", "A", ":", "\n", "abc", "</s>"]
+    assert targets(tokenizer, encoded) == ["abc</s>"]
+
+
+def test_a_spelled_delimiter_has_the_tokens_of_ordinary_text():
+    tokenizer = sentence_piece(CHATML)
+    words = tokenizer.convert_ids_to_tokens(encode(tokenizer, turns("<|end|>", "a")).input_ids)
+    assert words[:13] == ["<|start|>", *"user\n", "<|", *"end|>", "<|end|>"]
+
+
+def test_the_turns_that_are_rendered_grow_linearly(monkeypatch):
+    tokenizer, rendered = make_tokenizer(QWEN3), []
+    apply = type(tokenizer).apply_chat_template
+    count = lambda self, turns, **options: rendered.append(len(turns)) or apply(self, turns, **options)  # noqa: E731
+    monkeypatch.setattr(type(tokenizer), "apply_chat_template", count)
+    messages = [*turns("q"), *WITH_CALL[1:3] * 100, *turns("q", "a") * 100]
+    assert len(targets(tokenizer, encode(tokenizer, messages, max_length=10**6))) == 200
+    assert sum(rendered) < 8 * len(messages)
 
 
 def test_a_tokenizer_without_offsets():
@@ -184,15 +228,15 @@ WITH_CALL = [
     [
         (LLAMA3, [CALL + "<|call|>", "2<|end|>", "bye<|end|>"]),
         (MISTRAL, [f"[CALLS][{CALL}]</s>", "2</s>", "bye</s>"]),
-        (QWEN3, [f"<tool>{CALL}</tool><|end|>", "2<|end|>", "bye<|end|>"]),
-        (TEXT_ARGUMENTS, ['{"x": "<|end|></s>", "y": 1}<|end|>', "2<|end|>", "bye<|end|>"]),
-        (None, [f" {CALL}</s>", "2</s>", "bye</s>"]),
+        (QWEN3, [f"<tool>{CALL}</tool><|end|>", "2<|end|>", "<think>\n\n</think>\n\nbye<|end|>"]),
+        (TEXT_ARGUMENTS, ['add{"x": "<|end|></s>", "y": 1}<|end|>', "2<|end|>", "bye<|end|>"]),
+        (None, [f" {CALL}</s>", " 2</s>", " bye</s>"]),
     ],
     ids=["llama3", "mistral", "qwen3", "text-arguments", "none"],
 )
 def test_tool_calls_are_targets_and_results_are_not(table, template, expected):
     tokenizer = make_tokenizer(template)
-    rows = table({"messages": WITH_CALL, "tools": [{"name": "add"}]})
+    rows = table({"messages": WITH_CALL, "tools": [{"name": "add"}] * (template in (None, MISTRAL))})
     assert targets(tokenizer, encode(tokenizer, detect(rows)(rows[0]))) == expected
 
 
@@ -200,7 +244,7 @@ def test_tool_calls_are_targets_and_results_are_not(table, template, expected):
     ("template", "messages", "message"),
     [
         (CHATML, WITH_CALL, "leaves out tool calls"),
-        (LLAMA2, [WITH_CALL[0], *WITH_CALL[2:]], "leaves out tool turns"),
+        (LLAMA2, [WITH_CALL[0], *WITH_CALL[2:]], r"leaves out text of turn 2 \(tool\)"),
         (GEMMA, [WITH_CALL[0], *turns("a", "b")], "refuses it: Speakers take turns"),
     ],
     ids=["calls", "results", "order"],
@@ -257,7 +301,9 @@ def test_train_on_prompt(template):
 def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(word):
     tokenizer = make_tokenizer(merges=tuple(("a" * 2**n,) * 2 for n in range(6)))
     ids = tokenizer(word * 2000)["input_ids"][:50]
-    assert encode(tokenizer, word * 2000, max_length=50) == (ids, [-100, *ids[1:]], True)
+    encoded = encode(tokenizer, word * 50_000, max_length=50)
+    assert encoded[:3] == (ids, [-100, *ids[1:]], True)
+    assert encoded.lost == pytest.approx(len(tokenizer(word)["input_ids"]) * 50_000, rel=0.01)
 
 
 SHAREGPT = [{"from": "human", "value": "q\n\nx"}, {"from": "gpt", "value": "7"}]
@@ -273,6 +319,16 @@ SHAREGPT = [{"from": "human", "value": "q\n\nx"}, {"from": "gpt", "value": "7"}]
         ({"instruction": "q", "input": "x", "output": "7", "text": "other"}, None),
         ({"instruction": "q\n\nx", "input": "", "output": "7"}, None),
         ({"prompt": "q\n\nx", "input": "x", "completion": "7"}, None),
+        ({"prompt": "q", "input": "x", "completion": "7"}, None),
+        ({"instruction": "q", "question": "x", "answer": "7"}, None),
+        ({"instruction": "q", "text": "x", "output": "7"}, None),
+        ({"instruction": "q\n\nx", "text": "Task: q\n\nx Answer: 7", "output": "7"}, None),
+        ({"question": "q", "passage": "x", "answer": "7", "label": True, "weight": 1}, None),
+        ({"messages": turns("q\n\nx"), "response": "7"}, None),
+        ({"messages": turns("q\n\nx", [{"type": "text", "value": "7"}]), "images": []}, None),
+        ({"prompt": json.dumps(turns("q\n\nx")), "completion": json.dumps(turns("", "7")[1:])}, None),
+        ({"messages": turns("q\n\nx", "7"), "images": ["a.png"]}, "ignore=images"),
+        ({"chosen": turns("q\n\nx", "7"), "rejected": turns("q", "8")}, "messages=chosen"),
         ({"prompt": turns("q\n\nx"), "completion": turns("", "7")[1:]}, None),
         ({"input": "q\n\nx", "output": "7"}, None),
         ({"Question": "q\n\nx", "Answer": 7}, None),
@@ -291,9 +347,11 @@ def test_which_turns_are_trained(table):
         {"system": "s", "history": [["a", "b"]], "prompt": "c", "completion": "d"},
         {"prompt": turns("a", "b", "c"), "completion": "d"},
         {"messages": [*turns("a"), {"role": "assistant", "content": "b", "weight": 0}, *turns("c", "d")]},
+        {"messages": [*turns("a"), {"role": "assistant", "content": "b", "train": False}, *turns("c", "d")]},
+        {"messages": [*turns("a"), {"role": "assistant", "content": "b", "masked": True}, *turns("c", "d")]},
     )
     chats = list(map(detect(rows), rows))
-    assert [chat.trained for chat in chats] == [[2, 4], [3], [3]]
+    assert [chat.trained for chat in chats] == [[2, 4], [3], [3], [3], [3]]
     assert chats[0].messages[1:] == chats[1].messages == chats[2].messages == turns(*"abcd")
 
 
@@ -311,6 +369,16 @@ def test_parquet_and_sharegpt_tool_calls_equal_json_ones(table, tmp_path):
         ({"messages": [{"role": "narrator", "content": "a"}]}, "turn 1 of 'messages', the role 'narrator' is unknown"),
         ({"messages": turns("a", None)}, "turn 2 of 'messages', the content is missing"),
         ({"messages": turns([{"type": "image"}])}, "only parts of type 'text'"),
+        ({"messages": turns("q", [{"type": "text", "words": "a"}])}, "only parts of type 'text' with a text"),
+        ({"messages": turns("q", "a"), "images": ["a.png"]}, "'images' changes.*--columns ignore=images"),
+        ({"messages": turns("q", "a"), "rejected": turns("q", "b")}, "'rejected' changes.*messages=chosen"),
+        ({"messages": turns("q", "a"), "label": 0}, "'label' is 0, not true or false.*ignore=label"),
+        ({"messages": turns("q", "a"), "weight": 0.5}, "'weight' is 0.5, but can only be 0 or 1"),
+        ({"messages": [{"role": "user", "content": "q", "images": ["a.png"]}]}, "turn 1.*'images' changes"),
+        ({"messages": [{"role": "user", "content": "q", "train": True}]}, "'train' makes a user turn a target"),
+        ({"messages": turns("q", "a"), "tools": [{"name": "add"}]}, "leaves out tools.*ignore=tools"),
+        ({"prompt": "q", "completion": "a", "reasoning": "hm"}, "leaves out reasoning of turn 2"),
+        ({"question": "q", "choices": ["a", "b"], "answer": 1}, "'choices' changes"),
         ({"messages": "hello"}, "should be a JSON object"),
         ({"messages": []}, "'messages' is empty"),
         ({"prompt": "a", "completion": "", "text": "a"}, "'completion' is empty"),
@@ -344,11 +412,35 @@ def test_statistics_and_notices(table):
     rows = table(*({"prompt": prompt, "completion": completion} for prompt, completion in pairs))
     with pytest.warns(Notice) as notices:
         result = tokenise(rows, make_tokenizer(), max_length=5)
-    assert result.statistics == Statistics(rows=3, tokens=13, targets=4, longest=5, cut_rows=2, rows_without_targets=1)
-    cut, empty, special = (str(notice.message) for notice in notices)
-    assert cut.startswith("2 of 3 rows")
+    counts = {"rows": 3, "tokens": 13, "targets": 4, "longest": 5, "cut_rows": 2, "rows_without_targets": 1}
+    assert result.statistics == Statistics(**counts, lost_targets=5)
+    cut, empty = (str(notice.message) for notice in notices)
+    assert cut.startswith("2 of 3 rows") and cut.endswith("loses 56% of the targets.")
     assert empty.startswith("1 of 3 rows") and empty.endswith("a.jsonl, line 3.")
-    assert special.startswith("1 of 3 rows") and "special token" in special
+
+
+def test_rows_that_are_marked_as_bad_are_left_out_and_the_rest_is_listed(table):
+    chat = [{"role": "user", "content": "q", "name": "Ada"}, {"role": "assistant", "content": "a", "rank": 0}]
+    chat[1]["reasoning"] = "hm"
+    marks = [{"label": True}, {"label": False}, {"weight": 0}, {}]
+    rows = table(*({"id": 1, "messages": chat, "text": "q a"} | x for x in marks), columns="ignore=reasoning")
+    with pytest.warns(Notice) as notices:
+        assert list(tokenise(rows, make_tokenizer(CHATML), max_length=99).dataset["row"]) == [0, 3]
+    unread, left_out = (str(notice.message) for notice in notices)
+    assert unread.endswith("a.jsonl: 'id', 'messages.rank', 'messages.reasoning', 'name of a turn', 'text'.")
+    assert left_out.startswith("2 of 4 rows")
+    assert [line.partition(", with ")[2] for line in rows.account()] == [
+        "messages=messages, label=label, weight=weight"
+    ]
+
+
+def test_files_of_different_formats_are_read_together(table, tmp_path):
+    rows = [{"messages": turns("q\n\nx", "7")}, {"conversations": SHAREGPT}, {"question": "q\n\nx", "answer": 7}]
+    for number, row in enumerate([*rows, {"instruction": "q", "input": "x", "output": "7"}]):
+        (tmp_path / f"part-{number}.jsonl").write_text(json.dumps(row))
+    tokenizer = make_tokenizer(CHATML)
+    result = tokenise(read_table(f"{tmp_path}/part-*.jsonl"), tokenizer, max_length=99)
+    assert list(result.dataset["labels"]) == [encode(tokenizer, turns("q\n\nx", "7")).labels] * 4
 
 
 def test_no_target_at_all_is_an_error(table):

@@ -1,5 +1,6 @@
 """Runs that earlier versions stopped in their second epoch still resume. Never write `format_1/` again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -27,3 +28,33 @@ def test_the_later_losses_are_those_of_the_unbroken_run(run, world, engine, tmp_
     assert tiny.command(*command.split(), *SHARED.split(), "--out", run, "--engine", engine, world=world) == 0
     assert tiny.lines(log)[:4] == before
     assert [line["loss"] for line in tiny.lines(log)[4:]] == pytest.approx(losses, rel=1e-5)
+
+
+def stored(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    return [*RUNS[run][0].split(), *SHARED.split(), "--out", run]
+
+
+@pytest.mark.parametrize(("change", "message"), [("tokens", "had 52 tokens in step 1"), ("rows", "content of --data")])
+def test_a_run_whose_rows_are_now_other_ones_goes_on_only_when_told(change, message, tmp_path, monkeypatch, capfd):
+    command, log = stored("sft", tmp_path, monkeypatch), Path("sft/metrics.jsonl")
+    file = Path("llama/chat_template.jinja" if change == "tokens" else "chats.jsonl")
+    file.write_text("<s>" + file.read_text() if change == "tokens" else file.read_text().partition("\n")[2])
+    before = tiny.lines(log)
+    assert tiny.command(*command) == 2
+    said = capfd.readouterr().err
+    assert message in said and "pass --new-rows, and --steps 8" in said
+    assert tiny.command(*command, "--new-rows") == 0
+    assert tiny.lines(log)[:4] == before
+    assert [line["rows"] for line in tiny.lines(log)[4:]] == ([4, 3, 4, 4] if change == "tokens" else [4, 4, 2, 4])
+    assert tiny.command(*command) == 0
+
+
+def test_a_stored_run_keeps_its_default_length_and_a_new_one_takes_the_models(tmp_path, monkeypatch):
+    command, config = stored("sft", tmp_path, monkeypatch), Path("llama/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 2100}))
+    Path("chats.jsonl").write_text(json.dumps({"text": f"{tiny.WORDS[0]} " * 3000}))
+    for out, tokens in [("sft", 2048), ("new", 2100)]:
+        assert tiny.command(*command[:-1], out, "--new-rows") == 0
+        assert tiny.lines(Path(out, "metrics.jsonl"))[-1]["tokens"] == tokens
+        assert tiny.command(*command[:-1], out) == 0  # It would be refused if its tokens had changed.

@@ -33,7 +33,7 @@ def _draws(seed: int, epoch: int, start: int, stop: int) -> torch.Tensor:
     return state
 
 
-def _permutation(seed: int, epoch: int, size: int) -> Iterator[int]:
+def permutation(seed: int, epoch: int, size: int) -> Iterator[int]:
     keys = torch.empty(size, dtype=torch.int64, device="cpu")
     for start in range(0, size, _CHUNK):
         keys[start : start + _CHUNK] = _draws(seed, epoch, start, min(size, start + _CHUNK))
@@ -155,7 +155,7 @@ class Batches:
         size, run = len(self._dataset), self._group_size
         if not self._shuffle:
             return iter(range(size))
-        groups = _permutation(self._seed, self._epoch, size // run)
+        groups = permutation(self._seed, self._epoch, size // run)
         return groups if run == 1 else (run * group + row for group in groups for row in range(run))
 
     def _stream(self) -> Iterator[Any]:
@@ -173,7 +173,7 @@ class Batches:
                 at = next(draws) % len(buffer)
                 buffer[at], buffer[-1] = buffer[-1], buffer[at]
                 yield from buffer.pop()
-        yield from (example for at in _permutation(seed, epoch, len(buffer)) for example in buffer[at])
+        yield from (example for at in permutation(seed, epoch, len(buffer)) for example in buffer[at])
 
     def _load(self, items: Sequence[Any]) -> list[Any]:
         if not self._indexed or not items:

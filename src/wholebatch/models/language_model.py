@@ -17,7 +17,8 @@ from wholebatch.errors import InputError, notice
 from wholebatch.models import loading, lora
 from wholebatch.models.config import ModelConfig
 
-_DEFAULT_MAX_LENGTH = 2048
+_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNLIMITED = 2**30
 
 
 class LanguageModel:
@@ -26,7 +27,8 @@ class LanguageModel:
     module: Any
     """What is trained, once `load` has run: a transformers model, or the `PeftModel` around it."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, default_length: int | None = None) -> None:
+        """Without `--max-length`, rows are cut at the model's own limit, or at `default_length` if that is lower."""
         self._config = config
         self._template: str | None = None
         folder = Path(config.model).expanduser()
@@ -42,8 +44,8 @@ class LanguageModel:
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
             raise InputError(f"--model {config.model} has no tokenizer. Save the model's own into that folder.")
         text = self._stored.get_text_config()
-        self.positions: int | None = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
-        self.max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, self.positions or _DEFAULT_MAX_LENGTH)
+        self.positions: int | None = next((n for x in _LIMITS if (n := getattr(text, x, None) or 0) > 0), None)
+        self.max_length = config.max_length or min(default_length or _UNLIMITED, self.positions or _UNLIMITED)
 
     def check_rows(self, data: Tokenised, source: str) -> None:
         """Refuse rows that the model has no embedding for, and take over the template that they were written in."""

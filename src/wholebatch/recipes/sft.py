@@ -52,7 +52,7 @@ class SftRecipe(Recipe):
             detect(table)  # A wrong file need not wait for the tokenizer to download.
         questions = settings.choice_data
         self.tables["choice_data"] = read_questions(questions, settings.skip_bad_rows) if questions else None
-        self._lm = LanguageModel(settings.model_config)
+        self._lm = LanguageModel(settings.model_config, settings.default_length)
         self.tokenizer = self._lm.tokenizer
         self._sets: list[tuple[Table, Tokenised]] = []
 

@@ -59,11 +59,12 @@ def _marked(example: Example, tokenizer: Any) -> Text:
 
 def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     counts = data.statistics
+    cut = f", at {max_length:,} tokens, which loses {counts.lost_share} of the targets"
     median, high = np.percentile(batches.lengths(data.dataset), [50, 95], method="inverted_cdf")
     yield f"  rows     {counts.rows:,}, of them {counts.rows_without_targets:,} without a target"
     yield f"  tokens   {counts.tokens:,}, with {counts.targets:,} targets ({counts.targets / counts.tokens:.0%})"
     yield f"  lengths  median {median:,}, 95th percentile {high:,}, longest {counts.longest:,}"
-    yield f"  cut      {counts.cut_rows:,} of the rows, at {max_length:,} tokens"
+    yield f"  cut      {counts.cut_rows:,} of the rows" + cut * bool(counts.cut_rows)
 
 
 def _plan(settings: Settings, model: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:

@@ -39,7 +39,10 @@ class RunFingerprint:
                 words = f"the content of {flag(name)} has changed"
                 hashed = name.endswith("data") or is_secret(name)
                 found[name] = words if hashed else f"{flag(name)} was {before} and is now {now}"
-        return found or self._changed_uses(record)
+        return self._unless_allowed(found) or dict(list(self._unless_allowed(self._changed_uses(record)).items())[:5])
+
+    def _unless_allowed(self, changes: dict[str, str]) -> dict[str, str]:
+        return {name: x for name, x in changes.items() if not (self._settings.new_rows and is_about_rows(name))}
 
     def has_same_base(self, record: Mapping[str, Any]) -> bool:
         """Whether `--model` names the stored run's. That name may be relative to another working folder."""
@@ -60,7 +63,12 @@ class RunFingerprint:
             if (old := before.get(name)) != (new := now.get(name)):
                 hashed = isinstance(old, str) and len(old) > 30
                 found[name] = f"there is a change in {name}" if hashed else f"{name} was {old} and is now {new}"
-        return dict(list(found.items())[:5])
+        return found
+
+
+def is_about_rows(name: str) -> bool:
+    """Whether that setting, or that entry of `uses`, says which rows and tokens the data gives."""
+    return name in ("columns", "skip_bad_rows") or name.endswith("data")
 
 
 def _flat(values: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:

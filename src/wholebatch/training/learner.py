@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 
-from wholebatch.batching.sampling import Batches
+from wholebatch.batching.lengths import stored_lengths
+from wholebatch.batching.sampling import Batches, permutation
 from wholebatch.distributed.communicator import out_of_memory
 from wholebatch.errors import RunError, notice
 from wholebatch.models import loading, pretrained
@@ -79,7 +81,17 @@ class Learner:
 
     def restore(self, step: int, progress: dict[str, Any]) -> None:
         self.steps_done, self._position, self.skips = step, progress["batches"], progress["skips"]
+        if self._position["position"] and progress["rows"] != len(self.recipe.dataset):  # Its place is lost.
+            self._position = self._position | {"epoch": self._position["epoch"] + 1, "position": 0}
         self._batches.load_state_dict(self._position)
+
+    def tokens_by_step(self) -> Iterator[int]:
+        """Those of each global batch from the run's start, or nothing unless the data set is tokenised."""
+        settings, lengths = self._settings, stored_lengths(self.recipe.dataset)(range(len(self.recipe.dataset))) or []
+        for epoch in count() if lengths else ():
+            order = list(permutation(settings.seed, epoch, len(lengths)) if settings.shuffle else range(len(lengths)))
+            for start in range(0, len(order), settings.batch_size):
+                yield sum(lengths[row] for row in order[start : start + settings.batch_size])
 
     def batches(self) -> Generator[Prefetched, None, None]:
         """This process's part of each remaining batch. A step's time begins with the wait for it."""

@@ -15,13 +15,14 @@ from wholebatch.swaps import swapped
 from wholebatch.training import card, files, report
 from wholebatch.training.checkpoints import MANIFEST, Checkpoint, Checkpoints
 from wholebatch.training.console import Console
-from wholebatch.training.fingerprint import RunFingerprint
+from wholebatch.training.fingerprint import RunFingerprint, is_about_rows
 from wholebatch.training.learner import Learner, SettingsFailed
 from wholebatch.training.recipe import Recipe
 from wholebatch.training.run_folder import REPORT, RunFolder
 from wholebatch.training.settings import Settings
 from wholebatch.training.trackers import Trackers
 
+_FORMAT_1_LENGTH = 2048  # The default of runs that do not record theirs.
 _MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
 
 
@@ -37,7 +38,8 @@ class Run(ExitStack):
         self._saved_step, self._needs_report = 0, True
         self._stored_timings: list[dict[str, Any]] = []
         self._pinned = self._on_rank0(self._pin)
-        settings.revision, settings.date = self._pinned["revision"], self._pinned["date"]
+        for name in ("revision", "date", "default_length"):
+            setattr(settings, name, self._pinned[name])
 
     def claim_folder(self, recipe: Recipe) -> None:
         """Take the lock, and refuse what can be refused before the model has loaded."""
@@ -168,13 +170,17 @@ class Run(ExitStack):
             notice(f"--out has been renamed. The run goes on in {path}, which is the --out to resume it with.")
 
     def _pin(self) -> dict[str, Any]:
-        """What would otherwise drift while a run rests: the commit behind a model's name, and the date."""
+        """What would otherwise drift while a run rests: the commit behind a model's name, the date, the length."""
         settings, record = self._settings, self._folder.record() or {}
         asked = [settings.model, settings.revision]
         pinned = record.get("pinned", {})
         same_name = pinned.get("asked") == asked
         commit = pinned["revision"] if same_name else loading.hub_commit(settings.model, settings.revision)
-        return {"asked": asked, "revision": commit, "date": pinned.get("date") or date.today().isoformat()}
+        began = {
+            "date": date.today().isoformat(),
+            "default_length": _FORMAT_1_LENGTH if record and not pinned else None,
+        }
+        return began | pinned | {"asked": asked, "revision": commit}
 
     def _start_again_after_failure(self) -> dict[str, Any] | None:
         """The record of the run to go on with. One that failed makes way for a run with other settings."""
@@ -189,15 +195,15 @@ class Run(ExitStack):
 
     def _require_same(self, earlier: dict[str, Any], hint: str = "") -> None:
         if changes := self._fingerprint.changes(earlier):
+            hint += _going_on(earlier) * all(map(is_about_rows, changes))
             raise self._folder.refusal("; ".join(changes.values()), hint)
 
     def _require_resumable(self, earlier: dict[str, Any], checkpoint: Checkpoint | None) -> None:
-        settings, total, rows = self._settings, self._learner.total_steps, len(self._recipe.dataset)
-        # The same files can give other rows, when an image has gone or a library reads them differently.
-        if checkpoint and (before := checkpoint.manifest["progress"]["rows"]) != rows:
+        settings, total = self._settings, self._learner.total_steps
+        if checkpoint and not settings.new_rows and (change := self._other_rows(earlier, checkpoint)):
             raise InputError(
-                f"{checkpoint.folder} was trained on {before:,} usable rows of --data, and there are now {rows:,}, so "
-                f"its place in the data is lost.{checkpoint.upgrades()} Restore what changed, or choose another --out."
+                f"{checkpoint.folder} {change}.{checkpoint.upgrades()}{_going_on(earlier)} Otherwise restore what "
+                "changed, or choose another --out."
             )
         self._require_same(earlier, checkpoint.upgrades() if checkpoint else "")
         step = checkpoint.step if checkpoint else 0
@@ -212,6 +218,20 @@ class Run(ExitStack):
                 f"The run in {settings.out} has finished without a checkpoint of its last step, which --merge "
                 "needs. Merge its adapter with PEFT's merge_and_unload(), or train again in another --out."
             )
+
+    def _other_rows(self, earlier: dict[str, Any], checkpoint: Checkpoint) -> str | None:
+        """The same files can give other rows, when an image has gone or a new version reads them differently."""
+        before, rows = checkpoint.manifest["progress"]["rows"], len(self._recipe.dataset)
+        if before != rows:
+            return f"was trained on {before:,} usable rows of --data, and there are now {rows:,}"
+        if "uses" in earlier:
+            return None
+        # Without a hash of its tokens, a run still has their number in each step.
+        logged = self._on_rank0(self._folder.metrics.read)[: checkpoint.step]
+        for line, tokens in zip(logged, self._learner.tokens_by_step(), strict=False):
+            if line["tokens"] != tokens:
+                return f"had {line['tokens']:,} tokens in step {line['step']}, whose rows are now read as {tokens:,}"
+        return None
 
     def _require_own(self, checkpoint: Checkpoint) -> None:
         """A checkpoint says which run made it. One of an earlier release does not, and must be in the journal."""
@@ -257,3 +277,8 @@ class Run(ExitStack):
     def _timings(self) -> list[dict[str, Any]]:
         """Each process's, from the steps of this launch, or else from those before it."""
         return list(filter(None, self._comm.all_gather_or_raise(self._learner.timings.mean()))) or self._stored_timings
+
+
+def _going_on(record: dict[str, Any]) -> str:
+    steps = f"--steps {record['steps']} in place of any --epochs"
+    return f" To go on from its checkpoint with the data as it is read now, pass --new-rows, and {steps}."

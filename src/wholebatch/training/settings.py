@@ -47,6 +47,8 @@ class Settings:
     lora_lr: ClassVar[float] = 2e-4
     date = ""
     """The day on which the run began, which is today to a chat template. The loop sets it."""
+    default_length = None  # type: int | None
+    """Where a language model's rows were cut by default when the run began. The loop sets it."""
 
     model: str
     """Hub name or folder."""
@@ -62,6 +64,8 @@ class Settings:
     """Columns for roles whose usual names are not found, as in query=title,positive=body."""
     skip_bad_rows: bool = False
     """Count bad rows and go on, instead of stopping at the first."""
+    new_rows: bool = setting(False, free=True)
+    """Resume although the data now gives other rows or tokens than the run began with."""
     config: Path | None = setting(None, free=True)
     """YAML, JSON or TOML file of flags. The command line overrides it."""
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import product
-from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -56,20 +55,21 @@ class Dialect:
             raise InputError(f"The chat template of {tokenizer.name_or_path} cannot be used: {why}.") from None
         if _SAID not in answered or _ASKED not in answered:
             raise InputError(f"The chat template of {tokenizer.name_or_path} leaves out the text of turns.")
-        self.has_system = _VALUE in self._probe(_SYSTEM, USER, _ANSWER)
+        self.has_system = _VALUE in self._probe(_SYSTEM, USER, prompt=True)
         self.plain = self._plain_mode()
         self.reasoned = self._reasoned_mode()
         """For conversations that have reasoning."""
 
-        after = answered.rpartition(_SAID)[2]
-        self.closing = self._find_closing(after)
+        after, in_history = (text.rpartition(_SAID)[2] for text in (answered, self._probe(USER, _ANSWER, USER)))
+        self.closing = self._find_closing(after, in_history)
         """What ends an answer."""
+        self.earlier_closing = self.token.findall(in_history.partition(_ASKED)[0])[:1]
+        """The token that follows one in history, if any."""
         self.beyond = after.removeprefix(self.closing)
         """What the template writes after that at the end of a conversation, and the model need not."""
         self.header = self._find_header()
         """What opens every assistant turn. The generation prompt may go on, as with a <think> that history lacks."""
-        self.stops = {called: self._find_stop(*x) for called, x in enumerate([(_ANSWER, USER), (_CALL, _RESULT)])}
-        """Without a closing, the model ends an answer (0) or a call (1) by opening the next turn."""
+        self._stops = self._find_stop(_ANSWER, USER), self._find_stop(_CALL, _RESULT)
         self.delimiters = self._find_delimiters()
 
     def render(self, messages: list[Message], mode: Mode, tools: Any = None, prompt: bool = False) -> str:
@@ -81,6 +81,10 @@ class Dialect:
                 return self._tokenizer.apply_chat_template(turns, tokenize=False, **options)
         except Exception as error:  # a template is a program that came with the model, and may raise anything
             raise BadRow(f"the model's chat template refuses it: {error}") from None
+
+    def stop(self, answer: Message) -> str:
+        """Without a closing, the model ends an answer by opening the next turn: the user's, or a tool's."""
+        return self._stops["tool_calls" in answer]
 
     def _spelled(self, turn: Message, place: str | None) -> Message:
         turn = dict(turn)
@@ -113,25 +117,25 @@ class Dialect:
         return next((mode for mode in modes if self._answered(_ANSWER, mode)), Mode({}))
 
     def _reasoned_mode(self) -> Mode:
-        places, answer = [*REASONING, *[INLINE] * ("<think>" in self.code)], _ANSWER | {"reasoning": _THOUGHT}
-        modes = [Mode(options, place) for place, options in product(places, self._options(thinking=True))]
-        opened = [options for options in self._options(True) if self._opens_reasoning(options)]
-        in_place = (mode for mode in modes if _THOUGHT in self._answered(answer, mode))
-        candidates = [mode for mode in in_place if mode.reasoning != INLINE or not opened or mode.options in opened]
-        candidates += [Mode(options, AFTER_PROMPT) for options in opened]
-        return next(iter(candidates), self.plain)
+        tagged, choices = "think>" in self.code, self._options(thinking=True)
+        for place, options in product([*REASONING, *[INLINE] * tagged], choices):
+            after = self._answered(_ANSWER | {"reasoning": _THOUGHT}, mode := Mode(options, place))
+            if _THOUGHT in after and not (self._opens_reasoning(options) and "<think>" in after):
+                return mode
+        # Such a template removes reasoning from every answer, although its model writes some.
+        return Mode(next(filter(self._opens_reasoning, choices), {}), AFTER_PROMPT) if tagged else self.plain
 
     def _opens_reasoning(self, options: dict[str, bool]) -> bool:
         return opens_reasoning(self._probe(USER, mode=Mode(options), prompt=True))
 
-    def _find_closing(self, after: str) -> str:
+    def _find_closing(self, after: str, in_history: str) -> str:
         """What follows an answer, through the first token, or through the tokens right behind it if they end it."""
         first = last = token = self.token.search(after)
         while token and token[0] != self._tokenizer.eos_token:
             last, token = token, self.token.match(after, token.end())
         if not (first and last):
             return after.rstrip()
-        ends_text = not after[last.end() :].strip() and last[0] not in self._probe(USER)
+        ends_text = not after[last.end() :].strip() and in_history.startswith(after[: last.end()])
         return after[: (token or (last if ends_text else first)).end()]
 
     def _find_header(self) -> str:
@@ -139,8 +143,8 @@ class Dialect:
         answers = [self._probe(USER, _ANSWER), self._probe(USER, _ANSWER, USER, _ANSWER)]
         answers.append(self._probe(USER, _ANSWER | {"reasoning": _THOUGHT}, mode=Mode({}, self.reasoned.reasoning)))
         prompted, *answers = (text.partition(_ASKED)[2] for text in [prompted, *answers])
-        shared = whole_tags(commonprefix([prompted, *filter(None, answers)]), prompted)
-        return shared[len(whole_tags(commonprefix([self._probe(USER).partition(_ASKED)[2], prompted]), prompted)) :]
+        shared = min((shared_start(prompted, text) for text in answers if text), key=len)
+        return shared[len(shared_start(prompted, self._probe(USER).partition(_ASKED)[2])) :]
 
     def _find_stop(self, answer: Message, following: Message) -> str:
         if self.closing:
@@ -154,9 +158,11 @@ class Dialect:
         """The tokens that open and close turns, which those around reasoning and tool calls do not."""
         tokenizer = self._tokenizer
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        spoken = self._probe(*[_SYSTEM] * self.has_system, USER, _ANSWER, USER, _ANSWER) + self.header
-        called = self._probe(USER, _CALL, _RESULT, _ANSWER).rpartition(_VALUE)[2]
-        found = {*self.token.findall(spoken), *special.intersection(self.token.findall(called))}
+        between = self._probe(USER, _ANSWER, USER, _ANSWER).partition(_ASKED)[2] + self.header
+        called, answered = (self._probe(USER, _CALL, *more) for more in ([], [_RESULT, _ANSWER]))
+        result = answered[len(shared_start(answered, called)) :]
+        others = [*self.token.findall(self._probe(_SYSTEM, USER) + result), *self.token.findall(called)[-1:]]
+        found = {*self.token.findall(between), *special.intersection(others)}
         found |= {tokenizer.bos_token, tokenizer.eos_token} - {None}
         return sorted(token for token in found if "think>" not in token)
 
@@ -171,9 +177,12 @@ def opens_reasoning(prompt: str) -> bool:
     return prompt.rstrip().endswith("<think>")
 
 
-def whole_tags(start: str, text: str) -> str:
-    """The start of a text, without the first half of a tag such as <think> or [INST] at its end."""
-    return start if start == text else re.sub(r"[<\[][^<>\[\]\s]*\Z", "", start)
+def shared_start(text: str, other: str) -> str:
+    """As much of `text` as `other` starts with, but not half of a tag such as <think> or [INST]."""
+    if other.startswith(text):
+        return text
+    length = next((at for at, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(other))
+    return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", text[:length])
 
 
 def _with_text(function: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from wholebatch.data.chat.turns import MEDIA, Message, as_object, is_empty, read_turns
-from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_number, as_text, is_blank
+from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_number, as_text
 from wholebatch.data.tables.roles import CHATS, listing, plain
 from wholebatch.data.tables.values import show
 from wholebatch.errors import InputError

@@ -10,10 +10,9 @@ import bisect
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from wholebatch.data.chat.dialect import USER, Dialect, Mode, any_of, whole_tags
+from wholebatch.data.chat.dialect import USER, Dialect, Mode, any_of, shared_start
 from wholebatch.data.chat.turns import Message
 from wholebatch.data.tables import BadRow
 
@@ -23,6 +22,7 @@ RESERVED = "Wb7Qz"  # Letters and digits survive trimming and JSON's escapes.
 ESCAPE = RESERVED + "x"
 """Stands before a delimiter that is part of a turn's text."""
 TOOLS = -1
+_BLANK = "blank"  # A turn without words has nothing to lose, but a marker still shows where it is.
 _MARKER = re.compile(RESERVED + r"(\d+)z")
 _TAG = re.compile(r"<[^<>\s]+>|/\w*think\b")
 
@@ -45,15 +45,22 @@ class Rendering:
     """`text` is that of `dialect.render`."""
 
     def __init__(
-        self, dialect: Dialect, patterns: Patterns, messages: list[Message], mode: Mode, tools: Any, prompt: bool = False
+        self,
+        dialect: Dialect,
+        patterns: Patterns,
+        messages: list[Message],
+        mode: Mode,
+        tools: Any,
+        prompt: bool = False,
     ) -> None:
         self._dialect, self._patterns, self._mode, self._tools = dialect, patterns, mode, tools
         self.text, self._places = dialect.render(messages, mode, tools, prompt), list[Place]()
         self._turns = [self._marked(turn, index) for index, turn in enumerate(messages)]
         marked_tools = [self._marked_tool(tool) for tool in tools or ()] or None
         text, found = _unmarked(dialect.render(self._turns, mode, marked_tools, prompt))
-        missing = set(range(len(self._places))) - {marker for marker, _ in found}
-        self.dropped = sorted({self._places[marker] for marker in missing})
+        shown = {marker for marker, _ in found}
+        missing = (place for marker, place in enumerate(self._places) if marker not in shown and place.key != _BLANK)
+        self.dropped = list(dict.fromkeys(missing))
         """The texts of which the template leaves out all or a part."""
         if text != self.text:  # Some marker has changed what the template does. Those in the answers are enough.
             self._turns = [x if x["role"] == "assistant" else y for x, y in zip(self._turns, messages, strict=True)]
@@ -80,23 +87,29 @@ class Rendering:
         anchor, start, whole = self._reach(*self._window(index, answered=False))
         if not whole:  # Earlier answers may lack the end of the generation prompt.
             header = text.find(dialect.header, anchor, own[0] if own else len(text))
-            start = min([max(start, header + len(dialect.header)), *own[:1]]) if header >= 0 else -1
+            is_open = header >= 0 if dialect.header else not (own and text[start : own[0]].strip())
+            start = min([max(start, header + len(dialect.header)), *own[:1]]) if is_open else -1
 
         alone, found = self._window(index, answered=True)
         alone = alone.removesuffix(dialect.beyond).rstrip() if dialect.closing else alone.rstrip()
         _, end, whole = self._reach(alone, found)
         last = max([start, *own[-1:]])
         if not whole and dialect.closing:  # They may also end with another token.
-            tokens = dialect.token.findall(alone[found[-1][1] :]) if "tool_calls" in self._turns[index] else []
-            closing = (any_of(tokens[-1:], f"(?<!{ESCAPE})") if tokens else self._patterns.delimiter).search(text, last)
+            closings = self._patterns.delimiter
+            if "tool_calls" in self._turns[index]:  # Which may have delimiters of their own.
+                closings = any_of([*dialect.token.findall(alone)[-1:], *dialect.earlier_closing], f"(?<!{ESCAPE})")
+            closing = closings.search(text, last)
             end = closing.end() if closing else end
         end = max(end, last)
-        if text.startswith(stop := dialect.stops["tool_calls" in self._turns[index]], end):
+        if text.startswith(stop := dialect.stop(self._turns[index]), end):
             end += len(stop)
 
         inside = self._firsts[bisect.bisect(self._firsts, (start + 1,)) : bisect.bisect(self._firsts, (end,))]
         if not 0 <= start <= min(own[:1] or [end]) or any(turn != index for _, turn in inside):
-            raise BadRow(f"the model's chat template does not write turn {index + 1} in one piece after its prompt")
+            raise BadRow(
+                f"the model's chat template does not write turn {index + 1} in one piece after the turns before it. "
+                "Some move the text of a turn that also has tool calls; leave that text out"
+            )
         return start, end
 
     def _window(self, index: int, answered: bool) -> tuple[str, list[tuple[int, int]]]:
@@ -117,13 +130,14 @@ class Rendering:
         if shared:
             marker, at = shared[-1]
             anchor, rest = self._positions[marker][: [x for x, _ in shared].count(marker)][-1], window[at:]
-        if self.text.startswith(rest, anchor):
-            return anchor, anchor + len(rest), bool(window)
-        return anchor, anchor + len(whole_tags(commonprefix([rest, self.text[anchor : anchor + len(rest)]]), "")), False
+        agreed = shared_start(rest, self.text[anchor : anchor + len(rest)])
+        return anchor, anchor + len(agreed), bool(window) and agreed == rest
 
     def _marked(self, turn: Message, index: int) -> Message:
         keys = ["reasoning", "content", *["name"] * (turn["role"] != "tool")]
         turn = turn | {key: self._mark(turn[key], Place(index, key)) for key in keys if key in turn}
+        if turn["role"] in ("user", "tool") and not _MARKER.search(turn["content"]):
+            turn["content"] += self._marker(Place(index, _BLANK))
         if calls := turn.get("tool_calls"):
             place = Place(index, "tool_calls")
             turn["tool_calls"] = [call | {"function": self._marked_call(call["function"], place)} for call in calls]
@@ -144,10 +158,12 @@ class Rendering:
         pieces = self._patterns.tag.split(text)
         for index, piece in list(enumerate(pieces))[::2]:
             if words := piece.strip():
-                first = len(self._places)
-                self._places += [place, place]
-                pieces[index] = piece.replace(words, f"{RESERVED}{first}z{words}{RESERVED}{first + 1}z", 1)
+                pieces[index] = piece.replace(words, self._marker(place) + words + self._marker(place), 1)
         return "".join(pieces)
+
+    def _marker(self, place: Place) -> str:
+        self._places.append(place)
+        return f"{RESERVED}{len(self._places) - 1}z"
 
 
 def _unmarked(text: str) -> tuple[str, list[tuple[int, int]]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from wholebatch.data.chat.dialect import AFTER_PROMPT, INLINE, Dialect, Mode, any_of, opens_reasoning
 from wholebatch.data.chat.formats import Chat
-from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Patterns, Rendering, Span
+from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Patterns, Place, Rendering, Span
 from wholebatch.data.chat.turns import Message
 from wholebatch.data.tables import BadRow
 from wholebatch.errors import notice
@@ -40,7 +40,7 @@ class Template:
     def __init__(self, tokenizer: Any, source: str | None = None, today: str = "") -> None:
         self.dialect = dialect = Dialect(tokenizer, source, today)
         self._patterns, self._delimiter = Patterns(dialect), any_of(dialect.delimiters)
-        if not (dialect.closing or dialect.stops[False]):
+        if not (dialect.closing or dialect.stop({})):
             notice("The chat template ends an answer with no token, so the model cannot learn to stop there.")
 
     def __call__(self, chat: Chat) -> Written:
@@ -74,7 +74,7 @@ class Template:
             start, end = spans.pop()
             answer = _after_prompt(prompt, text[start:end], thought)
             text, spans = prompt + answer + text[end:], [*spans, (len(prompt), len(prompt) + len(answer))]
-        if ends_in_answer and (stop := dialect.stops["tool_calls" in messages[last]]):
+        if ends_in_answer and (stop := dialect.stop(messages[last])):
             text = text[: spans[-1][1]] + stop
             spans[-1] = spans[-1][0], len(text)
         return Written(_unescaped(text, spans), shortened, unread)
@@ -89,7 +89,7 @@ class Template:
         return self._delimiter.sub(ESCAPE + r"\g<0>", value) if isinstance(value, str) else value
 
 
-def _is_history(rendering: Rendering, place: Any, messages: list[Message], mode: Mode, shift: int) -> bool:
+def _is_history(rendering: Rendering, place: Place, messages: list[Message], mode: Mode, shift: int) -> bool:
     """Whether a dropped text is left out only because later turns follow. One that is lost for good is refused."""
     role, is_last = messages[place.turn]["role"], place.turn == len(messages) - 1
     if place.key == "reasoning" and mode.reasoning == AFTER_PROMPT:
@@ -103,14 +103,11 @@ def _is_history(rendering: Rendering, place: Any, messages: list[Message], mode:
 
 
 def _after_prompt(prompt: str, answer: str, thought: str) -> str:
-    """The answer, with the end of any reasoning that the prompt has begun."""
+    """The answer with its `thought`, and with the end of any reasoning that the prompt has begun."""
     if not opens_reasoning(prompt):
-        return answer
-    if closed := re.match(r"\s*(?:<think>)?(\s*</think>)", answer):
-        return thought + answer[closed.start(1) :]
-    if opened := re.match(r"\s*<think>\n?", answer):
-        return answer[opened.end() :]
-    return f"{thought}\n</think>\n\n{answer}"
+        return f"<think>\n{thought}\n</think>\n\n{answer}" if thought else answer
+    answer = re.sub(r"\A\s*<think>\n?", "", answer)
+    return thought + (answer if "</think>" in answer else f"\n</think>\n\n{answer}")
 
 
 def _with_reasoning_apart(turn: Message) -> Message:

@@ -89,8 +89,8 @@ def _turn(fields: dict[str, Any], unread: set[str]) -> Message:
         raise BadRow(f"a {role} turn has tool calls, which only the assistant can make")
     elif marks.pop("weight", False):  # Some tools write this default on every turn.
         unread.add(f"weight of a {role} turn")
-    elif key := next((key for key in marks if marks[key]), None):
-        raise BadRow(f"{key!r} makes a {role} turn a target. Pass --columns ignore={key} and --train-on-prompt")
+    elif mark := next((key for key in marks if marks[key]), None):
+        raise BadRow(f"{mark!r} makes a {role} turn a target. Pass --columns ignore={mark} and --train-on-prompt")
     _pass_over(fields, _UNSUPPORTED, unread)
     if content is None and not calls:
         raise BadRow("the content is missing")

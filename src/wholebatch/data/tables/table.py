@@ -92,8 +92,8 @@ class Table:
         """Which files and columns fill each role: a line for the files that agree in that."""
         groups: dict[str, list[Part]] = {}
         for part, roles in self._roles.items():
-            read = [f"{role}={name}" for role, name in roles.items() if self._passed_over[name] < self._read]
-            groups.setdefault(", ".join(read), []).append(part)
+            filled = (f"{role}={name}" for role, name in roles.items() if self._passed_over[name] < self._read)
+            groups.setdefault(", ".join(filled), []).append(part)
         for read, parts in groups.items():
             names, more = [part.name for part in parts], len(parts) - 2 * _FILES_SHOWN
             shown = [*names[:_FILES_SHOWN], f"{more:,} more", *names[-_FILES_SHOWN:]] if more > 1 else names
