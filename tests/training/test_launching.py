@@ -34,7 +34,7 @@ def losses(out):
 def test_srun_gives_the_curve_of_one_process_and_the_timeout_may_change(flags, tmp_path):
     assert tiny.command(*flags, "--out", tmp_path / "alone") == 0
     for more in (["--steps", "1", "--timeout", "80"], []):
-        words, meeting = [*flags, "--out", str(tmp_path / "out"), *more], jobs.meeting()
+        words, meeting = tiny.overridden(*flags, "--out", tmp_path / "out", *more), jobs.meeting()
         ended = jobs.run([meeting | jobs.srun(rank, 2) for rank in range(2)], lambda _, words=words: cli.main(words))
         assert [process.code for process in ended] == [0, 0]
     assert "in each of 2 processes" in ended[0].output and "Resuming after step 1" in ended[0].output
