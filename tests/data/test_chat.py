@@ -207,6 +207,13 @@ def test_reasoning_is_a_target_where_the_template_keeps_it():
     assert targets(tokenizer, encode(tokenizer, turns("q", thought + "a", "q", thought + "b"))) == expected
     messages = [turn | {"reasoning_content": "hm"} for turn in turns("q", "a", "q", "b")]
     assert targets(tokenizer, encode(tokenizer, messages)) == expected
+    assert targets(tokenizer, encode(tokenizer, [*messages, *turns("thanks")])) == expected
+
+
+def test_reasoning_that_the_template_drops_from_earlier_answers_is_counted(table):
+    messages = [turn | {"reasoning_content": "hm"} for turn in turns("q", "a", "q", "b")]
+    with pytest.warns(Notice, match="1 of 2 rows .* have reasoning in earlier answers"):
+        tokenise(table({"messages": messages}, {"messages": messages[:2]}), make_tokenizer(QWEN3), max_length=99)
 
 
 CALL = '{"name": "add", "arguments": {"x": "<|end|></s>", "y": 1}}'

@@ -163,7 +163,7 @@ class Dialect:
         result = answered[len(shared_start(answered, called)) :]
         others = [*self.token.findall(self._probe(_SYSTEM, USER) + result), *self.token.findall(called)[-1:]]
         found = {*self.token.findall(between), *special.intersection(others)}
-        found |= {tokenizer.bos_token, tokenizer.eos_token} - {None}
+        found |= {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token} - {None}
         return sorted(token for token in found if "think>" not in token)
 
 

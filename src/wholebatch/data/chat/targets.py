@@ -4,6 +4,7 @@ import bisect
 import functools
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -77,6 +78,10 @@ class ChatTokenizer:
             # Apart, because at inference the prompt is tokenised without its answer.
             pieces = [Piece("\n\n".join(asked), []), Piece(completion, [(0, len(completion))] * len(example.trained))]
             return Rendered(pieces, templated=False)
+        last = example.messages[example.trained[-1]] if example.trained and not self._train_on_prompt else {}
+        if "reasoning" in last or "</think>" in last.get("content", ""):
+            # Later turns add nothing to the loss, and would make the template drop that reasoning.
+            example = replace(example, messages=example.messages[: example.trained[-1] + 1])
         piece, shortened, unread = self._template(example)
         if piece.literal and not self._tokenizer.is_fast:
             raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
