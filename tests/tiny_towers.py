@@ -102,3 +102,12 @@ def naive_tie_aware(scores, label, threshold):
         chosen = "tie" if wanted == other else wanted > other
         total += 1 if predicted == chosen else 0.5 if "tie" in (predicted, chosen) else 0
     return total / len(label)
+
+
+def matching_loss(scores, kind, known):
+    """CLIP's or SigLIP's loss, where `known` marks the captions and images that match."""
+    own = torch.eye(len(scores), dtype=torch.bool)
+    if kind == "siglip":
+        return -F.logsigmoid(torch.where(own, scores, -scores))[own | ~known].sum() / len(scores)
+    scores, targets = scores.masked_fill(known & ~own, -torch.inf), torch.arange(len(scores))
+    return (F.cross_entropy(scores, targets) + F.cross_entropy(scores.T, targets)) / 2

@@ -45,6 +45,11 @@ def case(name):
             wb.losses.info_nce(tower, symmetric=True, related=torch.randint(7, (20, 2))),
             {"query": vectors[0], "positive": vectors[1], "query_id": torch.arange(7), "positive_id": torch.arange(7)},
         ),
+        "clip, related": lambda: (
+            nn.Linear(4, 4),
+            wb.losses.clip(tower, tower, scale=3, related=torch.randint(7, (20, 2))),
+            {"caption": vectors[0], "image": vectors[1], "pair_ids": torch.randint(4, (7, 2))},
+        ),
         "prefer": lambda: (
             nn.Linear(4, 4),
             wb.losses.preference(tower, tower, scale=3, in_batch_negatives=True),
@@ -54,7 +59,15 @@ def case(name):
     }[name]()
 
 
-CASES = {"sft": 1, "sft, on the device": 2, "embed": 3, "embed, related": 2, "prefer": 2, "own, on the device": 2}
+CASES = {
+    "sft": 1,
+    "sft, on the device": 2,
+    "embed": 3,
+    "embed, related": 2,
+    "clip, related": 2,
+    "prefer": 2,
+    "own, on the device": 2,
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -100,6 +100,33 @@ def test_every_gradient_is_that_of_one_plain_pass(world):
     ranks.run(world, exact_on_every_cut)
 
 
+def exact_with_known_matches():
+    for seed in range(12):
+        torch.manual_seed(seed)
+        kind, tiles.TILE_ELEMENTS["cpu"] = ["clip", "siglip"][seed % 2], [1, 20, 1000][seed % 3]
+        model, inputs = nn.Linear(5, 3).double(), torch.randn(2, 7, 5, dtype=torch.float64)
+        ids, related = torch.randint(6 if seed < 8 else 30, (7, 2)), torch.randint(8, (seed, 2))
+        pairs = [*ids.tolist(), *related.tolist()]
+        known = torch.tensor([[[text, image] in pairs for image in ids[:, 1].tolist()] for text in ids[:, 0].tolist()])
+
+        def plain(model, inputs=inputs, kind=kind, known=known):
+            captions, images = nn.functional.normalize(model(inputs), dim=2)
+            return tiny_towers.matching_loss(3 * captions @ images.T, kind, known)
+
+        value, expected = toys.reference(model, plain)
+        options = {"scale": 3.0, "related": related} | ({"bias": 0.0} if kind == "siglip" else {})
+        objective = LOSSES[kind](lambda model, x: model(x), lambda model, x: model(x), **options)
+        mine = toys.my_share(random.Random(seed), list(range(7)))
+        batch = {"caption": inputs[0, mine], "image": inputs[1, mine], "pair_ids": ids[mine]}
+        assert wb.Step(model, objective, micro_rows=2).backward(batch).loss == pytest.approx(value, rel=1e-10)
+        toys.assert_same(toys.gradients(model), expected)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_gradients_with_known_matches_equal_those_under_a_dense_mask(world):
+    ranks.run(world, exact_with_known_matches)
+
+
 @pytest.mark.parametrize("loss", ["pairwise", "in-batch"])
 @pytest.mark.filterwarnings("ignore::wholebatch.Notice")
 @pytest.mark.parametrize(("kind", "trimmed"), [("clip", True), ("siglip", False)])

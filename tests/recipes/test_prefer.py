@@ -274,14 +274,18 @@ def test_the_best_and_the_last_model_keep_their_thresholds(models, tmp_path):
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_embed_on_pairs_is_the_models_own_loss(models, tmp_path, raw_gradients, kind, world):
+def test_embed_on_pairs_is_the_models_own_loss_without_known_matches(models, tmp_path, raw_gradients, kind, world):
     rows, out = [{"caption": row["caption"], "image": row["jpg_0"]} for row in choices()], tmp_path / "out"
     captions, images = zip(*(row.values() for row in rows), strict=True)
     data = parquet(tmp_path / "data.parquet", rows)
     flags = [*ONE_STEP, "--eval-data", data, "--micro-tokens", 25]
     assert run(models[kind], data, out, *flags, command="embed", world=world) == 0
     inputs = tiny_towers.inputs(models[kind], captions, images)
-    value, expected = toys.reference(load(models[kind]), lambda model: model(**inputs, return_loss=True).loss)
+    known = torch.tensor([[{"caption": text, "image": image} in rows for image in images] for text in captions])
+    assert known.sum() > len(rows)
+    value, expected = toys.reference(
+        load(models[kind]), lambda model: tiny_towers.matching_loss(model(**inputs).logits_per_text, kind, known)
+    )
     assert len(raw_gradients()) == world
     for found in raw_gradients():
         assert_close(found, expected)
@@ -309,6 +313,13 @@ def test_a_model_from_pairs_embeds_alike_in_sentence_transformers(models, tmp_pa
     model = SentenceTransformer(str(folder))
     for items, wanted in ((captions, expected.text_embeds), (list(map(Image.open, paths)), expected.image_embeds)):
         torch.testing.assert_close(model.encode(items, convert_to_tensor=True, normalize_embeddings=True), wanted)
+
+
+@pytest.mark.parametrize(("captions", "flags"), [(["w1", "w2"], ["--batch-size", 1]), (["w1", "w1"], [])])
+def test_embed_refuses_pairs_without_negatives(models, tmp_path, capsys, captions, flags):
+    rows = [{"caption": text, "image": row["jpg_0"]} for text, row in zip(captions, choices(2), strict=True)]
+    assert run(models["clip"], parquet(tmp_path / "data.parquet", rows), tmp_path / "out", *flags, command="embed") == 2
+    assert "no negatives to learn from" in capsys.readouterr().err
 
 
 def test_embed_refuses_flags_for_the_other_kind_of_model(models, tmp_path, capsys):

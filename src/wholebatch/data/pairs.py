@@ -41,9 +41,13 @@ def related(dataset: Dataset) -> np.ndarray:
 
 def has_rivals(dataset: Dataset) -> bool:
     """Whether the positive of some row is a negative for the query of another."""
-    pairs, positives = related(dataset), pc.unique(pc.list_flatten(dataset.data["positive_ids"])).to_numpy()
-    combinations = len(pc.unique(dataset.data["query_id"])) * len(positives)
-    return combinations > len(pairs) or combinations > len(np.unique(pairs[np.isin(pairs[:, 1], positives)], axis=0))
+    return leaves_negatives(related(dataset), pc.list_flatten(dataset.data["positive_ids"]).to_numpy())
+
+
+def leaves_negatives(pairs: np.ndarray, candidates: np.ndarray) -> bool:
+    """Whether some first id of the `pairs` is not paired with one of the candidates."""
+    combinations = len(np.unique(pairs[:, 0])) * len(np.unique(candidates))
+    return combinations > len(pairs) or combinations > len(np.unique(pairs[np.isin(pairs[:, 1], candidates)], axis=0))
 
 
 def has_negatives(dataset: Dataset) -> bool:

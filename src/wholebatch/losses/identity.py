@@ -1,4 +1,4 @@
-"""64-bit ids that are equal for equal texts, on every process, and looking them up."""
+"""64-bit ids that are equal for equal texts, on every process."""
 
 import hashlib
 from collections.abc import Mapping
@@ -41,17 +41,3 @@ def find(ids: Tensor, wanted: Tensor, missing: str) -> Tensor:
     if not len(ids) or not torch.equal(ordered[at], wanted):
         raise ValueError(missing)
     return order[at]
-
-
-class Relation:
-    """Pairs of integers on the host, such as a query's id and the id of one of its positives."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self._keys, order = keys.sort()
-        self._values = values[order]
-
-    def of(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Equals the columns of `[(i, value) for i, key in enumerate(keys) for k, value in pairs if k == key]`."""
-        starts, ends = (torch.searchsorted(self._keys, keys, right=right) for right in (False, True))
-        which = torch.repeat_interleave(counts := ends - starts)
-        return which, self._values[(ends - counts.cumsum(0))[which] + torch.arange(len(which), device="cpu")]

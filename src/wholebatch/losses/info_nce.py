@@ -11,12 +11,12 @@ from torch import Tensor
 from wholebatch.batching import pytree
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.fast import encoders
-from wholebatch.losses.identity import Relation, find, row_ids
+from wholebatch.losses.identity import find, row_ids
+from wholebatch.losses.relations import Relation, hiding
 from wholebatch.losses.tiles import cosine_loss, cross_entropy
 from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 
 _CANDIDATES = ("positive", "negative", "document")
-_MISSING = "positive_id names a text that is not in document_id."
 
 
 def info_nce(
@@ -56,9 +56,7 @@ def info_nce(
     if dims is not None and (not dims or min(dims) < 1 or len(set(dims)) < len(dims)):
         raise ValueError(f"dims must be distinct positive numbers, not {list(dims)}.")
     encoders = {"query": encode, **dict.fromkeys(_CANDIDATES, encode_candidates or encode)}
-    if related is not None and (related.shape[1:] != (2,) or related.is_floating_point()):
-        raise ValueError(f"related must be integers of shape [pairs, 2], not {related.dtype} of {list(related.shape)}.")
-    known = None if related is None else Relation(*related.cpu().long().T)
+    known = Relation.of(related)
     return _InfoNCE(encoders, partial(info_nce_part, scale=scale, symmetric=symmetric, dims=dims, related=known))
 
 
@@ -124,13 +122,11 @@ def info_nce_part(
         raise ValueError(f"info_nce needs one positive for each query, but has {len(wanted)} for {len(queries)}.")
     candidates, candidate_ids, targets = _distinct(candidates, candidate_ids, wanted)
     distinct_queries, query_ids, query_index = _distinct(queries, query_ids, query_ids)
-    pairs = torch.stack([query_index, targets])
+    pairs = torch.stack([query_index, targets], 1)
     if related is not None:
         if "query_id" not in batch or "positive_id" not in batch:
             raise ValueError("info_nce needs the streams `query_id` and `positive_id` to look up `related`.")
-        which, partners = related.of(query_ids.long())
-        present = torch.isin(partners, candidate_ids)
-        pairs = torch.cat([pairs, torch.stack([which[present], find(candidate_ids, partners[present], _MISSING)])], 1)
+        pairs = torch.cat([pairs, related.among(query_ids, candidate_ids)])
     if dims and max(dims) > queries.shape[1]:
         raise ValueError(f"dims has {max(dims)}, but the vectors have only {queries.shape[1]} coordinates.")
 
@@ -144,7 +140,7 @@ def info_nce_part(
         total = picks(own_queries, candidates, query_index[mine], targets[mine], pairs)
         if symmetric:
             positives = _rows(candidates, targets[mine])
-            total = (total + picks(positives, distinct_queries, targets[mine], query_index[mine], pairs.flip(0))) / 2
+            total = (total + picks(positives, distinct_queries, targets[mine], query_index[mine], pairs.flip(1))) / 2
         terms["loss" if dim is None else f"dim_{dim}"] = total / len(queries)
     return terms
 
@@ -170,9 +166,10 @@ def _stream(batch: Mapping[str, Any], names: Sequence[str]) -> tuple[Tensor, Ten
 
 def _distinct(vectors: Tensor, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The first vector with each id, their ids, and where among those the `wanted` ids are."""
+    missing = "positive_id names a text that is not in document_id."
     if len(distinct := ids.unique()) < len(ids):
-        vectors, ids = _rows(vectors, find(ids, distinct, _MISSING)), distinct
-    return vectors, ids, find(ids, wanted, _MISSING)
+        vectors, ids = _rows(vectors, find(ids, distinct, missing)), distinct
+    return vectors, ids, find(ids, wanted, missing)
 
 
 def _rows(vectors: Tensor, index: Tensor) -> Tensor:
@@ -191,20 +188,10 @@ def _picks(
 ) -> Tensor:
     """The summed cross-entropy of `anchors`.
 
-    Row i must pick `targets[i]`, and may not pick another option that `pairs`, of shape [2, any], gives `groups[i]`.
+    Row i must pick `targets[i]`, and may not pick another option that `pairs`, of shape [any, 2], gives `groups[i]`.
     """
-    relation, move = Relation(*pairs), partial(pytree.moved, device=anchors.device)
-    wanted = move(targets)[:, None]
+    wanted = pytree.moved(targets, anchors.device)[:, None]
+    hidden = hiding(pairs, groups, torch.arange(len(options), device="cpu"), wanted)
     if dim is not None:
         anchors, options = anchors[:, :dim], options[:, :dim]
-
-    def hidden(tile: slice) -> Tensor | None:
-        # By group, or a query that fills the batch would make the host list all its pairs for each of its rows.
-        present, group_at = groups[tile].unique(return_inverse=True)
-        which, partners = relation.of(present)
-        if len(places := (which * len(options) + partners).unique()) == len(present):
-            return None  # Each has only its target.
-        mask = anchors.new_zeros(len(present) * len(options), dtype=torch.bool).index_fill_(0, move(places), True)
-        return _rows(mask.view(len(present), -1), group_at).scatter_(1, wanted[tile], False)
-
     return cosine_loss(anchors, options, cross_entropy(wanted, hidden=hidden), scale)

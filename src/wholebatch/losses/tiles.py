@@ -10,16 +10,17 @@ from torch import Tensor
 TILE_ELEMENTS = {"cpu": 1 << 22, "accelerator": 1 << 27}
 _TINY = 1e-12  # The least length that `F.normalize` divides by.
 
+Hidden = Callable[[slice], Tensor | None]
+"""`hidden(tile)` marks the scores of those rows that do not count, if there are any."""
+
 Rule = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 """`rule(tile, scores)`: the summed loss of some rows, and its gradient by their scores, which it may overwrite."""
 
 
-def cross_entropy(
-    targets: Tensor, mass: Tensor | None = None, hidden: Callable[[slice], Tensor | None] | None = None
-) -> Rule:
+def cross_entropy(targets: Tensor, mass: Tensor | None = None, hidden: Hidden | None = None) -> Rule:
     """Equals `-(mass * log_softmax(scores).gather(1, targets)).sum()`, for distinct targets of shape (rows, any).
 
-    Without `mass`, each row has one target, of mass 1. `hidden(tile)` marks the scores that those rows may not pick.
+    Without `mass`, each row has one target, of mass 1.
     """
 
     def rule(tile: slice, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,10 +35,12 @@ def cross_entropy(
     return rule
 
 
-def sigmoid(first: int) -> Rule:
+def sigmoid(first: int, hidden: Hidden | None = None) -> Rule:
     """Equals `-logsigmoid(signs * scores).sum()`, where row i's sign is 1 in column `first + i` and -1 elsewhere."""
 
     def rule(tile: slice, scores: Tensor) -> tuple[Tensor, Tensor]:
+        if hidden and (mask := hidden(tile)) is not None:
+            scores.masked_fill_(mask, -torch.inf)
         scores.diagonal(first + tile.start).neg_()
         total = -F.logsigmoid(-scores).sum()
         scores.sigmoid_().diagonal(first + tile.start).neg_()

@@ -16,7 +16,7 @@ from wholebatch.objectives import Callback, Coupled, ModelContext, Objective
 Learned = float | Callable[[Any], Tensor]
 """A number, or a function of the model."""
 
-_READ_ON_HOST = frozenset({"caption_id", "image_id", "row_ids", "label", "weight"})
+_READ_ON_HOST = frozenset({"caption_id", "image_id", "row_ids", "pair_ids", "label", "weight"})
 
 
 def text_features(model: Any, micro: Mapping[str, Tensor]) -> Tensor:

@@ -18,8 +18,9 @@ from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.truncation import count_truncated
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError
-from wholebatch.losses.identity import Relation, text_id
+from wholebatch.losses.identity import text_id
 from wholebatch.losses.info_nce import info_nce, info_nce_part
+from wholebatch.losses.relations import Relation
 from wholebatch.metrics import ranking_metrics
 from wholebatch.models.loading import stored_config
 from wholebatch.models.towers import KINDS
@@ -137,7 +138,7 @@ class EmbedRecipe(Recipe):
         query_vectors, queries = self._embed(evaluator, texts["query"], "query")
         document_vectors, documents = self._embed(evaluator, texts["document"], "document")
         options = self._loss_options()
-        options["related"] = Relation(*torch.from_numpy(related(dataset)).T)
+        options["related"] = Relation(torch.from_numpy(related(dataset)))
         if self.settings.learn_scale:
             options["scale"] = evaluator.step.call(lambda model, _: _learned_scale(model), None).item()
         total = 0.0
