@@ -64,15 +64,9 @@ def test_a_flag_that_would_be_ignored_is_refused(flags, message, capsys):
 
 
 def test_repeated_data_and_columns_are_joined():
-    more = "--data e --eval-data=f --eval_data g --columns query=a --columns=positive=b --lr 1 --lr=1"
+    more = "--data e --eval-data=f --eval_data g --columns query=a --columns=positive=b --lr 2 --lr=1"
     found = parse(EmbedSettings, [*NEEDED, *more.split()])
     assert (found.data, found.eval_data, found.columns, found.lr) == ("d,e", "f,g", "query=a,positive=b", 1)
-
-
-@pytest.mark.parametrize("flags", ["--lr 1 --lr=2", "--shuffle --no-shuffle", "--dims 8 --dims 4", "--model other"])
-def test_another_flag_cannot_have_two_values(flags):
-    with pytest.raises(InputError, match=f"{flags.split()[0]} is given twice"):
-        parse(EmbedSettings, [*NEEDED, *flags.split()])
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.json", '{"lr": 1, "lr": 2}'), ("a.toml", "lr = 1\nlr = 2")])

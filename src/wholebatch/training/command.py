@@ -1,6 +1,7 @@
 """From a command's arguments to its settings, and from those to its run."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,6 @@ import tyro
 
 from wholebatch.errors import InputError, require_text, run_and_exit
 from wholebatch.training import config_files
-from wholebatch.training.repeats import without_repeats
 from wholebatch.training.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _train(settings: Settings, find_recipe: Callable[[], Any], arguments: list[s
 
 def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
     """The settings that the flags give. The values in a `--config` file are their defaults."""
-    argv = without_repeats(argv)
+    argv = _with_sources_joined(argv)
     given = {word.split("=")[0].replace("_", "-") for word in argv}
     file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
     stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}
@@ -66,6 +66,19 @@ def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
         for spelled in given & {flag(name), flag(f"no_{name}")}:
             raise InputError(f"{spelled} does nothing without {needs}. Add that, or leave {spelled} out.")
     return found
+
+
+def _with_sources_joined(argv: list[str]) -> list[str]:
+    """`--data a --data b` as `--data=a,b`, and likewise for all data and `--columns`. tyro would keep the last."""
+    others, joined, words = [], dict[str, list[str]](), list(argv)
+    while words:
+        name, attached, value = (word := words.pop(0)).partition("=")
+        is_joined = re.fullmatch(r"--(\w+[-_])*data|--columns", name.replace("_", "-"))
+        if is_joined and (attached or (words and not words[0].startswith("--"))):
+            joined.setdefault(name.replace("_", "-"), []).append(value if attached else words.pop(0))
+        else:
+            others.append(word)
+    return [*others, *(f"{name}={','.join(dict.fromkeys(values))}" for name, values in joined.items())]
 
 
 def _config(config: Path | None = None) -> Path | None:
