@@ -36,10 +36,10 @@ class CaptionedImages(NamedTuple):
 
 def read_captions(table: Table, workers: Executor, gather: Gather) -> CaptionedImages:
     table.assign(lambda header: choose(header, CAPTIONS, list(CAPTIONS), f"{_MARKS}|{_LABELS}"))
-    image_columns, source = ImageColumns(table, ["image"], workers), table.source
+    image_columns = ImageColumns(table, ["image"], workers)
 
     def convert(row: Cells) -> dict[str, str]:
-        refuse_marks(row, source)
+        refuse_marks(row)
         return {"caption": as_text(*row.named("caption"))}
 
     rows = table.convert(convert, {"caption": Value("string")}, roles=table.roles - {"image"})
@@ -51,10 +51,10 @@ def read_preferences(table: Table, workers: Executor, gather: Gather) -> Caption
     """From Pick-a-Pic's columns. The rows also have `label` and `weight`."""
     sides = ["jpg_0", "jpg_1"]
     table.assign(lambda header: choose(header, PREFERENCES, ["caption", *sides, "label_0", "label_1"], _MARKS))
-    image_columns, source = ImageColumns(table, sides, workers), table.source
+    image_columns = ImageColumns(table, sides, workers)
 
     def convert(row: Cells) -> dict[str, Any] | None:
-        refuse_marks(row, source)
+        refuse_marks(row)
         given = {role: row.named(role) for role in row}
         optional = {role: cell for role, cell in given.items() if not is_blank(cell[0])}
         if "has_label" in optional and not as_flag(*optional["has_label"]):

@@ -7,7 +7,7 @@ from typing import Any
 
 from wholebatch.data.tables import BadRow, Cells, Header, as_flag, is_blank
 from wholebatch.data.tables.roles import listing, plain
-from wholebatch.data.tables.values import show
+from wholebatch.data.tables.values import BadColumn, show
 from wholebatch.errors import InputError
 
 WEIGHTS = r"(sample|example|row|loss)?weights?"
@@ -43,12 +43,11 @@ def matching(header: Header, roles: Mapping[str, str], pattern: str) -> list[str
     return [name for name in header.columns if name not in roles.values() and re.fullmatch(pattern, plain(name))]
 
 
-def refuse_marks(row: Cells, source: str) -> None:
-    """Not as a bad row, since without the rows that show it the others would still be misread."""
+def refuse_marks(row: Cells) -> None:
     for value, column in (row.named(role) for role in row if role.startswith(_MARK)):
         if not is_neutral(value):
-            raise InputError(
-                f"{column!r} in {source} holds {show(value)}, which changes what a row means, but this command cannot "
+            raise BadColumn(
+                f"{column!r} holds {show(value)}, which changes what a row means, but this command cannot "
                 f"obey it. To train as if it were not there, pass --columns ignore={column}."
             )
         row.unread.add(column)

@@ -8,8 +8,7 @@ from typing import Any
 from wholebatch.data.meaning import NEGATIVES, WEIGHTS, choose, is_neutral, matching, refuse_marks
 from wholebatch.data.tables import BadRow, Cells, Header, as_flag, as_list, as_text, is_blank
 from wholebatch.data.tables.roles import PAIRS, plain
-from wholebatch.data.tables.values import as_items, show
-from wholebatch.errors import InputError
+from wholebatch.data.tables.values import BadColumn, as_items, show
 from wholebatch.losses.identity import text_id
 
 _LISTS = r"pos|(hard)?neg(ative)?|.*(tive|neg|passage|ctx|context|doc|document|text|answer)s"
@@ -25,15 +24,15 @@ def roles_of(header: Header) -> dict[str, str]:
     return roles | {f"positive_{at}": name for at, name in enumerate(matching(header, roles, r"pos(itive)?\d+"), 1)}
 
 
-def convert(row: Cells, source: str) -> dict[str, Any]:
+def convert(row: Cells) -> dict[str, Any]:
     """A row whose labels are all 0 has no positives."""
-    refuse_marks(row, source)
+    refuse_marks(row)
     query = as_text(*row.named("query"))
     texts: dict[bool, list[str]] = {True: [], False: []}
-    for item, column, label in _candidates(row, source):
+    for item, column, label in _candidates(row):
         if isinstance(item, Mapping):
             if key := next((key for key in item if plain(key) in _PASSAGE_LABELS and not is_blank(item[key])), None):
-                label = _label(item[key], f"{column}.{key}", source, "remove that key")
+                label = _label(item[key], f"{column}.{key}", "remove that key")
             item = _passage({name: item[name] for name in item if name != key}, column, row.unread)
         elif isinstance(item, bool):
             raise BadRow(f"{column!r} is {as_text(item, column)}, which is no text to retrieve")
@@ -43,7 +42,7 @@ def convert(row: Cells, source: str) -> dict[str, Any]:
     return {"query": query, "positives": positives, "negatives": negatives, **ids}
 
 
-def _candidates(row: Cells, source: str) -> list[tuple[Any, str, bool]]:
+def _candidates(row: Cells) -> list[tuple[Any, str, bool]]:
     """Each text or passage, its column, and whether the row calls it a positive."""
 
     def of(kind: str) -> list[tuple[Any, str]]:
@@ -51,7 +50,7 @@ def _candidates(row: Cells, source: str) -> list[tuple[Any, str, bool]]:
         return [(item, column) for cell, column in cells for item in _items(cell, column, listed=len(labels) > 1)]
 
     given, name = row.named("label")
-    labels = [_label(value, name, source, f"pass --columns ignore={name}") for value in as_list(given, name)]
+    labels = [_label(value, name, f"pass --columns ignore={name}") for value in as_list(given, name)]
     judged, against = of("positive"), [(*pair, False) for pair in of("negative") if not is_blank(pair[0])]
     if all(is_blank(item) for item, _ in judged):
         raise BadRow(f"{row.columns['positive']!r} is empty")
@@ -70,13 +69,13 @@ def _items(cell: Any, column: str, listed: bool) -> list[Any]:
     return [cell] if isinstance(cell, str) and any(isinstance(item, int | float | list) for item in items) else items
 
 
-def _label(value: Any, column: str, source: str, fix: str) -> bool:
+def _label(value: Any, column: str, fix: str) -> bool:
     try:
         return as_flag(value, column)
     except BadRow:
-        # Not a bad row: with NLI's class 2 skipped, its class 0, which is entailment, would be the negatives.
-        raise InputError(
-            f"{column!r} in {source} holds {show(value)}, but embed takes only 1 for a positive and 0 for a negative. "
+        # With NLI's class 2 skipped, its class 0, which is entailment, would be the negatives.
+        raise BadColumn(
+            f"{column!r} holds {show(value)}, but embed takes only 1 for a positive and 0 for a negative. "
             f"Turn scores or classes into those. If it does not say how well the texts match, {fix}."
         ) from None
 

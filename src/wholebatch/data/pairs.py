@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ _BATCH_ROWS = 512
 def read_pairs(table: Table) -> Dataset:
     """Each row's `query`, `positives` and `negatives`, with the `IDS` of the first two."""
     table.assign(roles_of)
-    dataset = table.convert(partial(convert, source=table.source), _TEXTS | IDS)
+    dataset = table.convert(convert, _TEXTS | IDS)
     counts = pc.list_value_length(dataset.data.column("positives")).to_numpy()
     if several := (counts > 1).sum():
         notice(f"{several:,} rows of {table.source} have several positives. Training takes the next one each epoch.")

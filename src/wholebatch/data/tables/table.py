@@ -20,7 +20,7 @@ from filelock import Timeout
 from wholebatch.data.tables.cache import Facts, cached
 from wholebatch.data.tables.parts import BATCH_BYTES, Part, Row
 from wholebatch.data.tables.roles import Cells, Header, ignored, listing, plain
-from wholebatch.data.tables.values import BadRow
+from wholebatch.data.tables.values import BadColumn, BadRow
 from wholebatch.errors import InputError, notice
 
 _BAD_ROWS_SHOWN = _FILES_SHOWN = 3
@@ -204,6 +204,8 @@ class Table:
                     if (result := fn(cells := Cells(row, columns))) is not None:
                         results.append(result | {"row": index})
                     unread.update(cells.unread)
+                except BadColumn as why:
+                    raise InputError(self.describe(index, str(why))) from None
                 except BadRow as why:
                     faults.append(self.reject(index, str(why)))
             if results:

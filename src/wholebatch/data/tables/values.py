@@ -17,6 +17,10 @@ class BadRow(ValueError):
     """Why one row cannot be used. `Table.convert` adds the file and the line."""
 
 
+class BadColumn(BadRow):
+    """A row that shows a column to be misread. It cannot be skipped, since the other rows would still be wrong."""
+
+
 class Untyped(str):
     """A cell of a CSV file or a workbook, which have no lists, so that it may spell one."""
 
