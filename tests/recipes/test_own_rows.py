@@ -91,7 +91,7 @@ def test_a_dropped_turn_is_found_whichever_rows_the_process_has_seen(tmp_path):
     lost = chat("w1", "w2", "w3", "w4", roles=("user", "assistant", "user", "system"))
     for rows in ([lost], [kept, lost]):
         table = read_table(tiny.write(tmp_path / "rows.jsonl", rows))
-        with pytest.raises(InputError, match="leaves out system turns"):
+        with pytest.raises(InputError, match=r"leaves out text of turn 4 \(system\)"):
             tokenise(table, tiny.tokenizer(chat_template=template), max_length=99)
 
 
