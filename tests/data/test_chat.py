@@ -304,6 +304,15 @@ def test_train_on_prompt(template):
     assert encoded.labels == [-100, *encoded.input_ids[1:]]
 
 
+def test_train_on_prompt_obeys_a_mark():
+    tokenizer, messages = make_tokenizer(CHATML), turns("q", "a", "r", "b")
+    messages[1]["weight"] = 0
+    assert targets(tokenizer, encode(tokenizer, messages, train_on_prompt=True)) == [
+        "user\nq<|end|>\n<|start|>assistant\n",
+        "\n<|start|>user\nr<|end|>\n<|start|>assistant\nb<|end|>\n",
+    ]
+
+
 @pytest.mark.parametrize("word", ["ab ", "a" * 64])
 def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(word):
     tokenizer = make_tokenizer(merges=tuple(("a" * 2**n,) * 2 for n in range(6)))
@@ -332,6 +341,7 @@ SHAREGPT = [{"from": "human", "value": "q\n\nx"}, {"from": "gpt", "value": "7"}]
         ({"instruction": "q\n\nx", "text": "Task: q\n\nx Answer: 7", "output": "7"}, None),
         ({"question": "q", "passage": "x", "answer": "7", "label": True, "weight": 1}, None),
         ({"messages": turns("q\n\nx"), "response": "7"}, None),
+        ({"input": turns("q\n\nx"), "output": "7", "reasoning": "off"}, None),
         ({"messages": turns("q\n\nx", [{"type": "text", "value": "7"}]), "images": []}, None),
         ({"prompt": json.dumps(turns("q\n\nx")), "completion": json.dumps(turns("", "7")[1:])}, None),
         ({"messages": turns("q\n\nx", "7"), "images": ["a.png"]}, "ignore=images"),
@@ -386,6 +396,7 @@ def test_parquet_and_sharegpt_tool_calls_equal_json_ones(table, tmp_path):
         ({"messages": turns("q", "a"), "tools": [{"name": "add"}]}, "leaves out tools.*ignore=tools"),
         ({"prompt": "q", "completion": "a", "reasoning": "hm"}, "leaves out reasoning of turn 2"),
         ({"question": "q", "choices": ["a", "b"], "answer": 1}, "'choices' changes"),
+        ({"prompt": turns("q", "The sky is"), "completion": " blue"}, "ends with the start of an answer"),
         ({"messages": "hello"}, "should be a JSON object"),
         ({"messages": []}, "'messages' is empty"),
         ({"prompt": "a", "completion": "", "text": "a"}, "'completion' is empty"),

@@ -2,7 +2,7 @@
 
 import pytest
 import templates
-from templates import KINDS
+from templates import KINDS, answer, call, result, user
 
 from wholebatch.data.chat.targets import ChatTokenizer
 
@@ -52,3 +52,45 @@ def test_the_targets(name, kind, expected):
     tokenizer = templates.tokenizer_for(file(name))
     _, runs = templates.encoded(ChatTokenizer(tokenizer, max_length=10**6), tokenizer, KINDS[kind], None)
     assert [words for _, words in runs] == [expected]
+
+
+def written(name, messages, tools=None, added=()):
+    tokenizer = templates.tokenizer_for(file(name))
+    tokenizer.add_tokens(list(added))
+    return templates.encoded(ChatTokenizer(tokenizer, max_length=10**6), tokenizer, messages, tools)
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    swapped = [user(1), call(1, 2), result(2), result(1), answer(1)]
+    assert written("qwen3", swapped) == written("qwen3", KINDS["parallel calls"])
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "mistral_nemo", "muse_spark"])
+def test_calls_without_ids_and_bare_schemas_are_written_as_complete_ones(name):
+    calls = [{"name": function, "arguments": {}} for function in ("tide", "stock")]
+    results = [{"role": "tool", "content": {"level": level}} for level in (1, 2)]
+    ids = ["call00000", "call00001"]
+    bare = [user(1), answer(0, content=None, tool_calls=calls), *results, answer(1)]
+    complete = [
+        user(1),
+        answer(0, content=None, tool_calls=[{"function": x, "id": at} for x, at in zip(calls, ids, strict=True)]),
+        *({"role": "tool", "content": f'{{"level": {n}}}', "tool_call_id": at} for n, at in enumerate(ids, 1)),
+        answer(1),
+    ]
+    assert written(name, bare) == written(name, complete)
+    assert "TOOL" in written(name, bare, [templates.TOOLS[0]["function"]])[0]
+
+
+def test_an_empty_answer_in_history_has_its_end():
+    _, runs = written("gptoss", [user(1), answer(1, content=""), user(2), answer(2)])
+    assert runs[0][1] == "<|channel|>final<|message|><|end|>"
+
+
+def test_no_token_straddles_the_prompt_and_the_answer_if_the_template_has_a_mode_without():
+    text, [(start, words)] = written("qwen3_5_think", KINDS["one turn"], added=["\n\n"])
+    assert text[:start].endswith("<think>\n\n</think>\n\n") and words == "SAID1.<|im_end|>"
+
+
+def test_reasoning_is_written_once():
+    both = [user(1), KINDS["reasoning in tags"][1] | {"reasoning_content": "THOUGHT1"}]
+    assert written("qwen3", both) == written("qwen3", KINDS["reasoning in tags"])

@@ -20,9 +20,11 @@ _ASKED, _SAID, _THOUGHT, _VALUE = "Wb7Asked", "Wb7Said", "Wb7Thought", "Wb7Value
 USER: Message = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": _SAID}
 _SYSTEM = {"role": "system", "content": _VALUE}
+_ID = "a1b2c3d4e"
+_TOOL = {"name": _VALUE, "description": "Finds", "parameters": {"type": "object", "properties": {}}}
 _FUNCTION = {"name": "find", "arguments": {"key": _VALUE}}
-_CALL = _ANSWER | {"content": "", "tool_calls": [{"type": "function", "function": _FUNCTION, "id": "a1b2c3d4e"}]}
-_RESULT = {"role": "tool", "content": _ASKED, "name": "find", "tool_call_id": "a1b2c3d4e"}
+_CALL = _ANSWER | {"content": "", "tool_calls": [{"type": "function", "function": _FUNCTION, "id": _ID}]}
+_RESULT = {"role": "tool", "content": _ASKED, "name": "find", "tool_call_id": _ID}
 _SWITCHES = ("enable_thinking", "thinking")
 
 INLINE, AFTER_PROMPT = "in the content", "after the generation prompt"
@@ -45,10 +47,14 @@ class Dialect:
         self.code = source or str(tokenizer.chat_template)
         self.token = any_of({*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens})
 
-        self._content_in_parts = self._arguments_as_text = False
+        self._content_in_parts = self._arguments_as_text = self._wraps_tools = False
         self._content_in_parts = _SAID not in self._probe(USER, _ANSWER)
         called = self._probe(USER, _CALL)
         self._arguments_as_text = _VALUE not in called or str(_FUNCTION["arguments"]) in called
+        self._wraps_tools = _VALUE not in self._probe(USER, _ANSWER, tools=[_TOOL])
+        without_id = _CALL | {"tool_calls": [{"type": "function", "function": _FUNCTION}]}
+        self.takes_any_ids = _ID not in self._probe(USER, _CALL, _RESULT) or not self._probe(USER, without_id)
+        """Whether calls without ids should get some: the template needs them, or only looks results up by them."""
         try:
             answered = self.render([USER, _ANSWER], Mode({}))
         except BadRow as why:
@@ -70,11 +76,17 @@ class Dialect:
         self.header = self._find_header()
         """What opens every assistant turn. The generation prompt may go on, as with a <think> that history lacks."""
         self._stops = self._find_stop(_ANSWER, USER), self._find_stop(_CALL, _RESULT)
-        self.delimiters = self._find_delimiters()
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.delimiters = self._find_delimiters(special)
+        spelled = {token for token in special.intersection(self.token.findall(self.code)) if "think>" not in token}
+        self.controls = sorted({*self.delimiters, *spelled})
+        """The delimiters, and the other special tokens that the template writes, such as those of tool calls."""
 
     def render(self, messages: list[Message], mode: Mode, tools: Any = None, prompt: bool = False) -> str:
         """`apply_chat_template`, with or without the generation prompt."""
         turns = [self._spelled(turn, mode.reasoning) for turn in messages]
+        if tools and self._wraps_tools:
+            tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         options = {"tools": tools, "chat_template": self._source, "add_generation_prompt": prompt, **mode.options}
         try:
             with swapped(self._clock):
@@ -99,9 +111,9 @@ class Dialect:
             turn["tool_calls"] = [call | {"function": _with_text(call["function"])} for call in turn["tool_calls"]]
         return turn
 
-    def _probe(self, *turns: Message, mode: Mode | None = None, prompt: bool = False) -> str:
+    def _probe(self, *turns: Message, mode: Mode | None = None, tools: Any = None, prompt: bool = False) -> str:
         with suppress(BadRow):
-            return self.render(list(turns), mode or Mode({}), prompt=prompt)
+            return self.render(list(turns), mode or Mode({}), tools, prompt)
         return ""
 
     def _answered(self, answer: Message, mode: Mode) -> str:
@@ -113,8 +125,15 @@ class Dialect:
         return [{}, *({name: thinking} for name in _SWITCHES if name in self.code)]
 
     def _plain_mode(self) -> Mode:
-        modes = map(Mode, self._options(thinking=False))
-        return next((mode for mode in modes if self._answered(_ANSWER, mode)), Mode({}))
+        """One in which the answer follows the generation prompt, if possible with no token that straddles the two."""
+
+        def straddles(mode: Mode) -> bool:
+            texts = [self._probe(USER, mode=mode, prompt=True), self._probe(USER, _ANSWER, mode=mode)]
+            prompt, answered = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
+            return answered[: len(prompt)] != prompt
+
+        modes = (mode for mode in map(Mode, self._options(thinking=False)) if self._answered(_ANSWER, mode))
+        return min(modes, key=straddles, default=Mode({}))
 
     def _reasoned_mode(self) -> Mode:
         tagged, choices = "think>" in self.code, self._options(thinking=True)
@@ -154,10 +173,9 @@ class Dialect:
         token = self.token.search(both, len(alone)) if both.startswith(alone) else None
         return both[len(alone) : token.end()] if token and not both[len(alone) : token.start()].strip() else ""
 
-    def _find_delimiters(self) -> list[str]:
+    def _find_delimiters(self, special: set[str]) -> list[str]:
         """The tokens that open and close turns, which those around reasoning and tool calls do not."""
         tokenizer = self._tokenizer
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         between = self._probe(USER, _ANSWER, USER, _ANSWER).partition(_ASKED)[2] + self.header
         called, answered = (self._probe(USER, _CALL, *more) for more in ([], [_RESULT, _ANSWER]))
         result = answered[len(shared_start(answered, called)) :]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from wholebatch.data.chat.turns import MEDIA, Message, as_object, is_empty, read_turns
+from wholebatch.data.chat.turns import MEDIA, Message, as_object, in_order_of_calls, is_empty, read_turns
 from wholebatch.data.tables import BadRow, Cells, Header, Table, as_flag, as_list, as_number, as_text
 from wholebatch.data.tables.roles import CHATS, listing, plain
 from wholebatch.data.tables.values import show
@@ -21,6 +21,7 @@ _UNSUPPORTED = (
     *("choices", "options", "documents", "chat_template_kwargs"),
     *("labels", "loss_mask", "completion_mask", "assistant_masks"),
 )
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "0", "1", "none", "low", "medium", "high")
 _REFUSED, _PART = "refused ", "prompt "
 
 
@@ -32,6 +33,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     is_exchange: bool = False
     """Whether it came from one prompt and one completion, which need no template."""
+    masked: Collection[int] = ()
+    """The positions of the assistant turns that are marked not to be targets."""
 
 
 def detect(table: Table) -> Callable[[Cells], Chat | str | None]:
@@ -122,18 +125,26 @@ class _Reader:
                 raise BadRow(f"{column!r} changes what the row means, and sft cannot use it. {fix}")
         turns = self._turns("messages") if kind == "messages" else self._prompt()
         if kind == "exchange" or (turns[-1]["role"] != "assistant" and self.has("completion")):
+            if turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
+                raise BadRow("the prompt ends with the start of an answer. Move that into the completion")
             turns += self._completion()
-        if self.has("reasoning") and turns[-1]["role"] == "assistant" and "reasoning" not in turns[-1]:
-            reasoning = as_text(*self._row.named("reasoning"))
-            if reasoning.strip() not in turns[-1]["content"]:
-                turns[-1]["reasoning"] = as_text(*self.take("reasoning"))
+        self._add_reasoning(turns[-1])
         if self.has("system") and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": as_text(*self.take("system"))})
         tools = [as_object(tool, "a tool") for tool in as_list(*self.take("tools"))]
-        trained = [index for index, turn in enumerate(turns) if turn.pop("trained", False)]
+        turns = in_order_of_calls(turns)
+        marks = [turn.pop("trained", None) for turn in turns]
+        trained, masked = ([index for index, mark in enumerate(marks) if mark is x] for x in (True, False))
         single = [turn["role"] for turn in turns if turn["role"] != "system"] == ["user", "assistant"]
         is_exchange = kind == "exchange" and single and not tools and turns[-1].keys() == {"role", "content"}
-        return Chat(turns, trained, tools or None, is_exchange)
+        return Chat(turns, trained, tools or None, is_exchange, masked)
+
+    def _add_reasoning(self, turn: Message) -> None:
+        """Unless the answer has its own. Some data sets have a switch in that column."""
+        reasoning = self._row["reasoning"].strip() if isinstance(self._row["reasoning"], str) else ""
+        has_own = "reasoning" in turn or "</think>" in turn["content"] or reasoning in turn["content"]
+        if turn["role"] == "assistant" and not (has_own or reasoning.lower() in _SWITCHES):
+            turn["reasoning"] = as_text(*self.take("reasoning"))
 
     def _prompt(self) -> list[Message]:
         turns = []
@@ -141,9 +152,9 @@ class _Reader:
         for pair in as_list(history, column):
             if not (isinstance(pair, list) and len(pair) == 2):
                 raise BadRow(f"{column!r} should hold [prompt, completion] pairs, but holds {show(pair)}")
-            turns += [_user(as_text(pair[0], column)), _answer(as_text(pair[1], column))]
+            turns += [make(as_text(x, column, blank_ok=True)) for make, x in zip([_user, _answer], pair, strict=True)]
         if _is_turns(self._row["prompt"]):
-            return turns + [turn | {"trained": False} for turn in self._turns("prompt")]
+            return turns + [x | {"trained": None} if x.get("trained") else x for x in self._turns("prompt")]
         parts = [as_text(*self.take("prompt"), blank_ok=True)]
         # A finished prompt often stands beside the parts that it was made from.
         finished = parts[0] if plain(self._row.columns["prompt"]) == "prompt" else ""

@@ -10,6 +10,7 @@ import bisect
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from wholebatch.data.chat.dialect import USER, Dialect, Mode, any_of, shared_start
@@ -34,26 +35,17 @@ class Place(NamedTuple):
     key: str
 
 
-class Patterns:
-    def __init__(self, dialect: Dialect) -> None:
-        # A template may split a text at a tag that it knows, or look for one at its start, so tags stay unmarked.
-        self.tag = re.compile(f"({any_of(set(_TAG.findall(dialect.code))).pattern})")
-        self.delimiter = any_of(dialect.delimiters, before=f"(?<!{ESCAPE})")
+@cache
+def _tags(template: str) -> re.Pattern[str]:
+    """A template may split a text at a tag that it knows, or look for one at its start, so those stay unmarked."""
+    return re.compile(f"({any_of(set(_TAG.findall(template))).pattern})")
 
 
 class Rendering:
     """`text` is that of `dialect.render`."""
 
-    def __init__(
-        self,
-        dialect: Dialect,
-        patterns: Patterns,
-        messages: list[Message],
-        mode: Mode,
-        tools: Any,
-        prompt: bool = False,
-    ) -> None:
-        self._dialect, self._patterns, self._mode, self._tools = dialect, patterns, mode, tools
+    def __init__(self, dialect: Dialect, messages: list[Message], mode: Mode, tools: Any, prompt: bool = False) -> None:
+        self._dialect, self._mode, self._tools = dialect, mode, tools
         self.text, self._places = dialect.render(messages, mode, tools, prompt), list[Place]()
         self._turns = [self._marked(turn, index) for index, turn in enumerate(messages)]
         marked_tools = [self._marked_tool(tool) for tool in tools or ()] or None
@@ -95,10 +87,8 @@ class Rendering:
         _, end, whole = self._reach(alone, found)
         last = max([start, *own[-1:]])
         if not whole and dialect.closing:  # They may also end with another token.
-            closings = self._patterns.delimiter
-            if "tool_calls" in self._turns[index]:  # Which may have delimiters of their own.
-                closings = any_of([*dialect.token.findall(alone)[-1:], *dialect.earlier_closing], f"(?<!{ESCAPE})")
-            closing = closings.search(text, last)
+            tokens = [*dialect.token.findall(alone[found[-1][1] if found else 0 :])[-1:], *dialect.earlier_closing]
+            closing = any_of(tokens, before=f"(?<!{ESCAPE})").search(text, last)
             end = closing.end() if closing else end
         end = max(end, last)
         if text.startswith(stop := dialect.stop(self._turns[index]), end):
@@ -155,7 +145,7 @@ class Rendering:
         return tool | {key: self._mark(tool[key], Place(TOOLS, "tools"))} if key else tool
 
     def _mark(self, text: str, place: Place) -> str:
-        pieces = self._patterns.tag.split(text)
+        pieces = _tags(self._dialect.code).split(text)
         for index, piece in list(enumerate(pieces))[::2]:
             if words := piece.strip():
                 pieces[index] = piece.replace(words, self._marker(place) + words + self._marker(place), 1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.literal import LiteralTokenizer
 from wholebatch.data.chat.rendering import Span
-from wholebatch.data.chat.templates import Piece, Template
+from wholebatch.data.chat.templates import Piece, Template, Written
 from wholebatch.data.tables import BadRow, as_text
 from wholebatch.errors import InputError, notice
 
@@ -76,17 +76,28 @@ class ChatTokenizer:
         if example.is_exchange and not self._tokenizer.chat_template:
             *asked, completion = (turn["content"] for turn in example.messages)
             # Apart, because at inference the prompt is tokenised without its answer.
-            pieces = [Piece("\n\n".join(asked), []), Piece(completion, [(0, len(completion))] * len(example.trained))]
-            return Rendered(pieces, templated=False)
-        last = example.messages[example.trained[-1]] if example.trained and not self._train_on_prompt else {}
-        if "reasoning" in last or "</think>" in last.get("content", ""):
-            # Later turns add nothing to the loss, and would make the template drop that reasoning.
-            example = replace(example, messages=example.messages[: example.trained[-1] + 1])
-        piece, shortened, unread = self._template(example)
+            sides = [("\n\n".join(asked), self._train_on_prompt), (completion, bool(example.trained))]
+            return Rendered([Piece(text, [(0, len(text))] * trained) for text, trained in sides], templated=False)
+        piece, shortened, unread = self._all_but_masked(example) if self._train_on_prompt else self._answers(example)
         if piece.literal and not self._tokenizer.is_fast:
             raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
         as_text(piece.text, "messages", blank_ok=True)
         return Rendered([piece], True, shortened, unread)
+
+    def _answers(self, chat: Chat) -> Written:
+        last = chat.messages[chat.trained[-1]] if chat.trained else {}
+        if "reasoning" in last or "</think>" in last.get("content", ""):
+            # Later turns add nothing to the loss, and would make the template drop that reasoning.
+            chat = replace(chat, messages=chat.messages[: chat.trained[-1] + 1])
+        return self._template(chat)
+
+    def _all_but_masked(self, chat: Chat) -> Written:
+        answers = sorted([*chat.trained, *chat.masked])
+        piece, shortened, unread = self._template(replace(chat, trained=answers))
+        gaps = (span for index, span in zip(answers, piece.spans, strict=True) if index in chat.masked)
+        bounds = [0, *(at for gap in gaps for at in gap), len(piece.text)]
+        spans = [(start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True) if start < end]
+        return Written(piece._replace(spans=spans), shortened, unread)
 
     def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
         pieces = [self._continued(x) if at else x for rendered in batch for at, x in enumerate(rendered.pieces)]
@@ -101,10 +112,10 @@ class ChatTokenizer:
                 ids, mask, unseen = ids + piece_ids[lead:], mask + piece_mask[lead:], unseen + piece_unseen
             if not rendered.templated:
                 if ids[: len(self._opening)] != self._opening:
-                    ids, mask = self._opening + ids, [False] * len(self._opening) + mask
+                    ids, mask = self._opening + ids, [self._train_on_prompt] * len(self._opening) + mask
                 if ids[-1:] != [self._end_of_text]:
                     ids, mask = [*ids, self._end_of_text], [*mask, bool(rendered.pieces[-1].spans)]
-            kept, mask = ids[: self._max_length], [True] * len(mask) if self._train_on_prompt else mask
+            kept = ids[: self._max_length]
             labels = [i if target else IGNORED for i, target in zip(kept, mask, strict=False)]
             lost = sum(mask[len(kept) :]) + unseen
             results.append(TokenisedRow(kept, [IGNORED, *labels[1:]][: len(kept)], len(ids) > len(kept), lost))
@@ -122,7 +133,7 @@ class ChatTokenizer:
 
     @functools.cached_property
     def _literal(self) -> LiteralTokenizer:
-        return LiteralTokenizer(self._tokenizer, self._template.dialect.delimiters)
+        return LiteralTokenizer(self._tokenizer, self._template.dialect.controls)
 
     @functools.cached_property
     def _end_of_text(self) -> int:
@@ -155,8 +166,7 @@ class ChatTokenizer:
                 else:
                     first, last = _overlapping(offsets, start, end)
                 mask[first:last] = [True] * (last - first)
-            spans = [(0, len(piece.text))] if self._train_on_prompt else piece.spans
-            unseen = sum(end - max(start, length) for start, end in spans if end > length)
+            unseen = sum(end - max(start, length) for start, end in piece.spans if end > length)
             results.append((ids, mask, round(unseen * len(ids) / length)))
         return results
 

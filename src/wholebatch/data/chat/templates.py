@@ -2,11 +2,12 @@
 
 import bisect
 import re
+from itertools import count
 from typing import Any, NamedTuple
 
 from wholebatch.data.chat.dialect import AFTER_PROMPT, INLINE, Dialect, Mode, any_of, opens_reasoning
 from wholebatch.data.chat.formats import Chat
-from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Patterns, Place, Rendering, Span
+from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Place, Rendering, Span
 from wholebatch.data.chat.turns import Message
 from wholebatch.data.tables import BadRow
 from wholebatch.errors import notice
@@ -39,28 +40,31 @@ class Template:
 
     def __init__(self, tokenizer: Any, source: str | None = None, today: str = "") -> None:
         self.dialect = dialect = Dialect(tokenizer, source, today)
-        self._patterns, self._delimiter = Patterns(dialect), any_of(dialect.delimiters)
+        self._delimiter, self._control = any_of(dialect.delimiters), any_of(dialect.controls)
         if not (dialect.closing or dialect.stop({})):
             notice("The chat template ends an answer with no token, so the model cannot learn to stop there.")
 
     def __call__(self, chat: Chat) -> Written:
-        dialect, tools = self.dialect, self._escaped(chat.tools)
-        messages = self._escaped(chat.messages if dialect.has_system else _without_system(chat.messages))
+        dialect, tools = self.dialect, _escaped(chat.tools, self._control)
+        messages = chat.messages if dialect.has_system else _without_system(chat.messages)
+        messages = [_escaped(x, self._delimiter if x["role"] == "assistant" else self._control) for x in messages]
+        if dialect.takes_any_ids:
+            _number_calls(messages)
         trained = [index - len(chat.messages) + len(messages) for index in chat.trained]
         if dialect.reasoned.reasoning and dialect.reasoned.reasoning != INLINE and "</think>" in dialect.code:
             messages = list(map(_with_reasoning_apart, messages))
-        thinks = any("reasoning" in messages[i] or "</think>" in messages[i]["content"] for i in trained)
+        thinks = any("reasoning" in messages[i] or "think>" in messages[i]["content"] for i in trained)
         mode, last = dialect.reasoned if thinks else dialect.plain, len(messages) - 1
         for name, value in mode.options.items():
             rows = "with" if thinks else "without"
             notice(f"Rows {rows} reasoning are written with the chat template's {name}={value}. Use that to generate.")
 
-        whole = history = Rendering(dialect, self._patterns, messages, mode, tools)
+        whole = history = Rendering(dialect, messages, mode, tools)
         ends_in_answer = bool(last) and last in trained
         prompt = dialect.render(messages[:-1], mode, tools, prompt=True) if ends_in_answer else ""
         thought = messages[last].get("reasoning", "") if mode.reasoning == AFTER_PROMPT else ""
         if not whole.text.startswith(prompt) or (thought and ends_in_answer):
-            history = Rendering(dialect, self._patterns, messages[:-1], mode, tools, prompt=True)
+            history = Rendering(dialect, messages[:-1], mode, tools, prompt=True)
         shortened, unread = False, set[str]()
         for rendering, turns in [(history, range(TOOLS, last)), (whole, [last])]:
             for place in (place for place in rendering.dropped if place.turn in turns):
@@ -79,14 +83,26 @@ class Template:
             spans[-1] = spans[-1][0], len(text)
         return Written(_unescaped(text, spans), shortened, unread)
 
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escaped, value))
-        if isinstance(value, str) and RESERVED in value:
-            raise BadRow(f"it holds the text {RESERVED}, which is reserved")
-        return self._delimiter.sub(ESCAPE + r"\g<0>", value) if isinstance(value, str) else value
+
+def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
+    """A copy, with `ESCAPE` before each of those tokens."""
+    if isinstance(value, dict):
+        return {_escaped(key, tokens): _escaped(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item, tokens) for item in value]
+    if isinstance(value, str) and RESERVED in value:
+        raise BadRow(f"it holds the text {RESERVED}, which is reserved")
+    return tokens.sub(ESCAPE + r"\g<0>", value) if isinstance(value, str) else value
+
+
+def _number_calls(messages: list[Message]) -> None:
+    """Give each call without an id one, and each result without an id that of the call in its place."""
+    numbers, unanswered = count(), list[str]()
+    for turn in messages:
+        if turn["role"] != "tool":
+            unanswered = [call.setdefault("id", f"call{next(numbers):05}") for call in turn.get("tool_calls", ())]
+        elif unanswered:
+            turn.setdefault("tool_call_id", unanswered.pop(0))
 
 
 def _is_history(rendering: Rendering, place: Place, messages: list[Message], mode: Mode, shift: int) -> bool:

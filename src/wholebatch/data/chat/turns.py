@@ -1,6 +1,8 @@
 """One turn of a conversation, in any of the usual spellings, as one `Message`."""
 
+import json
 from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 from wholebatch.data.tables import BadRow, as_flag, as_list, as_text, is_blank
@@ -57,6 +59,17 @@ def read_turns(cell: Any, column: str, ignored: Collection[str], unread: set[str
     return turns
 
 
+def in_order_of_calls(turns: list[Message]) -> list[Message]:
+    """Most templates write no ids, so only its place says which call a result answers."""
+    ordered: list[Message] = []
+    for role, run in groupby(turns, lambda turn: turn["role"]):
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if role == "tool" and ordered else []
+        places, some = {name: at for at, name in enumerate(ids) if name}, list(run)
+        is_known = all(turn.get("tool_call_id") in places for turn in some)
+        ordered += sorted(some, key=lambda turn: places[turn["tool_call_id"]]) if is_known else some
+    return ordered
+
+
 def _fields(value: dict[str, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
 
@@ -75,11 +88,15 @@ def _turn(fields: dict[str, Any], unread: set[str]) -> Message:
     calls = as_list(_take(fields, "tool_calls", "function_call"), "tool_calls")
     if speaker == "function_call":
         calls, content = [*calls, *as_list(content, "value")], None
+    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     message: Message = {"role": role, "content": _content(content, unread)}
     optional = {"name": ["name"], "tool_call_id": ["tool_call_id"], "reasoning": REASONING * (role == "assistant")}
     for key, spellings in optional.items():
         if not is_blank(value := _take(fields, *spellings)):
             message[key] = as_text(value, key)
+    if f"{message.get('reasoning', '').strip()}</think>" in message["content"].replace("\n</think>", "</think>"):
+        message.pop("reasoning", None)  # The content has it too.
     marks = {key: as_flag(fields.pop(key), key) == _MARKS[key] for key in _MARKS if not is_blank(fields.get(key))}
     if role == "assistant":
         message["trained"] = all(marks.values())
@@ -103,6 +120,12 @@ def _pass_over(fields: dict[str, Any], unsupported: Collection[str], unread: set
             fix = "" if within else f". To train without it, pass --columns ignore={key}"
             raise BadRow(f"{within + key!r} changes what the turn means, and sft cannot use it{fix}")
         unread.add(within + key)
+
+
+def _is_parts(content: Any) -> bool:
+    kinds = ("text", "image", "audio", "video", "file")
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return any(kind in str(part.get("type")) for part in parts for kind in kinds)
 
 
 def _content(content: Any, unread: set[str]) -> str:
