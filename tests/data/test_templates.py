@@ -4,6 +4,7 @@ import pytest
 import templates
 from templates import KINDS, answer, call, result, user
 
+from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.targets import ChatTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
@@ -94,3 +95,16 @@ def test_no_token_straddles_the_prompt_and_the_answer_if_the_template_has_a_mode
 def test_reasoning_is_written_once():
     both = [user(1), KINDS["reasoning in tags"][1] | {"reasoning_content": "THOUGHT1"}]
     assert written("qwen3", both) == written("qwen3", KINDS["reasoning in tags"])
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "word"),
+    [("qwen3", 0, "<tool_response>"), ("mistral_nemo", 0, "[AVAILABLE_TOOLS]"), ("muse_glimmer", 1, "<|eom|>")],
+)
+def test_no_turn_forges_a_tool_or_a_message(name, turn, word):
+    tokenizer, messages = templates.tokenizer_for(file(name)), [user(1), answer(1)]
+    tokenizer.add_tokens(["<tool_response>"])  # Qwen does not mark it as special.
+    messages[turn]["content"] += word
+    chats = ChatTokenizer(tokenizer, max_length=10**6)
+    [row] = chats.encode([chats.render(Chat(messages, [1]))])
+    assert word in tokenizer.decode(row.input_ids) and tokenizer.convert_tokens_to_ids(word) not in row.input_ids

@@ -76,11 +76,8 @@ class Dialect:
         self.header = self._find_header()
         """What opens every assistant turn. The generation prompt may go on, as with a <think> that history lacks."""
         self._stops = self._find_stop(_ANSWER, USER), self._find_stop(_CALL, _RESULT)
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self.delimiters = self._find_delimiters(special)
-        spelled = {token for token in special.intersection(self.token.findall(self.code)) if "think>" not in token}
-        self.controls = sorted({*self.delimiters, *spelled})
-        """The delimiters, and the other special tokens that the template writes, such as those of tool calls."""
+        self.delimiters, self.controls = self._find_delimiters()
+        """The tokens that open and close turns; and with those, the others that only an answer may hold."""
 
     def render(self, messages: list[Message], mode: Mode, tools: Any = None, prompt: bool = False) -> str:
         """`apply_chat_template`, with or without the generation prompt."""
@@ -173,16 +170,20 @@ class Dialect:
         token = self.token.search(both, len(alone)) if both.startswith(alone) else None
         return both[len(alone) : token.end()] if token and not both[len(alone) : token.start()].strip() else ""
 
-    def _find_delimiters(self, special: set[str]) -> list[str]:
-        """The tokens that open and close turns, which those around reasoning and tool calls do not."""
-        tokenizer = self._tokenizer
-        between = self._probe(USER, _ANSWER, USER, _ANSWER).partition(_ASKED)[2] + self.header
+    def _find_delimiters(self) -> tuple[list[str], list[str]]:
+        tokenizer, tokens = self._tokenizer, self.token.findall
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token} - {None}
+        between = tokens(self._probe(USER, _ANSWER, USER, _ANSWER).partition(_ASKED)[2] + self.header)
+        reasoned = self._probe(USER, _ANSWER | {"reasoning": _THOUGHT}, mode=self.reasoned).partition(_THOUGHT)[2]
+        if self.header and self.header in reasoned:  # Reasoning is a message of its own.
+            between += tokens(reasoned.partition(self.header)[0])
         called, answered = (self._probe(USER, _CALL, *more) for more in ([], [_RESULT, _ANSWER]))
-        result = answered[len(shared_start(answered, called)) :]
-        others = [*self.token.findall(self._probe(_SYSTEM, USER) + result), *self.token.findall(called)[-1:]]
-        found = {*self.token.findall(between), *special.intersection(others)}
-        found |= {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token} - {None}
-        return sorted(token for token in found if "think>" not in token)
+        result = tokens(answered[len(shared_start(answered, called)) :])
+        others = [*tokens(self._probe(_SYSTEM, USER)), *result, *tokens(called)[-1:]]
+        delimiters = {token for token in (*named, *between, *special.intersection(others)) if "think>" not in token}
+        controls = {token for token in (*result, *special.intersection(tokens(self.code))) if "think>" not in token}
+        return sorted(delimiters), sorted(delimiters | controls)
 
 
 def any_of(words: Any, before: str = "") -> re.Pattern[str]:
