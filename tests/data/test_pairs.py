@@ -5,6 +5,7 @@ import json
 import random
 import warnings
 
+import datasets
 import pytest
 import tiny
 
@@ -165,3 +166,19 @@ def test_rows_with_images_are_refused_alike(tmp_path, reader, more, words):
     row = {"text": "t", **dict.fromkeys(["image", "jpg_0", "jpg_1"], "a.png"), "label_0": 1, "label_1": 0}
     with pytest.raises(InputError, match=words):
         reader(read_table(save(tmp_path, [row | more])), None, None)
+
+
+def test_the_names_of_classes_say_which_is_the_negative(tmp_path):
+    rows = datasets.Dataset.from_dict({"query": ["q", "q"], "positive": ["zero", "one"], "label": [0, 1]})
+    for name, classes in [("a", ["not_duplicate", "duplicate"]), ("b", ["entailment", "not_entailment"])]:
+        rows.cast_column("label", datasets.ClassLabel(names=classes)).to_parquet(tmp_path / f"{name}.parquet")
+    [row] = read_pairs(read_table(str(tmp_path / "a.parquet")))
+    assert (row["positives"], row["negatives"]) == (["one"], ["zero"])
+    with pytest.raises(InputError, match="0 stands for 'entailment'"):
+        read_pairs(read_table(str(tmp_path / "b.parquet")))
+
+
+def test_passages_that_are_stored_as_an_object_of_lists(tmp_path):
+    stored = save(tmp_path, [{"query": "q", "passages": {"is_selected": [0, 1], "passage_text": ["zero", "one"]}}])
+    [row] = read_pairs(read_table(stored, columns="positive=passages"))
+    assert (row["positives"], row["negatives"]) == (["one"], ["zero"])

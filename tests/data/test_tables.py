@@ -480,3 +480,37 @@ def test_only_a_file_without_lists_can_spell_a_list_of_texts():
     cells = texts(f"{save('a.jsonl', '[2, 1]')},a.parquet,a.csv")
     assert [as_items(cell, "text") for cell in cells] == [["[2, 1]"], ["[2, 1]"], [2, 1]]
     assert [as_list(cell, "text") for cell in cells] == [[2, 1]] * 3
+
+
+def test_a_partition_is_a_column_unless_it_could_be_the_split():
+    rows = pa.table({"text": ["bad", "good"], "label": [0, 1], "is_train": [False, True]})
+    pq.write_to_dataset(rows, "d", partition_cols=["label"])
+    assert [(row["text"], row["label"]) for row in read_table("d")] == [("bad", "0"), ("good", "1")]
+    table = read_table("d")
+    table.assign(lambda header: header.roles({"label": ["label"]}))
+    assert list(table.convert(lambda row: {"text": row["label"]}, TEXT)["text"]) == ["0", "1"]
+    pq.write_to_dataset(rows, "e", partition_cols=["is_train"])
+    with pytest.raises(InputError, match="unclear which split"):
+        read_table("e")
+
+
+def test_splits_that_were_saved_one_by_one():
+    for name in ("train", "test"):
+        datasets.Dataset.from_list([{"text": name}]).save_to_disk(f"d/{name}")
+    assert (texts("d"), texts("d", split="eval")) == (["train"], ["test"])
+
+
+def test_no_message_advises_training_on_the_test_split():
+    save("d/pairs.jsonl", "a"), save("d/pairs_test.jsonl", "b")
+    with pytest.raises(InputError, match=r"If that is 'pairs\.jsonl', name it"):
+        read_table("d")
+
+
+def test_files_that_two_tables_share_are_counted():
+    save("train.jsonl", "a", "b"), save("test.jsonl", "c", "d"), save("dev.jsonl", "e")
+    assert read_table("test.jsonl,dev.jsonl").shared_with(read_table("t*.jsonl")) == 2
+
+
+def test_a_second_header_may_have_another_order():
+    Path("a.csv").write_text("query,positive\na,b\nPositive,Query\nd,c\n")
+    assert list(read_table("a.csv")) == [{"query": "a", "positive": "b"}, {"query": "c", "positive": "d"}]

@@ -273,4 +273,4 @@ def test_a_long_curve_is_thinned_but_keeps_its_spike():
 def test_a_warm_up_beyond_the_run_and_evaluating_on_the_training_rows_are_noticed(job, capsys):
     assert job.run("--steps", 1, "--warmup", 500, "--eval-data", job.data) == 0
     said = " ".join("".join(capsys.readouterr()).split())
-    assert "reaches only 0.2% of --lr" in said and "--eval-data has the same rows as --data" in said
+    assert "reaches only 0.2% of --lr" in said and "rows of --eval-data are in --data too" in said

@@ -9,15 +9,23 @@ from wholebatch.data.meaning import NEGATIVES, WEIGHTS, choose, is_neutral, matc
 from wholebatch.data.tables import BadRow, Cells, Header, as_flag, as_list, as_text, is_blank
 from wholebatch.data.tables.roles import PAIRS, plain
 from wholebatch.data.tables.values import BadColumn, as_items, show
+from wholebatch.errors import InputError
 from wholebatch.losses.identity import text_id
 
-_LISTS = r"pos|(hard)?neg(ative)?|.*(tive|neg|passage|ctx|context|doc|document|text|answer)s"
+_DENIAL = r"0|false|no|neg|irrel|unrel|dis|differ"
+_LISTS = r"pos(itive)?|(hard)?neg(ative)?|.*(tive|neg|passage|ctx|context|doc|document|text|answer)s"
 _MARKS = rf"{WEIGHTS}|(query|pos|positive|neg|negative)?(image|img|audio|video)s?(path)?"
 _PASSAGE_LABELS = {"label", "relevance", "relevant", "isselected"}  # Its score is the retriever's that found it.
 
 
 def roles_of(header: Header) -> dict[str, str]:
     roles, named = choose(header, PAIRS, ["query", "positive"], _MARKS), header.named(PAIRS)
+    classes = header.classes.get(roles.get("label", "")) if "label" not in named else None
+    if classes and not re.match(_DENIAL, plain(classes[0])):
+        raise InputError(
+            f"In {header.file}, a {roles['label']!r} of 0 stands for {show(classes[0])}, and embed would take it for a "
+            f"negative. If it is one, pass --columns label={roles['label']}. Otherwise store 1 for the positives."
+        )
     numbered = matching(header, roles, r"neg(ative)?\d+")
     negatives = dict.fromkeys(numbered + ([] if "negative" in named else matching(header, roles, NEGATIVES)))
     roles |= {f"negative_{at}": name for at, name in enumerate(negatives, 1)}
@@ -32,7 +40,9 @@ def convert(row: Cells) -> dict[str, Any]:
     for item, column, label in _candidates(row):
         if isinstance(item, Mapping):
             if key := next((key for key in item if plain(key) in _PASSAGE_LABELS and not is_blank(item[key])), None):
-                label = _label(item[key], f"{column}.{key}", "remove that key")
+                label, stated = _label(item[key], f"{column}.{key}", "remove that key"), label
+                if label != stated and not is_blank(row["label"]):
+                    raise BadRow(f"{row.columns['label']!r} and {f'{column}.{key}'!r} contradict each other")
             item = _passage({name: item[name] for name in item if name != key}, column, row.unread)
         elif isinstance(item, bool):
             raise BadRow(f"{column!r} is {as_text(item, column)}, which is no text to retrieve")
@@ -82,6 +92,7 @@ def _label(value: Any, column: str, fix: str) -> bool:
 
 def _passage(item: Mapping[str, Any], column: str, unread: set[str]) -> str:
     """Tevatron's passage, with a title."""
+    item = {"text" if key == "passage_text" else key: value for key, value in item.items()}  # MS MARCO's name
     if "text" not in item:
         raise BadRow(f"a passage in {column!r} has no 'text'")
     for key in (key for key in item if key not in ("title", "text") and item[key] is not None):

@@ -110,8 +110,8 @@ class Recipe(ABC):
         for name in self.tables:
             if len({theirs[name] for theirs in everyone}) > 1:
                 raise RunError(f"The processes read different data. Every machine needs the same {flag(name)}.")
-        if (held := self.eval_table) and len(held) == len(self.table) and held.fingerprint == self.table.fingerprint:
-            notice("--eval-data has the same rows as --data, so the evaluation says nothing about new data.")
+        if (held := self.eval_table) and (shared := held.shared_with(self.table)):
+            notice(f"{shared:,} of the {len(held):,} rows of --eval-data are in --data too, so they are trained on.")
         self.dataset: Any = self.read(self.table)
         self.eval_dataset: Any = self.read(self.eval_table) if self.eval_table else None
 

@@ -111,14 +111,24 @@ def _below(header: list[str], names: list[str], rows: _Rows) -> Iterator[Record]
     for place, cells in rows:
         if isinstance(cells, str):
             yield Record(place, fault=cells)
-        elif cells == header and len(names) > 1:
+        elif len(cells) == len(header) and len(names) > 1 and (again := _header_again(cells, header, names)):
             notice("rows that repeat the header are skipped.")
+            header, names = cells, again
         elif _filled(cells[len(names) :]):
-            fix = "put quotes around a cell that holds the delimiter"
+            fix = "name each column, or put quotes around a cell that holds the delimiter"
             yield Record(place, fault=f"it has {len(cells)} cells and the header has {len(names)}: {fix}")
         else:
             row = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
             yield Record(place, json.dumps(row, ensure_ascii=False))
+
+
+def _header_again(cells: list[str], header: list[str], names: list[str]) -> list[str] | None:
+    """The names in the order of these cells, if they are the header of a further file that was joined on."""
+    if cells == header or max(map(len, cells)) > 2 * max(map(len, header)):
+        return names if cells == header else None
+    spelled = {plain(cell): name for cell, name in zip(header, names, strict=False)}
+    found = [spelled.get(plain(cell), "") for cell in cells[: len(names)]]
+    return found if sorted(found) == sorted(names) else None
 
 
 def _headerless(rows: _Rows, names: Sequence[str], width: int) -> Iterator[Record]:

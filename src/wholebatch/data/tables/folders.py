@@ -23,6 +23,12 @@ def suffix(path: Path) -> str:
     return Path(unpacked_name(path)).suffix
 
 
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    marks = [["dataset_dict.json"], ["dataset_info.json", "state.json"]]
+    return any(all((folder / name).is_file() for name in names) for names in marks)
+
+
 def contents(folder: Path) -> list[Path]:
     """The files that could hold rows. `os.walk` would pass over a folder that it cannot enter, and its rows with it."""
     found = []
@@ -32,17 +38,17 @@ def contents(folder: Path) -> list[Path]:
         if not path.is_dir():
             found += [] if (mimetypes.guess_type(path.name)[0] or "").startswith("image/") else [path]
         elif not path.name.startswith(("__", "lost+found")):
-            found += [path] if path.is_symlink() else contents(path)
+            found += [path] if path.is_symlink() or is_saved(path) else contents(path)
     return found
 
 
 def data_files(files: list[Path]) -> list[Path]:
     """Beside a table, a workbook of the same name is what it was exported from, and a .txt file is a note."""
-    files = [path for path in files if not path.is_dir()]
+    saved, files = list(filter(is_saved, files)), [path for path in files if not path.is_dir()]
     tables = [path for path in files if suffix(path) in TABLES and path.name != "config.json"]
     stems = set(map(_stem, tables))
     books = [path for path in files if suffix(path) in workbooks.SUFFIXES and _stem(path) not in stems]
-    return in_order([*tables, *books] or [path for path in files if suffix(path) == ".txt"])
+    return in_order([*tables, *books] or saved or [path for path in files if suffix(path) == ".txt"])
 
 
 def require_distinct(files: list[Path]) -> None:

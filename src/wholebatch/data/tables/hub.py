@@ -95,7 +95,8 @@ def _loading(source: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub client, its HTTP library and each file format raise their own kinds
         reason = str(error.__cause__ if isinstance(error, DatasetGenerationError) else error).strip().split("\n")[:2]
+        what = "is a folder" if os.path.isdir(source) else "is not a file"
         raise InputError(
-            f"{source} is not a file, and loading it as a data set (NAME, NAME:CONFIG or NAME:CONFIG:SPLIT) failed: "
+            f"{source} {what}, and loading it as a data set (NAME, NAME:CONFIG or NAME:CONFIG:SPLIT) failed: "
             + " ".join(reason)
         ) from None

@@ -7,15 +7,18 @@ import io
 import json
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset
+from datasets import ClassLabel, Dataset
 
 from wholebatch.data.tables import csv_files, digests, json_files, limits, workbooks
 from wholebatch.data.tables.cache import Facts, cached
@@ -41,6 +44,8 @@ class Part:
         self.name, self.folder, self.dataset = name, folder, dataset.with_format("arrow")  # It decodes no images.
         self.columns: list[str] = dataset.column_names
         self.files = [Path(file["filename"]) for file in dataset.cache_files]
+        self.partition: dict[str, str] = {}
+        """Further columns, with one value for all the rows, from folders such as `label=0`."""
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -59,13 +64,18 @@ class Part:
     def row_bytes(self) -> int:
         return max(1, self.dataset.data.nbytes // len(self))
 
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """The names that the numbers in a `ClassLabel` column stand for."""
+        return {name: kind.names for name, kind in self.dataset.features.items() if isinstance(kind, ClassLabel)}
+
     def place(self, index: int) -> str:
         return f"row {index + 1}"
 
     def rows(self, start: int, stop: int, columns: Collection[str] | None = None) -> list[Row | BadRow]:
         """With `columns`, others may be left out."""
         chunk = self.dataset[start:stop]
-        chunk = chunk.select(list(columns)) if columns else chunk
+        chunk = chunk.select([name for name in columns if name not in self.partition]) if columns else chunk
         kinds = {field.name: field.type for field in chunk.schema}
 
         def restored(row: Row) -> Row | BadRow:
@@ -134,6 +144,10 @@ def open_file(path: Path, sheet: str = "", *, wanted: Collection[str], headerles
     part.columns, part.digest, part.key, part.files = facts["columns"], facts["digest"], key, [path]
     if isinstance(part, _TextPart):
         part.untyped = facts["untyped"]
+    folders = takewhile(lambda folder: re.fullmatch(r"\w+=.*", folder), reversed(path.parent.parts))
+    pairs = (unquote(folder).split("=", 1) for folder in folders)
+    part.partition = {key: value for key, value in pairs if key not in part.columns and len(part)}
+    part.columns = [*part.columns, *part.partition]
     for text in facts["notices"]:
         notice(f"{part.name}: {text}")
     if len(part) and not part.columns:

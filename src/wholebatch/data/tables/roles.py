@@ -59,9 +59,20 @@ def listing(columns: Sequence[str]) -> str:
 
 
 class Header:
-    """The columns of one file. `chosen` is the text of `--columns`, and `everywhere` has the columns of all files."""
+    """The columns of one file, and the names of the `classes` in any that has them.
 
-    def __init__(self, file: str, columns: Sequence[str], chosen: str | None, everywhere: Collection[str]) -> None:
+    `chosen` is the text of `--columns`, and `everywhere` has the columns of all files.
+    """
+
+    def __init__(
+        self,
+        file: str,
+        columns: Sequence[str],
+        chosen: str | None,
+        everywhere: Collection[str],
+        classes: Mapping[str, list[str]],
+    ) -> None:
+        self.classes = classes
         self.file, self.columns = file, [column for column in columns if plain(column) not in ignored(chosen)]
         self._chosen, self._only_elsewhere = chosen, {*map(plain, everywhere)} - {*map(plain, columns)}
 

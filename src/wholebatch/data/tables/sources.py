@@ -19,7 +19,6 @@ from wholebatch.errors import InputError, notice
 
 _FILE_NAME = re.compile(r"\.((nd)?json\w*|[ct]sv|parquet|txt|gz|bz2|xz|zip|zst|xls[xm]?|ods|arrow)$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SAVED = ("dataset_info.json", "state.json")
 
 
 def read_table(
@@ -88,7 +87,7 @@ class _Reader:
         raise InputError(f"{source} does not exist." + (f" Did you mean {path.parent / close[0]}?" if close else ""))
 
     def _local(self, path: Path, exact: str = "") -> list[Part]:
-        if (path / "dataset_dict.json").is_file() or all((path / name).is_file() for name in _SAVED):
+        if folders.is_saved(path):
             return [self._saved(path, exact)]
         if path.is_dir():
             return self._folder(path, exact)

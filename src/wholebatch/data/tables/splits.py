@@ -13,7 +13,8 @@ _WORDS = {
 }
 _USE = {word: use for use, words in _WORDS.items() for word in words}
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_HINT = re.compile(rf"({'|'.join(_USE)})(s|sets?|data|datasets?|split)?|h[eo]ldout")
+_HINT = re.compile(rf"({'|'.join(_USE)})(s|sets?|data|datasets?|split)?|h[eo]ldout|tst")
+_FLAG = re.compile(rf"({'|'.join(_USE)})\w*=", re.IGNORECASE)  # A folder such as is_train=false.
 
 
 def choose(available: Collection[str], split: str, exact: str, source: str) -> str:
@@ -42,6 +43,8 @@ def pick(names: Sequence[str], split: str, exact: str, source: str) -> list[str]
     unsplit = by_split.pop("", [])
     if stored and len(by_split) == 1 and not exact and not _uses(next(iter(by_split))):
         return stored
+    if unsplit and by_split and split == "train" and not exact and not any("train" in _uses(x) for x in by_split):
+        raise InputError(f"{source} has no train split. If that is {listing(unsplit[:3])}, name it as the data.")
     if by_split or exact:
         chosen = by_split[name := choose(by_split, split, exact, source)]
         unclear = [file for file in stored or names if len(_uses(file)) > 1 and (file in chosen or split == "train")]
@@ -50,7 +53,7 @@ def pick(names: Sequence[str], split: str, exact: str, source: str) -> list[str]
         chosen = unsplit
         alike = all(_hints(file) <= {split} for file in chosen) and split == "train"
         unclear = [] if alike or len({frozenset(_hints(x)) for x in chosen}) == 1 else list(filter(_hints, chosen))
-    if unclear:
+    if unclear := unclear or list(filter(_FLAG.search, chosen)):
         raise InputError(
             f"{source}: it is unclear which split {listing(unclear[:3])} belongs to. Name what to read, or rename it "
             "so that its path has just one of the words train, validation and test."

@@ -59,12 +59,18 @@ class Table:
         [row] = part.rows(local, local + 1)
         if isinstance(row, BadRow):
             raise InputError(self.describe(index, str(row)))
-        return Cells(row, self._roles[part])
+        return Cells(row | part.partition, self._roles[part])
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the content in order. Moving, renaming or touching a file leaves it as it is."""
         return hashlib.sha256(b"".join(bytes.fromhex(part.digest) for part in self._parts)).hexdigest()[:32]
+
+    def shared_with(self, other: "Table") -> int:
+        """How many of the rows are in files that the other has too."""
+        sizes = {len(part) for part in self._parts} & {len(part) for part in other._parts}
+        theirs = {part.digest for part in other._parts if len(part) in sizes} - {""}
+        return sum(len(part) for part in self._parts if len(part) in sizes and part.digest in theirs)
 
     def where(self, index: int) -> str:
         """The row's place for a message, such as "train.jsonl, line 7"."""
@@ -81,7 +87,7 @@ class Table:
     def assign(self, choose: Callable[[Header], dict[str, str]]) -> None:
         """Give the columns their roles, file by file. `choose` returns the column of each role, or refuses the file."""
         for part in self._roles:
-            self._roles[part] = choose(Header(part.name, part.columns, self._chosen, self.columns))
+            self._roles[part] = choose(Header(part.name, part.columns, self._chosen, self.columns, part.classes))
 
     @property
     def roles(self) -> set[str]:
@@ -122,7 +128,9 @@ class Table:
         """
         schema = Features({**features, "row": Value("int64")})
         recipe = Hasher.hash([fn, finish, str(schema), self._skip_bad_rows, sorted(roles), key])
-        content = Hasher.hash(json.dumps([(part.key, columns) for part, columns in self._roles.items()]))
+        content = Hasher.hash(
+            json.dumps([(part.key, part.partition, columns) for part, columns in self._roles.items()])
+        )
 
         def build(indices: range, facts: Facts) -> Iterator[pa.Table]:
             faults: list[Fault] = []
@@ -201,7 +209,7 @@ class Table:
                 try:
                     if isinstance(row, BadRow):
                         raise row
-                    if (result := fn(cells := Cells(row, columns))) is not None:
+                    if (result := fn(cells := Cells(row | part.partition, columns))) is not None:
                         results.append(result | {"row": index})
                     unread.update(cells.unread)
                 except BadColumn as why:

@@ -143,6 +143,9 @@ def as_list(value: Any, column: str) -> list[Any]:
         return value
     if is_blank(value):
         return []
+    lengths = {len(x) if isinstance(x, list) else None for x in value.values()} if isinstance(value, dict) else {None}
+    if len(lengths) == 1 and None not in lengths:  # `datasets` stores a sequence of objects as an object of lists.
+        return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
     text = value.strip() if isinstance(value, str) else ""
     if not (text.startswith("[") and text.endswith("]")):
         return [value]

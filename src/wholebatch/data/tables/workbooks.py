@@ -14,16 +14,17 @@ SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 def sheets(path: Path, wanted: Collection[str]) -> dict[str, bool]:
-    """For each sheet that is not empty, whether it holds data: it is visible, and names a column if any sheet does."""
+    """Whether each sheet that is not empty holds data: it is visible, and names two columns if any sheet does."""
     with _opened(path) as book:
         tops = {sheet.name: _top(_rows(book, sheet.name)) for sheet in book.sheets_metadata}
         hidden = {sheet.name for sheet in book.sheets_metadata if "hidden" in str(sheet.visible).lower()}
     ranks = {
-        name: max(csv_files.rank(cells, wanted)[0] for cells in top.values()) > 0
+        name: max(csv_files.rank(cells, wanted)[0] for cells in top.values())
         for name, top in tops.items()
         if top and name not in hidden
     }
-    return {name: name in ranks and ranks[name] == any(ranks.values()) for name, top in tops.items() if top}
+    enough = min(2, max(ranks.values(), default=0))
+    return {name: ranks.get(name, -1) >= enough for name, top in tops.items() if top}
 
 
 def records(path: Path, sheet: str, wanted: Collection[str]) -> Iterator[Record]:
