@@ -16,7 +16,7 @@ SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 def sheets(path: Path, wanted: Collection[str]) -> dict[str, bool]:
     """Whether each sheet that is not empty holds data: it is visible, and names two columns if any sheet does."""
     with _opened(path) as book:
-        tops = {sheet.name: _top(_rows(book, sheet.name)) for sheet in book.sheets_metadata}
+        tops = {sheet.name: _top(_rows(book, path, sheet.name)) for sheet in book.sheets_metadata}
         hidden = {sheet.name for sheet in book.sheets_metadata if "hidden" in str(sheet.visible).lower()}
     ranks = {
         name: max(csv_files.rank(cells, wanted)[0] for cells in top.values())
@@ -29,7 +29,7 @@ def sheets(path: Path, wanted: Collection[str]) -> dict[str, bool]:
 
 def records(path: Path, sheet: str, wanted: Collection[str]) -> Iterator[Record]:
     with _opened(path) as book:
-        rows = _rows(book, sheet)
+        rows = _rows(book, path, sheet)
     start = csv_files.header_start({at: csv_files.rank(cells, wanted) for at, cells in _top(rows).items()})
     below = ((f"row {at + 1}", cells) for at, cells in rows.items() if at >= start)
     return csv_files.with_header(below, f"{path}::{sheet}", titled=start > min(rows))
@@ -39,9 +39,9 @@ def _top(rows: dict[int, list[str]]) -> dict[int, list[str]]:
     return dict(itertools.islice(rows.items(), csv_files.SEARCHED_ROWS))
 
 
-def _rows(book: Any, name: str) -> dict[int, list[str]]:
+def _rows(book: Any, path: Path, name: str) -> dict[int, list[str]]:
     """The rows that are not empty, by their index. A cell that is merged down belongs to each of its rows."""
-    sheet = book.get_sheet_by_name(name)
+    sheet = book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods")
     rows = [list(map(_text, cells)) for cells in sheet.to_python(skip_empty_area=False)]
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for cells in rows[top + 1 : bottom + 1]:
