@@ -9,6 +9,7 @@ import lzma
 import os
 import pickle
 import re
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -514,3 +515,13 @@ def test_files_that_two_tables_share_are_counted():
 def test_a_second_header_may_have_another_order():
     Path("a.csv").write_text("query,positive\na,b\nPositive,Query\nd,c\n")
     assert list(read_table("a.csv")) == [{"query": "a", "positive": "b"}, {"query": "c", "positive": "d"}]
+
+
+def test_an_opendocument_workbook():
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{cell.format(text)}</table:table-row>" for text in ("text", "007"))
+    with zipfile.ZipFile("a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="Rows">{rows}</table:table>')
+    assert texts("a.ods") == ["007"]

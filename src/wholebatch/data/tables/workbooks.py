@@ -41,9 +41,10 @@ def _top(rows: dict[int, list[str]]) -> dict[int, list[str]]:
 
 def _rows(book: Any, path: Path, name: str) -> dict[int, list[str]]:
     """The rows that are not empty, by their index. A cell that is merged down belongs to each of its rows."""
-    sheet = book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods")
+    knows_merges = path.suffix.lower() != ".ods"
+    sheet = book.get_sheet_by_name(name, load_merged_cells=knows_merges)
     rows = [list(map(_text, cells)) for cells in sheet.to_python(skip_empty_area=False)]
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if knows_merges else ():
         for cells in rows[top + 1 : bottom + 1]:
             if any(cells):
                 cells[left : left + 1] = rows[top][left : left + 1]
