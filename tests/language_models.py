@@ -15,7 +15,7 @@ from wholebatch.objectives import model_context
 VOCABULARY = 64
 FAST = {"trim", "pack", "share", "head"}
 PADDED = {"trim", "head"}
-KERNELS = {"tail", "rotary"}  # On wherever they apply. Which models get them is tested apart.
+KERNELS = {"attention", "tail", "rotary"}  # On wherever they apply. Which models get them is tested apart.
 
 _BASE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 _BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -120,7 +120,7 @@ def paths(step):
 def stepped(model, batch, objective=None, **options):
     """The loss, the gradients and the rewrites of one step."""
     step = wb.Step(model, objective or wb.losses.causal_lm(), **options)
-    return step.backward(batch).loss, take_gradients(model), paths(step) - KERNELS - {"attention", "norm", "gate"}
+    return step.backward(batch).loss, take_gradients(model), paths(step) - KERNELS - {"norm", "gate"}
 
 
 def probe_of(model, batch):

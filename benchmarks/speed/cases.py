@@ -125,7 +125,7 @@ def levers(scale):
 
     work, allowed = _fewer(scale.sft, 4), []
     steps = [_ours(sft, work, "sorted passes", fast=False)]
-    for paths in [["trim", "pack"], ["head"], ["share"], ["lora"], ["rotary", "tail"]]:
+    for paths in [["trim", "pack"], ["head"], ["share"], ["lora"], ["attention"], ["rotary", "tail"]]:
         allowed = allowed + paths
         steps.append(_ours(sft, work, "+ " + ", ".join(paths), fast=allowed))
     yield Case("sft-levers", f"Levers of sft, batch {work.rows}", steps, work.precision, together=True)

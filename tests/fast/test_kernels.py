@@ -1,9 +1,12 @@
-"""The rewrites of norms, rotations and the last block, each against the unmodified model."""
+"""The rewrites of attention, norms, rotations and the last block, each against the unmodified model."""
 
 import random
 
 import pytest
+import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from language_models import (
     KERNELS,
     adapt,
@@ -22,6 +25,7 @@ from transformers.models.llama import modeling_llama
 
 import wholebatch as wb
 from wholebatch.fast import gate, norm
+from wholebatch.fast.cpu import blocks
 
 ROUNDING = 3e-5
 
@@ -43,9 +47,9 @@ def unsettled(model):
     ("name", "expected"),
     [
         ("llama", KERNELS),
-        ("gemma2", KERNELS),
-        ("cohere", {"tail"}),  # Its rotation pairs neighbours.
-        ("gpt2", {"tail"}),
+        ("gemma2", KERNELS - {"attention"}),  # It caps its scores.
+        ("cohere", {"attention", "tail"}),  # Its rotation pairs neighbours.
+        ("gpt2", {"attention", "tail"}),
         ("mixtral", KERNELS - {"tail"}),
         ("lfm2", {"rotary"}),
     ],
@@ -68,7 +72,7 @@ def graph_of(loss):
 
 @pytest.mark.parametrize(
     ("path", "node"),
-    [("tail", "IndexCopy"), ("rotary", "_Rotation")],
+    [("attention", "_Causal"), ("tail", "IndexCopy"), ("rotary", "_Rotation")],
 )
 def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
     model, rotation = build("llama"), modeling_llama.apply_rotary_pos_emb
@@ -78,6 +82,25 @@ def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
         assert any(name.startswith(node) for name in nodes) == (path in allowed)
     assert modeling_llama.apply_rotary_pos_emb is rotation
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=4), st.integers(0, 150), st.sampled_from([1, 3]))
+def test_blocks_equal_causal_attention(lengths, start, stacked):
+    lengths.sort(reverse=True)
+    start %= lengths[0]
+    torch.manual_seed(0)
+    shapes = [(len(lengths), lengths[0], heads, 4) for heads in (2 * stacked, 2, 2)]
+    states = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    columns = torch.arange(lengths[0])
+    read = torch.randn(shapes[0]) * ((start <= columns) & (columns < torch.tensor(lengths)[:, None]))[..., None, None]
+    own = F.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in states), is_causal=True, scale=0.3, enable_gqa=True
+    )
+    expected = (own.transpose(1, 2) * read)[:, start:]
+    got = blocks.attention(states[0][:, start:], *states[1:], 0.3, lengths) * read[:, start:]
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(torch.autograd.grad(got.sum(), states), torch.autograd.grad(expected.sum(), states))
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -1,5 +1,8 @@
 """Packs and their attention, for decoders and encoders."""
 
+import itertools
+import random
+
 import pytest
 import torch
 import transformers
@@ -36,8 +39,16 @@ def test_indices(rows, share):
     keys = (stored if packed.keys is None else packed.keys).split(packed.bounds.keys.diff().tolist())
     for own, seen in zip(queries, keys, strict=True):
         assert len(own) and torch.equal(seen[-len(own) :], own) and ids[seen].tolist() in rows
-    _, slots, homes = packed.grouping.on(torch.device("cpu"))
-    assert torch.equal(slots[homes], stored) and len(slots) <= 1.25 * len(prefixes)
+    for skip in (False, True):
+        groups = packed.grouping.on(torch.device("cpu"), skip)
+        assert torch.equal(groups.queries[groups.homes], stored) and len(groups.keys) <= 1.25 * len(prefixes)
+        assert skip or torch.equal(groups.queries, groups.keys)
+
+
+def test_a_shared_prefix_is_queried_once():
+    rows = [[7] * 20 + [token] * 5 for token in (1, 2, 3)]
+    packed = pack(collate([{"input_ids": row, "labels": row} for row in rows]), share=True)
+    assert len(packed.grouping.on(torch.device("cpu"), skip_prefixes=True).queries) == 20 + 3 * 5
 
 
 def test_a_common_first_token_alone_is_not_shared():
@@ -100,6 +111,27 @@ def test_long_rows_under_a_window_attend_in_tiles(monkeypatch, name, window, imp
     packing = verified(model, "share")
     got = outcome(model, score(packed_hidden(model, packing, BATCH)))
     assert error(got, outcome(model, score(hidden(model, BATCH)))) < 3e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*itertools.product(["llama", "llama4_text", "mistral", "gpt2"], ["sdpa", "eager"]), ("gemma2", "eager")],
+)
+def test_rows_that_query_only_after_their_prefix(monkeypatch, name, implementation):
+    monkeypatch.setattr(attention, "_TILE", 4)
+    model = build(name, transformers.AutoModel, attn_implementation=implementation)
+    packing = verified(model, "share")
+    for seed in range(4):
+        generator = random.Random(seed)
+        rows = [generator.choices(range(3, 64), k=24)]
+        for _ in range(6):
+            prefix = generator.choice(rows)[: generator.choice([5, 12, 20, 28])]
+            rows.append(prefix + generator.choices(range(3, 64), k=generator.choice([1, 2, 9])))
+        batch = collate([{"input_ids": row, "labels": row} for row in rows])
+        del batch["labels"]
+        weights = torch.randn(*batch["input_ids"].shape, 32) * batch["attention_mask"][..., None]
+        got = outcome(model, (packed_hidden(model, packing, batch) * weights).square().sum())
+        assert error(got, outcome(model, (hidden(model, batch) * weights).square().sum())) < 3e-5
 
 
 def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):

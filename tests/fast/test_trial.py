@@ -20,6 +20,7 @@ from language_models import (
 
 import wholebatch as wb
 from wholebatch.fast import attention, head, lora, rotary
+from wholebatch.fast.cpu import blocks
 from wholebatch.fast.paths import PATHS, Choice
 
 ROUNDING = 3e-5
@@ -111,7 +112,7 @@ def require_only_off(model, *names):
     with notices():
         assert error((step.backward(collate(ROWS)).loss, take_gradients(model)), expected) < ROUNDING
     off = {name: why for name, why in step.optimizations.items() if name in PATHS and why != "on"}
-    assert off.keys() - {"attention", "norm", "gate"} == set(names) and "would change" in off[names[0]]
+    assert off.keys() - {"norm", "gate"} == set(names) and "would change" in off[names[0]]
 
 
 def test_a_fused_lora_whose_scale_is_too_large(monkeypatch):
@@ -129,7 +130,8 @@ def test_a_fused_lora_whose_scale_is_too_large(monkeypatch):
         (rotary._Rotation, 0, ["rotary"]),
         (head._LinearLogprobs, 0, ["head"]),
         (head._LinearLogprobs, 1, ["head"]),
-        (attention._Repeated, 0, ["pack", "share", "tail"]),
+        (blocks._Causal, 1, ["attention"]),
+        (attention._Repeated, 0, ["pack", "share", "attention", "tail"]),
     ],
 )
 def test_a_path_whose_backward_alone_is_wrong(monkeypatch, function, argument, off):

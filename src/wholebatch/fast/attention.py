@@ -1,12 +1,12 @@
 """Attention for a `Pack` that equals the model's own attention on each row alone, causal or bidirectional.
 
-On a GPU one variable-length kernel takes the pack as it is. Otherwise the rows are cut out and given to the model's own
-mask and attention functions, so soft-capping and attention sinks need no code here. Everything outside attention sees
-one long row.
+On a GPU one variable-length kernel takes the pack as it is. Otherwise the rows are cut out. Short, plain ones on a CPU
+go to `cpu.blocks`, and the rest to the model's own mask and attention functions, so soft-capping and attention sinks
+need no code here. Everything outside attention sees one long row.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch.fast import flash
+from wholebatch.fast.cpu import blocks
 from wholebatch.fast.groups import Group, Groups
 from wholebatch.fast.packing import Pack
 from wholebatch.fast.patch import Unsupported
@@ -68,20 +69,21 @@ class _Masks:
         # A model's eager function, or one that the caller registered, may do what no option and no short trial shows.
         stock = getattr(_registered(implementation), "__module__", "").startswith("transformers.")
         self.kernels = kernels if stock else None
+        self._offsets = implementation in ("sdpa", "eager")  # Whether the masks can begin at any query and key.
         self._tiles: dict[int, list[tuple[slice, slice, Any]]] = {}
 
     @cached_property
     def groups(self) -> Groups:
-        return self.pack.grouping.on(torch.device(self._request["device"]))
+        return self.pack.grouping.on(torch.device(self._request["device"]), skip_prefixes=self._offsets)
 
     def tiles(self, group: Group) -> list[tuple[slice, slice, Any]]:
         """Ranges of a group's queries, each with the keys that it can see, and the model's own mask for those."""
         if id(group) not in self._tiles:
             window, width = self._request.get("local_size"), group.width
-            ranges = [(slice(0, width), slice(0, width))]
-            if window is not None and width > window + _TILE and self.implementation in ("sdpa", "eager"):
+            ranges = [(slice(group.start, width), slice(0, width))]
+            if window is not None and width > window + _TILE and self._offsets:
                 ahead = 0 if self.causal else window
-                tiles = (slice(start, min(start + _TILE, width)) for start in range(0, width, _TILE))
+                tiles = (slice(start, min(start + _TILE, width)) for start in range(group.start, width, _TILE))
                 ranges = [(tile, slice(max(0, tile.start - window), min(width, tile.stop + ahead))) for tile in tiles]
             self._tiles[id(group)] = [(queries, keys, self._own(group, queries, keys)) for queries, keys in ranges]
         return self._tiles[id(group)]
@@ -152,13 +154,32 @@ def _attend(
         return flash.attention(query, key, value, bounds, band, scale, dropout)[None], None
 
     own = _registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
-    members, slots, homes = masks.groups
-    sizes, outputs = [group.rows * group.width for group in members], []
-    pieces = zip(*(_Repeated.apply(state, slots.to(state.device)).split(sizes) for state in states), strict=True)
-    for group, piece in zip(members, pieces, strict=True):
-        query, key, value = (state.unflatten(0, (group.rows, group.width)) for state in piece)
-        outputs.append(_in_tiles(partial(own, module, **options), query, key, value, masks.tiles(group)).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, homes.to(query.device))[None], None
+    blocked = (
+        band == (True, None) and not dropout and all(x.is_cpu and x.dtype == dtype == torch.float32 for x in states)
+    )
+    outputs = []
+    for group, query, key, value in _cut_out(masks.groups, states):
+        if kernels and blocked and group.width <= blocks.LONGEST:
+            kernels.used = True
+            output = blocks.attention(
+                query, key, value, query.shape[-1] ** -0.5 if scale is None else scale, group.lengths
+            )
+        else:
+            output = _in_tiles(partial(own, module, **options), query, key, value, masks.tiles(group))
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs).index_select(0, masks.groups.homes.to(query.device))[None], None
+
+
+def _cut_out(groups: Groups, states: list[Tensor]) -> Iterator[tuple[Group, Tensor, Tensor, Tensor]]:
+    """Each group with its queries, keys and values, as (rows, tokens, heads, size)."""
+    queries = groups.queries, [group.rows * (group.width - group.start) for group in groups.members]
+    keys = groups.keys, [group.rows * group.width for group in groups.members]
+    pieces = (
+        _Repeated.apply(state, slots.to(state.device)).split(sizes)
+        for state, (slots, sizes) in zip(states, (queries, keys, keys), strict=True)
+    )
+    for group, *piece in zip(groups.members, *pieces, strict=True):
+        yield group, *(state.unflatten(0, (group.rows, -1)) for state in piece)
 
 
 def _registered(implementation: str) -> Any:
@@ -170,9 +191,9 @@ def _registered(implementation: str) -> Any:
 def _in_tiles(
     attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, tiles: list[tuple[slice, slice, Any]]
 ) -> Tensor:
-    outputs = []
-    for queries, keys, mask in tiles:
-        states = (state.transpose(1, 2) for state in (query[:, queries], key[:, keys], value[:, keys]))
+    outputs, parts = [], query.split([queries.stop - queries.start for queries, _, _ in tiles], 1)
+    for part, (_, keys, mask) in zip(parts, tiles, strict=True):
+        states = (state.transpose(1, 2) for state in (part, key[:, keys], value[:, keys]))
         outputs.append(attend(*states, None if mask is None else mask.to(query.device))[0])
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 

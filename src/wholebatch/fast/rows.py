@@ -99,7 +99,7 @@ class Share(FastPath):
 
 @dataclass(frozen=True)
 class Attention(FastPath):
-    """Runs a pack's plain attention in one call of variable-length FlashAttention."""
+    """Runs a pack's plain attention in FlashAttention on a GPU, and in `cpu.blocks` on a CPU."""
 
     configs: list[Any]
     kernels: attention.Kernels = field(default_factory=attention.Kernels)
@@ -107,8 +107,6 @@ class Attention(FastPath):
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Attention":
         path = cls(packing(on).configs)
-        if trial.context.device.type != "cuda":
-            raise Unsupported("it is not on a GPU")
         trial.run({"pack": packing(on), "attention": path})
         if not path.kernels.used:
             raise Unsupported("no kernel takes its kind of attention on this device and in this precision")
