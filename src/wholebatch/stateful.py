@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 
 from wholebatch import module_tree
 from wholebatch.batching.budget import MicroBatch
@@ -178,6 +179,8 @@ class StatefulLayers:
         if swaps and self._comm.size > 1:
             layers = (layer for layer in self._modules if isinstance(layer, nn.SyncBatchNorm))
             swaps += [(layer, "forward", partial(_BatchNorm.forward, layer)) for layer in layers]
+        if self._first:
+            swaps.append((parametrize, "_maybe_set", partial(_set_another, parametrize._maybe_set)))
         close = self._first.get(micro.stream) is micro and micro.stream not in self._found.examined
         with swapped(swaps), self._meeting_outside() if close else nullcontext():
             yield self._zeros
@@ -258,6 +261,12 @@ class StatefulLayers:
         if refused:
             names = {module: name for name, module in self._engine.module.named_modules(prefix="model")}
             found.refused[stream] = min(f"{names.get(layer, type(layer).__name__)}.{name}" for layer, name in refused)
+
+
+def _set_another(own: Callable[[Tensor, Tensor], None], parameter: Tensor, value: Tensor) -> None:
+    """A new parametrization sets its weight to itself, which would look like an edit. PEFT adapts experts that way."""
+    if value is not parameter:
+        own(parameter, value)
 
 
 def _refuse_unreachable(modules: list[nn.Module]) -> None:

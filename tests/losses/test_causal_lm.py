@@ -324,3 +324,33 @@ def test_model_is_left_as_it_was():
         with hook, pytest.raises(ZeroDivisionError):
             step.backward(collate(ROWS))
         assert state() == before
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_lora_on_the_weights_of_experts(balance):
+    model = adapt(build("mixtral", output_router_logits=balance), target_parameters=["experts.down_proj"])
+    batch = collate(examples())
+    expected = outcome(model, model(**batch).loss)
+    assert any("experts" in name for name in expected[1])
+    assert error(stepped(model, batch, micro_rows=2), expected) < 3e-5
+
+
+def tiny(config, **options):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config(**CONFIGS["llama"] | options)).train()
+
+
+def test_sparse_attention_keeps_the_width_by_which_it_breaks_ties():
+    model, batch = tiny(transformers.DogeConfig, keep_window_size=16), collate(examples())
+    with notices() as said:
+        got = stepped(model, batch, micro_rows=1)
+    assert got[2] == {"head"} and "breaks ties" in str(said[0])
+    assert error(got, outcome(model, model(**batch, use_cache=False).loss)) < 3e-5
+
+
+def test_layers_that_share_keys_are_packed():
+    sizes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny(transformers.Gemma4TextConfig, num_kv_shared_layers=2, sliding_window=16, **sizes, **layers)
+    got = stepped(model, collate(examples()), micro_rows=3)
+    assert got[2] == FAST and error(got, outcome(model, per_row_loss(model, examples()))) < 3e-5

@@ -25,6 +25,7 @@ from wholebatch.swaps import Swap
 _NAME = "wholebatch"
 # Under a window, long rows attend this many queries at a time, so that no mask has a row's length squared.
 _TILE = 1024
+_TOP_KEYS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
 
 
 @dataclass
@@ -38,6 +39,11 @@ def configs(model: nn.Module) -> list[Any]:
     """The transformers configurations that choose this model's attention."""
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
+
+
+def picks_keys(model: nn.Module) -> bool:
+    """Whether queries see only their best keys. Ties then fall by the padded width, but only in rows too long to try."""
+    return any(getattr(config, setting, None) for config in configs(model) for setting in _TOP_KEYS)
 
 
 def swaps(configs: list[Any], pack: Pack, kernels: Kernels | None = None) -> list[Swap]:
@@ -99,6 +105,12 @@ class _Masks:
             shape |= {"batch_size": group.rows, "attention_mask": group.mask}
             shape["allow_is_bidirectional_skip"] = group.mask is None
         return ALL_MASK_ATTENTION_FUNCTIONS[self.implementation](**self._request | shape)
+
+    def __getitem__(self, index: Any) -> "_Masks":
+        """Gemma 4 takes a slice of everything before its layers with shared keys."""
+        if isinstance(index, tuple) and all(isinstance(x, slice) and x in (slice(None), slice(0, None)) for x in index):
+            return self
+        raise _MaskRead
 
     def __getattr__(self, name: str) -> Any:
         raise _MaskRead

@@ -23,6 +23,7 @@ class Trim(FastPath):
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Trim":
+        _require_all_keys(trial)
         return cls()
 
     def prepare(self, micro: Pass, share: bool) -> Pass:
@@ -41,6 +42,7 @@ class Packing(FastPath):
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Packing":
+        _require_all_keys(trial)
         packing = cls(attention.configs(trial.model))
         adapters = getattr(trial.core, "peft_config", {}).values()
         for setting in _UNSEEN:
@@ -114,6 +116,11 @@ class Attention(FastPath):
 
     def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
         return attention.swaps(self.configs, micro.pack, self.kernels) if micro.pack else []
+
+
+def _require_all_keys(trial: Trial) -> None:
+    if attention.picks_keys(trial.model):
+        raise Unsupported("its sparse attention breaks ties between keys by the width of the batch")
 
 
 def packing(on: On) -> Packing:

@@ -65,6 +65,8 @@ class Trial:
         self.rows = made_up_rows(self.core)
         self._sizes = (self.rows.reads // self.rows.width).bincount().tolist()
         self.expected, self._gradient = self._differentiated({}, not context.lockstep)
+        if not self.expected.isfinite().all():
+            raise Unsupported("its own outputs for padded rows are not finite")
         self.by_mode = {False: self.expected}
         """The model's own outputs in evaluation mode, and in training mode if it runs in that."""
         with suppress(Unsupported), as_unsupported():

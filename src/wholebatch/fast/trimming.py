@@ -14,6 +14,7 @@ from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.widths import Width
 from wholebatch.check import Tolerance, tolerance
 from wholebatch.errors import notice
+from wholebatch.fast.attention import picks_keys
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.trial import BEYOND_ROUNDING, Trial
@@ -77,7 +78,7 @@ def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
         fix = "Let it ignore padding." if -1 in found else "Pad on the right, or give it position_ids."
         return f"The encoder's result depends on how far a row is padded. {fix}" if found else None
 
-    if context.fast and right and all(close for close, _ in right):
+    if context.fast and right and all(close for close, _ in right) and not picks_keys(context.model):
         return InputSpec("trimmed", trim, reads_padding=reads_padding)
     if context.fast:
         notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
