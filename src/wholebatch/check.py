@@ -26,7 +26,7 @@ from wholebatch.distributed.engine import Engine
 from wholebatch.invariance import CHECKPOINTS, Hazards
 from wholebatch.modes import only_training, without_draws
 from wholebatch.objectives import Bound, Callback, Coupled, Mean, Objective, Summed, model_context
-from wholebatch.state import Snapshot, eval_and_restore, mixes_rows, with_buffers
+from wholebatch.state import Snapshot, eval_and_restore, uses_batch_statistics, with_buffers
 from wholebatch.swaps import swapped
 
 
@@ -136,7 +136,7 @@ def _report(everyone: list[dict[tuple[str, str], float]], plain: Bound, engine: 
     worst, ratio = max(errors, key=errors.__getitem__), norm("step", *names) / total
     if not math.isfinite(ratio):
         hint = "The gradient is not finite."
-    elif any(map(mixes_rows, engine.module.modules())):
+    elif any(map(uses_batch_statistics, engine.module.modules())):
         hint = "BatchNorm in training mode lets the rows of a pass change each other."
     elif isinstance(plain, Mean) and ratio > 1.2:
         hint = f"It is {ratio:.2f} times as large: does `total` return a mean? It must return the sum over its rows."

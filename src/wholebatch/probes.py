@@ -19,7 +19,7 @@ from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
 from wholebatch.invariance import goes_by_length
 from wholebatch.objectives import Bound, Mean, Summed
-from wholebatch.state import Cell, RandomState, Snapshot, eval_and_restore
+from wholebatch.state import Cell, RandomState, Snapshot, eval_and_restore, unmixed
 from wholebatch.swaps import swapped
 
 _GROUPS = 3
@@ -162,11 +162,6 @@ def moved_by(
 def follows_batch(module: nn.Module) -> bool:
     """Whether other means give a layer the state that the global batch would."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm) or goes_by_length(module)
-
-
-def unmixed(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Stands in for BatchNorm where a pass only shows what the model does. Its graph is as large."""
-    return input.asinh()
 
 
 def _numbers(result: Any) -> dict[pytree.Path, Tensor]:

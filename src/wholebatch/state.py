@@ -164,8 +164,13 @@ def _is_writable(buffer: Any) -> TypeGuard[Tensor]:
     return all(stride or size < 2 for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
 
 
-def mixes_rows(module: nn.Module) -> bool:
+def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or not module.track_running_stats)
+
+
+def unmixed(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for BatchNorm where a pass only shows what the model does. Its graph is as large."""
+    return input.asinh()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 Nothing is assumed from a layer's class. A step watches its first pass, and begins again if that shows something new.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,12 +17,13 @@ from torch.nn.utils import parametrize
 
 from wholebatch import module_tree
 from wholebatch.batching.budget import MicroBatch
+from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.distributed.batch_norm import global_batch_norm
 from wholebatch.distributed.communicator import Retry
 from wholebatch.distributed.engine import Engine
-from wholebatch.probes import Probes, Weights, follows_batch, moved_by, unmixed
-from wholebatch.state import Cell, Snapshot, with_buffers
+from wholebatch.probes import Probes, Weights, follows_batch, moved_by
+from wholebatch.state import Cell, Snapshot, unmixed, with_buffers
 from wholebatch.swaps import swapped
 
 _COPIED = 1 << 24  # Elements of a floating-point buffer. Larger ones, and large integer ones, are weights or masks.
@@ -77,7 +78,7 @@ class StatefulLayers:
         self._suspects: set[Cell] = set()
         self._normalising: set[str] = set()
 
-    def expect(self, passes: Sequence[MicroBatch]) -> None:
+    def expect(self, passes: Sequence[MicroBatch], specs: Mapping[str, InputSpec]) -> None:
         """After planning. All processes refuse together."""
         streams = [micro.stream for micro in passes]
         found, cut = self._found, {name for name in set(streams) if streams.count(name) > 1}
@@ -85,7 +86,8 @@ class StatefulLayers:
         if close := bool(self._first.keys() - found.examined):
             self._look = self._everything()
         self._weights = Weights(self._engine, by_value=close) if self._exact and self._first else None
-        if not (self._exact and (found.normalised or found.refused)):
+        mixing = {stream for stream, spec in specs.items() if spec.mixes_rows}
+        if not (self._exact and (found.normalised or found.refused or mixing)):
             return
         model = self._engine.module
         self._names = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
@@ -101,6 +103,11 @@ class StatefulLayers:
             raise ValueError(
                 f"Each pass changes {names[0]} by its own rows, and that changes the result of the next pass. Update "
                 f"it outside the forward pass, after the step; or put its layer in evaluation mode; or {_PER_PASS}."
+            )
+        if any(theirs & mixing for _, theirs in everyone):
+            raise ValueError(
+                "A row's result depends on the other rows of its pass, as under a layer that averages over all tokens, "
+                f"so it would depend on how the batch is cut. Make that layer work on each row alone; or {_PER_PASS}."
             )
 
     @property

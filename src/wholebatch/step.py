@@ -174,7 +174,7 @@ class Step:
                 self._budget.begin(devices)
                 self._layers.begin(fn, again=attempt > 0)
                 plan = binder.plan(batch, devices)
-                self._layers.expect(plan.passes)
+                self._layers.expect(plan.passes, plan.objective.specs)
                 try:
                     with engine.step(self._budget.shrink, train), self._around_passes(plan):
                         return self._in_order(plan)

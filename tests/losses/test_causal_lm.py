@@ -354,3 +354,34 @@ def test_layers_that_share_keys_are_packed():
     model = tiny(transformers.Gemma4TextConfig, num_kv_shared_layers=2, sliding_window=16, **sizes, **layers)
     got = stepped(model, collate(examples()), micro_rows=3)
     assert got[2] == FAST and error(got, outcome(model, per_row_loss(model, examples()))) < 3e-5
+
+
+def centre_over_the_pass(layer):
+    layer.register_forward_hook(lambda module, args, output: output - output.mean((0, 1)))
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_model_that_mixes_rows_is_not_cut(fast):
+    model, batch, objective = build("llama"), collate(examples()), wb.losses.causal_lm(fast=fast)
+    centre_over_the_pass(model.model.layers[0].mlp)
+    with notices():
+        assert error(stepped(model, batch, objective), outcome(model, model(**batch).loss)) < 3e-5
+        assert stepped(model, batch, objective, micro_rows=2, batch_norm="per-pass")[0] > 0
+        with pytest.raises(ValueError, match="depends on the other rows"):
+            stepped(model, batch, objective, micro_rows=2)
+
+
+def test_an_encoder_that_mixes_rows_is_not_cut():
+    model, rows = build("bert", transformers.AutoModel), collate(examples())
+    del rows["labels"]
+    centre_over_the_pass(model.encoder.layer[0].intermediate)
+    step = wb.Step(model, wb.losses.info_nce(lambda model, x: model(**x).last_hidden_state[:, 0]), micro_rows=2)
+    with notices(), pytest.raises(ValueError, match="depends on the other rows"):
+        step.backward({"query": rows, "positive": rows})
+
+
+def test_rows_that_meet_only_with_a_weight_of_zero_are_cut():
+    model, batch = build("llama"), collate(examples())
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output + 0 * output.mean((0, 1)))
+    with notices():
+        assert error(stepped(model, batch, micro_rows=2), outcome(model, model(**batch).loss)) < 3e-5

@@ -37,3 +37,5 @@ class InputSpec:
     reads_padding: Callable[[Any], str | None] = lambda micro: None
     """Says in a sentence why the result of a collated micro-batch depends on how far it is padded, if it does. The
     step then refuses `Rows` whose passes differ in width."""
+    mixes_rows: bool = False
+    """A row's result depends on the other rows of its pass. The step then refuses any batch of several passes."""

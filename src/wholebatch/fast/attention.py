@@ -42,7 +42,7 @@ def configs(model: nn.Module) -> list[Any]:
 
 
 def picks_keys(model: nn.Module) -> bool:
-    """Whether queries see only their best keys. Ties then fall by the padded width, but only in rows too long to try."""
+    """Whether queries see only their best keys. Ties then fall by the padded width, in rows too long to try."""
     return any(getattr(config, setting, None) for config in configs(model) for setting in _TOP_KEYS)
 
 

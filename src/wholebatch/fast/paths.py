@@ -7,6 +7,7 @@ from torch import nn
 
 from wholebatch.fast import gate, lora, norm, rotary
 from wholebatch.fast.head import Head
+from wholebatch.fast.isolation import mixes_rows
 from wholebatch.fast.layers import Rewrite
 from wholebatch.fast.passes import FastPath, On
 from wholebatch.fast.patch import Unsupported, as_unsupported
@@ -40,10 +41,13 @@ class Choice:
         """Why each other allowed path is off."""
         self.reads_padding = False
         """Whether the outputs depend on the padding on the right, by far more than any rounding."""
+        self.mixes_rows = False
         names = [name for name in PATHS if name in allowed]
         with self._attempt(*names), context.perturbed():
             trial = Trial(context, forward, part)
             self._choose(names, trial)
+            # Packing has shown that rows stay apart.
+            self.mixes_rows = "pack" not in self.on and mixes_rows(context, forward, trial.rows.inputs)
             with suppress(Unsupported), as_unsupported():
                 for training in () if "trim" in self.on else trial.by_mode:
                     errors = trial.errors(trial.run({"trim": Trim()}, training=training), training)

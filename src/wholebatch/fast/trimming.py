@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from wholebatch.batching.widths import Width
 from wholebatch.check import Tolerance, tolerance
 from wholebatch.errors import notice
 from wholebatch.fast.attention import picks_keys
+from wholebatch.fast.isolation import mixes_rows
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import compute_dtype
 from wholebatch.fast.trial import BEYOND_ROUNDING, Trial
@@ -61,8 +63,9 @@ def padded_sample(context: ModelContext, stream: str) -> Any:
 
 def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
     """It trims a stream's passes if `encode` gives the same result with and without padding on the right."""
+    kept = InputSpec(mixes_rows=mixes_rows(context, encode, context.sample(stream)))
     if (padded := padded_sample(context, stream)) is None:
-        return InputSpec()
+        return kept
     head = {(key,): x[:, : 2 * _LEFT] for key, x in per_token(padded).items()}
     head["attention_mask",] = torch.ones_like(mask := head["attention_mask",])
     head["attention_mask",][:, : (shift := mask.shape[1] // 2)] = 0
@@ -79,10 +82,10 @@ def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
         return f"The encoder's result depends on how far a row is padded. {fix}" if found else None
 
     if context.fast and right and all(close for close, _ in right) and not picks_keys(context.model):
-        return InputSpec("trimmed", trim, reads_padding=reads_padding)
+        return replace(kept, padding="trimmed", prepare=trim, reads_padding=reads_padding)
     if context.fast:
         notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
-    return InputSpec(reads_padding=reads_padding)
+    return replace(kept, reads_padding=reads_padding)
 
 
 def _compared(

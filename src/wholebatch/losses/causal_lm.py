@@ -121,6 +121,7 @@ class _Runner:
             width=lambda micro: micro.tokens.inputs["input_ids"].numel(),
             after_collate=padded_right,
             reads_padding=self._reads_padding,
+            mixes_rows=self._choice.mixes_rows,
         )
 
     def run(self, model: nn.Module, micro: _Prepared) -> tuple[Tensor, Any]:

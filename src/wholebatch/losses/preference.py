@@ -86,6 +86,7 @@ class _Pairwise(Objective):
             spec=InputSpec(
                 prepare=partial(_prepare, captions.prepare),
                 reads_padding=lambda micro: captions.reads_padding(micro["caption"]),
+                mixes_rows=captions.mixes_rows,
             ),
             finite=True,
             optimizations=trimming.optimizations(context, captions),

@@ -16,7 +16,7 @@ from wholebatch.integrations.transformers import _own_loss as counts
 from wholebatch.integrations.transformers._own_loss import IGNORE, Count, own_loss
 from wholebatch.integrations.transformers._refusals import ADVICE
 from wholebatch.objectives import Mean, ModelContext
-from wholebatch.state import mixes_rows
+from wholebatch.state import uses_batch_statistics
 from wholebatch.swaps import swapped
 
 _ROWS = 4
@@ -184,5 +184,5 @@ def _mask(batch: Mapping[str, Any]) -> Tensor | None:
 @contextmanager
 def _rows_apart(model: nn.Module) -> Iterator[None]:
     """BatchNorm would fail every candidate. The step that trains makes it exact, or refuses it."""
-    with swapped([(module, "training", False) for module in model.modules() if mixes_rows(module)]):
+    with swapped([(module, "training", False) for module in model.modules() if uses_batch_statistics(module)]):
         yield
