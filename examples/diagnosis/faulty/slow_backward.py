@@ -24,6 +24,6 @@ model = Scan()
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
 for _ in range(100):
-    model(torch.randn(16, 256, 4)).square().mean().backward()
+    model(torch.randn(16, 512, 4)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
