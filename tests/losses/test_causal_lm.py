@@ -341,7 +341,8 @@ def tiny(config, **options):
 
 
 def test_sparse_attention_keeps_the_width_by_which_it_breaks_ties():
-    model, batch = tiny(transformers.DogeConfig, keep_window_size=16), collate(examples())
+    # Under sdpa in transformers 5.17, its rows without padding see later tokens.
+    model, batch = tiny(transformers.DogeConfig, keep_window_size=16, attn_implementation="eager"), collate(examples())
     with notices() as said:
         got = stepped(model, batch, micro_rows=1)
     assert got[2] == {"head"} and "breaks ties" in str(said[0])
