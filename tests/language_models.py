@@ -53,7 +53,7 @@ CONFIGS = {
 
 def build(name, kind=transformers.AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
-    model = kind.from_config(transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes))
+    model = kind.from_config(transformers.AutoConfig.for_model(name, **CONFIGS.get(name, _LLAMA) | changes))
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)

@@ -335,14 +335,9 @@ def test_lora_on_the_weights_of_experts(balance):
     assert error(stepped(model, batch, micro_rows=2), expected) < 3e-5
 
 
-def tiny(config, **options):
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config(**CONFIGS["llama"] | options)).train()
-
-
 def test_sparse_attention_keeps_the_width_by_which_it_breaks_ties():
     # Under sdpa in transformers 5.17, its rows without padding see later tokens.
-    model, batch = tiny(transformers.DogeConfig, keep_window_size=16, attn_implementation="eager"), collate(examples())
+    model, batch = build("doge", keep_window_size=16, attn_implementation="eager"), collate(examples())
     with notices() as said:
         got = stepped(model, batch, micro_rows=1)
     assert got[2] == {"head"} and "breaks ties" in str(said[0])
@@ -352,7 +347,7 @@ def test_sparse_attention_keeps_the_width_by_which_it_breaks_ties():
 def test_layers_that_share_keys_are_packed():
     sizes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    model = tiny(transformers.Gemma4TextConfig, num_kv_shared_layers=2, sliding_window=16, **sizes, **layers)
+    model = build("gemma4_text", num_kv_shared_layers=2, sliding_window=16, **sizes, **layers)
     got = stepped(model, collate(examples()), micro_rows=3)
     assert got[2] == FAST and error(got, outcome(model, per_row_loss(model, examples()))) < 3e-5
 

@@ -128,7 +128,8 @@ def choose(context: ModelContext, callbacks: Mapping[str, Callback]) -> dict[str
             if not trimmed or context.device.type != "cuda":
                 raise Unsupported("it is not on a GPU" if trimmed else off["trim"])
             with as_unsupported(), context.perturbed():
-                module = _called(context, encode, padded := trimming.padded_sample(context, stream))
+                padded = trimming.padded_sample(context, context.sample(stream))
+                module = _called(context, encode, padded)
                 choice = choices[module] = choices.get(module) or Choice(
                     context, partial(_states, module), _PATHS, module
                 )

@@ -49,9 +49,8 @@ def per_token(micro: Any) -> dict[str, Tensor]:
     return {key: x for key, x in found.items() if isinstance(x, Tensor) and x.shape == micro["attention_mask"].shape}
 
 
-def padded_sample(context: ModelContext, stream: str) -> Any:
-    """A few rows of a stream, all with padding on the right. None if the stream has no mask."""
-    sample = context.sample(stream)
+def padded_sample(context: ModelContext, sample: Any) -> Any:
+    """A stream's sample with padding on the right of every row. None if it has no mask."""
     mask = _mask(sample)
     if mask is None or not mask[:, -1].any():
         return None if mask is None else sample
@@ -63,8 +62,9 @@ def padded_sample(context: ModelContext, stream: str) -> Any:
 
 def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
     """It trims a stream's passes if `encode` gives the same result with and without padding on the right."""
-    kept = InputSpec(mixes_rows=mixes_rows(context, encode, context.sample(stream)))
-    if (padded := padded_sample(context, stream)) is None:
+    sample = context.sample(stream)
+    kept = InputSpec(mixes_rows=mixes_rows(context, encode, sample))
+    if (padded := padded_sample(context, sample)) is None:
         return kept
     head = {(key,): x[:, : 2 * _LEFT] for key, x in per_token(padded).items()}
     head["attention_mask",] = torch.ones_like(mask := head["attention_mask",])
