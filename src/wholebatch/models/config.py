@@ -9,6 +9,9 @@ class ModelConfig:
 
     model: str
     revision: str | None = None
+    trust_remote_code: bool = False
+    adapter: str | None = None
+    """The folder of an adapter to train further. `model` is then its base, and the LoRA and bits fields are its own."""
     max_length: int | None = None
     precision: str | None = None
     lora_rank: int = 0

@@ -54,6 +54,8 @@ class Settings:
     """Hub name or folder."""
     revision: str | None = setting(None, free=True)  # What it names is compared instead.
     """Branch, tag or commit of a model on the hub. A run keeps to the commit with which it began."""
+    trust_remote_code: bool = setting(False, free=True)
+    """Run the Python code that comes with the model, and save it with the result."""
     data: str = field(metadata={"free": True})  # Its content is compared instead.
     """File, folder, glob or hub data set. Repeat the flag to read several."""
     out: Path = field(metadata={"free": True})
@@ -205,7 +207,7 @@ class Settings:
 
     @property
     def model_config(self) -> ModelConfig:
-        named = {item.name: getattr(self, item.name) for item in fields(ModelConfig) if item.name != "sharded"}
+        named = {item.name: getattr(self, item.name) for item in fields(ModelConfig) if hasattr(self, item.name)}
         named["lora_dropout"] = self.lora_dropout if self.dropout is None else self.dropout
         return ModelConfig(**named, sharded=self.sharding_stage == 3)
 
