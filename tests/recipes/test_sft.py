@@ -176,7 +176,7 @@ def test_half_precision_follows_full_precision(precision, data, tmp_path):
         assert tiny.command(*command, "--bits", bits, "--out", half, "--precision", precision) == 0
         assert curve(half)[::3] == pytest.approx(curve(full)[::3], rel=0.02)
         assert {x.dtype for x in load_file(half / "model/adapter_model.safetensors").values()} == {torch.float32}
-        assert {x.dtype.itemsize for x in load_file(half / "merged/model.safetensors").values()} == {2}
+        assert {x.dtype.itemsize for x in load_file(half / "merged/model.safetensors").values()} == {4}
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adafactor", "adamw-8bit", "paged-adamw", "paged-adamw-8bit"])

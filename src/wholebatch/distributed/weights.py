@@ -42,6 +42,18 @@ def join_parts(parameters: Iterable[nn.Parameter], comm: Communicator) -> None:
 
 
 @contextmanager
+def joined(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Inside, those that are in parts are whole. Every process enters with the same ones."""
+    comm, places = Communicator(), {x: getattr(x, _PART).device for x in parameters if hasattr(x, _PART)}
+    if places:
+        comm.all_gather_or_raise(None)
+    join_parts(places, comm)
+    yield
+    for parameter, device in places.items():
+        keep_part(parameter, comm, device)
+
+
+@contextmanager
 def on_first_host(
     model: nn.Module, gather: Callable[[nn.Parameter], Tensor], comm: Communicator, *, frozen: bool
 ) -> Iterator[None]:

@@ -1,21 +1,68 @@
 """Adding LoRA adapters to a model, and merging them into it."""
 
-import copy
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from wholebatch.batching.memory import room
+from wholebatch.distributed import weights
+from wholebatch.errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import QuantisedLinear
 from wholebatch.models.config import ModelConfig
+from wholebatch.swaps import Swap, swapped
+
+_NAME = "default"  # PEFT's, for a model's only adapter.
+# With any value of these, an adapted weight is the stored one plus a scaled product of two matrices.
+_PLAIN_OPTIONS = """
+    task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha
+    lora_dropout use_rslora rank_pattern alpha_pattern fan_in_fan_out bias target_modules target_parameters
+    exclude_modules layers_to_transform layers_pattern modules_to_save trainable_token_indices ensure_weight_tying
+    eva_config megatron_core qalora_group_size
+""".split()  # noqa: SIM905
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base's weights.
 
 
 def add_lora(model: Any, config: ModelConfig, **options: Any) -> Any:
-    """Freeze `model` and give its linear layers fp32 adapters, in place. Returns the `PeftModel` around it."""
-    from peft import LoraConfig, get_peft_model
+    """Freeze `model` and give it fp32 adapters in place: new ones, or those in `config.adapter`.
+
+    `options` are `LoraConfig`'s, for new adapters. Returns the `PeftModel` around the model.
+    """
+    from peft import get_peft_model
+
+    settings = _stored_settings(config.adapter) if config.adapter else _new_settings(model, config, options)
+    settings.revision = config.revision
+    try:
+        with weights.joined(_tables(model) if config.adapter else []):
+            adapted = get_peft_model(model, settings)
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.float()
+            if config.adapter and not next(model.parameters()).is_meta:
+                _load_stored(adapted, config.adapter)
+    except (ValueError, KeyError, RuntimeError, OSError) as error:
+        if not config.adapter or isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"The adapter in {config.adapter} does not fit its base, {config.model}: {reason}") from None
+    return adapted
+
+
+def _tables(model: nn.Module) -> list[nn.Parameter]:
+    """The weights that have a row for each token."""
+    layers = (getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output"))
+    return [parameter for layer in layers if layer is not None for parameter in layer.parameters()]
+
+
+def _new_settings(model: nn.Module, config: ModelConfig, options: dict[str, Any]) -> Any:
+    from peft import LoraConfig
 
     options = {"target_modules": "all-linear", **options}
     options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
@@ -23,28 +70,68 @@ def add_lora(model: Any, config: ModelConfig, **options: Any) -> Any:
     mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
     if mixers:
         options["exclude_modules"] = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
-    options |= {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
-    return get_peft_model(model, LoraConfig(**options))
+    return LoraConfig(**options, r=config.lora_rank, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout)
+
+
+def _stored_settings(folder: str) -> Any:
+    from peft import LoraConfig, PeftConfig
+
+    settings, usual = PeftConfig.from_pretrained(folder), LoraConfig().to_dict()
+    if not isinstance(settings, LoraConfig):
+        odd = [f"peft_type={settings.peft_type.value}"]
+    else:
+        usual["init_lora_weights"] = settings.init_lora_weights if settings.init_lora_weights in _PLAIN_STARTS else True
+        found = {name: x for name, x in settings.to_dict().items() if name not in _PLAIN_OPTIONS}
+        odd = [f"{name}={x}" for name, x in found.items() if (x or None) != (usual.get(name) or None)]
+    if odd:
+        raise InputError(
+            f"The adapter in {folder} has {odd[0]}, and only plain LoRA and rsLoRA can be trained further. Name its "
+            "base as --model, or a model that PEFT's merge_and_unload() has made of both."
+        )
+    settings.inference_mode, settings.base_model_name_or_path = False, None
+    return settings
+
+
+def _load_stored(adapted: Any, folder: str) -> None:
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    stored, parameters = load_peft_weights(folder, device="cpu"), dict(adapted.named_parameters(remove_duplicate=False))
+    for name in stored.keys() & parameters.keys():  # PEFT may store the base's embeddings beside an adapter.
+        own = parameters[name]
+        if not own.requires_grad and not torch.equal(stored.pop(name).to(own), own):
+            raise ValueError(f"it has its own {name}. Merge it with PEFT's merge_and_unload(), and name the result.")
+    result = set_peft_model_state_dict(adapted, stored)
+    trained = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+    if result.unexpected_keys:
+        raise ValueError(f"the base has no place for {result.unexpected_keys[0]}")
+    if missing := trained.intersection(result.missing_keys):
+        raise ValueError(f"it lacks {min(missing)}")
 
 
 @contextmanager
-def merged(model: Any) -> Iterator[None]:
-    """Inside, a transformers model has plain layers on the host in place of its adapted and quantised ones.
+def merged(model: Any, scratch: Path | None = None) -> Iterator[None]:
+    """Inside, a transformers model with adapters has plain layers in their place, and all its weights in fp32.
 
-    The adapters are added to dequantised weights, because rounding to 4 bits again would erase them.
+    Rounding the sums to half precision, let alone to 4 bits, would erase most of what was learnt. The weights are on
+    the host, or where that has too little room, in nameless files in the folder `scratch`.
     """
+    if not any(hasattr(module, "base_layer") for module in model.modules()):
+        yield
+        return
+    sizes = (p.numel() * (8 if p.dtype == torch.uint8 else 4) for p in model.parameters())
+    spills = sum(sizes) > room([torch.device("cpu")], None)
+
+    def hold(weight: Tensor) -> nn.Parameter:
+        weight = weight.detach().to("cpu", torch.float32).contiguous()
+        return nn.Parameter(_in_file(weight, scratch) if spills else weight, requires_grad=False)
+
     with ExitStack() as undo, torch.no_grad():
-        layers = [
-            (parent, name, child)
-            for parent in model.modules()
-            for name, child in parent.named_children()
-            if not hasattr(parent, "base_layer")
-            and (hasattr(child, "base_layer") or isinstance(child, QuantisedLinear))
-        ]
-        dtype = model.dtype  # Loading casts every weight to it.
-        for parent, name, layer in layers:
-            setattr(parent, name, (_plain_stack if hasattr(layer, "parameter_name") else _plain)(layer, dtype))
-            undo.callback(setattr, parent, name, layer)
+        undo.enter_context(swapped(list(_Merger(hold).swaps(model))))
+        ends = model.get_input_embeddings, model.get_output_embeddings
+        if ends[1]() is not None and ends[0]().weight is not ends[1]().weight:  # Perhaps they trained apart.
+            tied = [config for config in configs(model) if getattr(config, "tie_word_embeddings", False)]
+            undo.enter_context(swapped((config, "tie_word_embeddings", False) for config in tied))
+        undo.enter_context(swapped((config, "dtype", torch.float32) for config in configs(model)))
         marks = ("peft_config", "hf_quantizer", "is_quantized", "quantization_config", "_weight_conversions")
         quantised = getattr(model, "is_quantized", False)
         for owner in (model, *configs(model)):
@@ -53,25 +140,55 @@ def merged(model: Any) -> Iterator[None]:
         yield
 
 
-def _plain(layer: Any, dtype: torch.dtype) -> nn.Module:
-    base = getattr(layer, "base_layer", layer)
-    weight = (base.code.decode(base.weight) if isinstance(base, QuantisedLinear) else base.weight).float()
-    for adapter in getattr(layer, "active_adapters", ()):
-        weight = weight + layer.get_delta_weight(adapter).to(weight)
-    if isinstance(base, QuantisedLinear) and base.transposed:
-        weight = weight.T
-    plain = nn.Module()
-    plain.weight = nn.Parameter(weight.to("cpu", dtype).contiguous(), requires_grad=False)
-    plain.register_parameter("bias", base.bias)
-    return plain
+def _in_file(weight: Tensor, folder: Path | None) -> Tensor:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(weight.numpy().data)
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.float32, "r+")).view(weight.shape)
 
 
-def _plain_stack(layer: Any, dtype: torch.dtype) -> nn.Module:
-    """Experts and routers have bare parameters, and PEFT wraps their module once for each."""
-    plain = copy.copy(layer.get_base_layer())
-    plain._parameters = dict(plain._parameters)
-    while hasattr(layer, "parameter_name"):
-        weight = layer.get_param().float() + sum(layer.get_delta_weight(name).float() for name in layer.active_adapters)
-        setattr(plain, layer.parameter_name, nn.Parameter(weight.to("cpu", dtype), requires_grad=False))
-        layer = layer.base_layer
-    return plain
+class _Merger:
+    """`hold` makes a parameter of each finished weight. Tied weights stay tied."""
+
+    def __init__(self, hold: Callable[[Tensor], nn.Parameter]) -> None:
+        self._hold, self._wide = hold, cache(hold)
+        self._with_rows = cache(lambda table, ids, rows: hold(_with_rows(table, ids, rows)))
+
+    def swaps(self, module: nn.Module, done: tuple[str, ...] = ()) -> Iterator[Swap]:
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.is_floating_point() and name not in done:
+                yield module._parameters, name, self._wide(parameter)
+        for name, child in module._modules.items():
+            if child is not None:
+                plain, sums = self._unwrapped(child)
+                yield module._modules, name, plain
+                yield from ((plain._parameters, key, weight) for key, weight in sums.items())
+                yield from self.swaps(plain, tuple(sums))
+
+    def _unwrapped(self, layer: Any) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+        """The module inside PEFT's wrappers, and those of its weights that they change."""
+        if "modules_to_save" in layer._modules:
+            return self._unwrapped(layer.modules_to_save[_NAME])
+        if "token_adapter" in layer._modules:
+            tokens = layer.token_adapter
+            plain, sums = self._unwrapped(tokens.base_layer)
+            ids, rows = tuple(tokens.token_indices[_NAME]), tokens.trainable_tokens_delta[_NAME]
+            return plain, {"weight": self._with_rows(sums.get("weight", plain.weight), ids, rows)}
+        base, sums = layer.get_base_layer() if "base_layer" in layer._modules else layer, {}
+        if isinstance(base, QuantisedLinear):
+            sums["weight"] = base.code.decode(base.weight).float()
+        while layer is not base:  # Stacked experts have a wrapper for each of their parameters.
+            name = getattr(layer, "parameter_name", "weight")
+            weight = sums.get(name, base._parameters[name]).float()
+            with swapped([(base._parameters, name, weight)]):  # PEFT rounds the update to this one's type.
+                sums[name] = weight + layer.get_delta_weight(_NAME).to(weight)
+            layer = layer.base_layer
+        if isinstance(base, QuantisedLinear) and base.transposed:
+            sums["weight"] = sums["weight"].T
+        return base, {name: self._hold(weight) for name, weight in sums.items()}
+
+
+def _with_rows(table: Tensor, ids: tuple[int, ...], rows: Tensor) -> Tensor:
+    table = table.to("cpu", torch.float32, copy=True)
+    table[list(ids)] = rows.to(table)
+    return table
