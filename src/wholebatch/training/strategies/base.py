@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.experts import autocast_experts
-from wholebatch.training.optimizers import make_optimizer
+from wholebatch.training.optimizers import for_stored_state, make_optimizer
 from wholebatch.training.settings import Settings
 
 
@@ -107,6 +107,7 @@ class Strategy:
         return tensors, values
 
     def load_state(self, stored: Stored) -> None:
+        self.optimizer = for_stored_state(self.optimizer, stored.shapes)
         tensors, trained = self._model_state(), self._trained()
         on_device = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
         for label, (shape, dtype) in stored.shapes.items():
