@@ -59,7 +59,8 @@ def test_each_saved_model_has_a_card_whose_code_loads_it(command, flags, librari
         assert isinstance(names["model"], torch.nn.Module)
 
 
-def test_text_stays_text_and_the_settings_are_a_config_file(tmp_path):
+def test_text_stays_text_and_the_settings_are_a_config_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     prompt, data = "a\n```\n# <b>Query</b>: \x1b[1m", "`<i>x`\n# [a](b).csv"
     usual = {"model": "owner/name", "out": Path("o"), "query_prompt": prompt, "dims": (8, 4), "shuffle": False}
     settings = EmbedSettings(data=f"{data},~/secret/b.csv,../secret/c.csv", steps=3, **usual)

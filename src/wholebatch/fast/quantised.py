@@ -7,11 +7,38 @@ between layouts still tips some value to its neighbour. So here only the weights
 
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+_READ_DIRECTLY = {("MambaMixer", "dt_proj"), ("LongcatFlashTopkRouter", "classifier")}
+
+
+def is_read_directly(parent: nn.Module, name: str) -> bool:
+    """Whether `parent` multiplies by that layer's weight without calling the layer, so that it must stay dense."""
+    kind = type(parent).__name__
+    if kind.endswith("Mixer") and name in ("x_proj", "dt_proj", "out_proj") and find_spec("mamba_ssm"):
+        return True  # Its fused kernel takes all three.
+    return (kind, name) in _READ_DIRECTLY
+
+
+def make_dense(model: nn.Module, dtype: torch.dtype) -> None:
+    """Put plain layers in the place of those of bitsandbytes that got no quantised weight, or cannot use one."""
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if not (isinstance(layer, nn.Linear) and type(layer).__module__.startswith("bitsandbytes")):
+                continue
+            code = None if layer.weight.is_meta else Code.of(layer)
+            if code is None or is_read_directly(parent, name):
+                plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta", dtype=dtype)
+                if not layer.weight.is_meta:
+                    plain.weight = nn.Parameter((code.decode(layer.weight) if code else layer.weight.data).to(dtype))
+                    plain.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+                plain.bias = layer.bias
+                setattr(parent, name, plain)
 
 
 @dataclass(frozen=True)

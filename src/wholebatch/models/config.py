@@ -10,6 +10,7 @@ class ModelConfig:
     model: str
     revision: str | None = None
     trust_remote_code: bool = False
+    ignore_remote_code: bool = False
     adapter: str | None = None
     """The folder of an adapter to train further. `model` is then its base, and the LoRA and bits fields are its own."""
     max_length: int | None = None
@@ -23,3 +24,8 @@ class ModelConfig:
     offload: bool = False
     sharded: bool = False
     """Each process keeps only its part of a weight as it loads the model."""
+
+    @property
+    def places(self) -> list[tuple[str, str | None]]:
+        """The name and revision of the base, and then of any adapter, whose files go before the base's."""
+        return [(self.model, self.revision), *([(self.adapter, None)] if self.adapter else [])]

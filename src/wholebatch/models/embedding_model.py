@@ -29,8 +29,14 @@ class EmbeddingModel:
         """`prompts` replace the model's own texts before queries and before documents."""
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
 
-        def build(revision: str | None, **options: Any) -> SentenceTransformer:
-            return SentenceTransformer(config.model, device=str(device), revision=revision, model_kwargs=options)
+        def build(revision: str | None, trust_remote_code: bool, **options: Any) -> SentenceTransformer:
+            return SentenceTransformer(
+                config.model,
+                device=str(device),
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                model_kwargs=options,
+            )
 
         self.model = model = loading.load(build, config, device)
         self._config = config

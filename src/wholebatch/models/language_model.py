@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow.compute as pc
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
@@ -34,13 +34,11 @@ class LanguageModel:
         folder = Path(config.model).expanduser()
         # An adapter records this name, and must find its base from any working folder.
         self._source = os.path.abspath(folder) if folder.is_dir() else config.model
-        if (folder / "adapter_config.json").is_file():
-            raise InputError(f"--model {config.model} is an adapter. Name a whole model, as --merge writes one.")
-        options = {"revision": config.revision, "trust_remote_code": False}
+        options = loading.admit(config)
         with loading.loading(config.model):
             self._stored = AutoConfig.from_pretrained(self._source, **options)
             self._check_kind()
-            self.tokenizer = AutoTokenizer.from_pretrained(self._source, **options)
+        self.tokenizer = loading.load_tokenizer(config)
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
             raise InputError(f"--model {config.model} has no tokenizer. Save the model's own into that folder.")
         text = self._stored.get_text_config()
@@ -67,11 +65,15 @@ class LanguageModel:
     def without_weights(self) -> Any:
         """What `load` would give without `--bits`, on the meta device."""
         with torch.device("meta"), loading.loading(self._config.model):
-            return self._adapted(AutoModelForCausalLM.from_config(copy.deepcopy(self._stored)))
+            return self._adapted(
+                AutoModelForCausalLM.from_config(
+                    copy.deepcopy(self._stored), trust_remote_code=self._config.trust_remote_code
+                )
+            )
 
     def load(self, device: torch.device, stops: Collection[int]) -> Any:
         """`stops` are tokens that end an answer in the data, at which generation must then stop too."""
-        build = partial(AutoModelForCausalLM.from_pretrained, self._source, trust_remote_code=False)
+        build = partial(AutoModelForCausalLM.from_pretrained, self._source)
         self._core = loading.load(build, self._config, device)
         stacked = (p.ndim == 3 and "experts" in name for name, p in self._core.named_parameters())
         if self._config.bits and any(stacked):
@@ -111,9 +113,12 @@ class LanguageModel:
         config, name = self._stored, self._config.model
         # transformers has causal heads for encoders too, which would read the token that they are to predict.
         encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        if encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        own = self._config.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        if (
+            encoder
+            or config.is_encoder_decoder
+            or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+        ):
             raise InputError(
                 f"--model {name} is of the type {config.model_type}, which is not a causal language model."
             )
-        if getattr(config, "quantization_config", None) and (self._config.bits or not self._config.lora_rank):
-            raise InputError(f"--model {name} is stored quantised. Train it with --lora-rank, and without --bits.")

@@ -1,26 +1,26 @@
-"""Loading Hugging Face models for training: precision, quantisation, dropout and checkpointing."""
+"""The one gate through which every command loads a model, and its precision, dropout and checkpointing."""
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
-from transformers.utils.hub import cached_file, extract_commit_hash
+from transformers import AutoTokenizer
+from transformers.quantizers import AutoQuantizationConfig
 
 from wholebatch.errors import InputError
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Quantiser
-from wholebatch.models import pretrained
+from wholebatch.models import adapters, hub, own_code, pretrained
 from wholebatch.models.config import ModelConfig
 from wholebatch.swaps import Swap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DEQUANTISED = ("fp8", "mxfp4")  # Their kernels have no backward.
 
 
 @contextmanager
@@ -35,29 +35,60 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(f"--model {name} cannot be loaded: {reason}") from None
 
 
-def hub_commit(name: str, revision: str | None) -> str | None:
-    """The commit that a revision of a hub model has now, or had when it was last downloaded. None for a folder."""
-    if not os.path.isdir(os.path.expanduser(name)):
-        for file in ("config.json", "modules.json"):
-            with suppress(OSError, ValueError):  # Loading the model says what is wrong with it.
-                return extract_commit_hash(cached_file(name, file, revision=revision), None) or revision
-    return revision
-
-
-def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.device) -> Any:
-    """`build(**options)` calls `from_pretrained`. Only weights that stay frozen are loaded in half precision."""
-    quantiser = Quantiser(config.bits, config.quant_type, config.double_quant) if config.bits else None
-    if config.sharded and stored_config(config.model, config.revision).get("quantization_config"):
+def admit(config: ModelConfig, *, trains: bool = True) -> dict[str, Any]:
+    """Refuse what a model's small files show to be unusable. Returns the options of every `from_pretrained`."""
+    name = config.model
+    if hub.find(name, config.revision, adapters.CONFIG):  # transformers would add it to its base without a word.
+        raise InputError(f"{name} is an adapter, and a whole model is needed here. Merge it into its base with PEFT.")
+    own_code.require_choice(config)
+    stored = _stored_quantisation(config)
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        if trains and (config.bits or not config.lora_rank):
+            raise InputError(f"{name} is stored quantised. Train it with --lora-rank, and without --bits.")
+        if config.sharded:
+            raise InputError(
+                f"{name} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
+                "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
+            )
+    elif stored and (method := stored.get("quant_method", "an unnamed method")) not in _DEQUANTISED:
         raise InputError(
-            f"--model {config.model} is stored quantised, which --engine fsdp and --zero-stage 3 cannot shard. "
-            "Name the unquantised model and add --bits, or use --engine ddp or --zero-stage 2."
+            f"{name} is stored quantised by {method}, which wholebatch cannot train or merge. "
+            "Name the unquantised model. To save memory, add --lora-rank 16 --bits 4."
         )
+    return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+
+
+def load(
+    build: Callable[..., nn.Module], config: ModelConfig, device: torch.device | None, *, train_new: bool = False
+) -> Any:
+    """`build(**options)` calls `from_pretrained`. Without a device, the model is on the host and not for training.
+
+    Only weights that stay frozen are loaded in half precision.
+    """
+    options, device = admit(config, trains=device is not None), device or torch.device("cpu")
+    quantiser = Quantiser(config.bits, config.quant_type, config.double_quant) if config.bits else None
     parts = (torch.device("cpu") if config.offload else device) if config.sharded else None
     dtype = DTYPES[config.precision or "fp32"] if config.lora_rank else torch.float32
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
-    options = {"dtype": dtype, "use_kernels": False, "revision": config.revision}
+    options |= {"dtype": dtype, "use_kernels": False}
     with loading(config.model):
-        return pretrained.load(build, pretrained.Destination(device, quantiser, parts), **options)
+        if (stored := _stored_quantisation(config)).get("quant_method") in _DEQUANTISED:
+            options["quantization_config"] = AutoQuantizationConfig.from_dict(stored | {"dequantize": True})
+        return pretrained.load(build, pretrained.Destination(device, quantiser, parts, train_new), **options)
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    """That which was saved with the adapter, or else the base's."""
+    options, name = admit(config), config.model
+    if config.adapter and hub.find(config.adapter, None, "tokenizer_config.json"):
+        name, options["revision"] = config.adapter, None
+    with loading(name):
+        return AutoTokenizer.from_pretrained(name, **options)
+
+
+def _stored_quantisation(config: ModelConfig) -> dict[str, Any]:
+    stored = stored_config(config.model, config.revision)
+    return stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
 
 
 def prepare_tokenizer(tokenizer: Any, max_length: int | None, *sides: str) -> None:
@@ -96,9 +127,7 @@ def describe_tokenizer(tokenizer: Any, tokens: list[list[int]]) -> dict[str, str
 
 def stored_config(name: str, revision: str | None) -> dict[str, Any]:
     """A model's `config.json`, or nothing if that cannot be read. Loading the model then says what is wrong."""
-    with suppress(InputError), loading(name):
-        return PreTrainedConfig.get_config_dict(os.path.expanduser(name), revision=revision)[0]
-    return {}
+    return hub.read_json(name, revision, "config.json")
 
 
 def set_dropout(model: nn.Module, rate: float | None) -> list[Swap]:

@@ -5,11 +5,14 @@ model is the one that `from_pretrained` gives. New weights are drawn on the host
 """
 
 import hashlib
+import inspect
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
@@ -21,9 +24,10 @@ from torch.nn.parameter import is_lazy
 
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import RunError
+from wholebatch.errors import RunError, notice
 from wholebatch.fast.attention import configs
-from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser
+from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser, is_read_directly, make_dense
+from wholebatch.models import stored_weights
 from wholebatch.swaps import swapped
 
 _HOST = torch.device("cpu")
@@ -32,6 +36,8 @@ _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", 
 
 _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 _loaded: WeakSet[nn.Module] = WeakSet()
+_unused: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+_new: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Destination:
     quantiser: Quantiser | None = None
     parts: torch.device | None = None
     """For a model that will be sharded, where each process keeps its part of a weight until then."""
+    train_new: bool = False
+    """Weights that the files lack, such as a new head's, stay in fp32 and unquantised, so that they can train."""
 
 
 def load(build: Callable[..., nn.Module], destination: Destination, **options: Any) -> Any:
@@ -51,6 +59,16 @@ def load(build: Callable[..., nn.Module], destination: Destination, **options: A
         model = reader.finish(build(**options))
     _loaded.update(model.modules())
     return model
+
+
+def new_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those that `load` set apart under `train_new`."""
+    return [x for module in model.modules() for name, x in module.named_parameters() if name in _new.get(module, ())]
+
+
+def unused_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The stored tensors that belong to a model from `load` but that its class lacks. The first process has them."""
+    return _unused.get(model, {})
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -98,7 +116,7 @@ class _Reader:
     def __init__(self, destination: Destination) -> None:
         self._hashes: dict[str, str] = {}
         # There the host is the device, and can share the files' pages with other processes.
-        self._as_usual = destination == Destination()
+        self._as_usual = replace(destination, train_new=False) == Destination()
         self._destination, self._comm = destination, Communicator()
         self._models: set[nn.Module] = set()
         self._to_quantise: set[nn.Module] = set()
@@ -113,9 +131,11 @@ class _Reader:
             return safe_open(*args, **options | {"backend": "pread"})
 
         safe_open, convert = modeling_utils.safe_open, modeling_utils.convert_and_load_state_dict_in_model
+        report = modeling_utils.log_state_dict_report
         with (
             swapped([] if self._as_usual else [(modeling_utils, "safe_open", unmapped)]),
             swapped([(modeling_utils, "convert_and_load_state_dict_in_model", partial(self._read_all, convert))]),
+            swapped([(modeling_utils, "log_state_dict_report", partial(self._check, report))]),
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would read ahead without a limit.
         ):
             yield
@@ -137,18 +157,49 @@ class _Reader:
         return model
 
     def _read_all(self, convert: Any, model: Any, state_dict: dict[str, Any], load_config: Any, **rest: Any) -> Any:
-        in_files, self._hashes = dict(state_dict), {}
-        # A model that is stored quantised goes to the device by itself.
-        if load_config.hf_quantizer is None and not self._as_usual:
+        in_files, self._hashes, self._load_config = stored_weights.unwrapped(state_dict, model), {}, load_config
+        # bitsandbytes' weights go to the device by themselves. Those of other quantisers arrive dequantised.
+        packed = getattr(model, "quantization_method", None) == "bitsandbytes"
+        if placed := not (self._as_usual or packed):
             self._note_layers(model)
-            state_dict = {name: _Stored(partial(self._read, name, stored)) for name, stored in in_files.items()}
             load_config = replace(load_config, device_map={"": self._destination.device})
+        read = partial(self._read, self._destination.device if placed else _HOST)
+        tensors = {name: stored_weights.Stored(partial(read, name, x), x) for name, x in in_files.items()}
+        tensors = stored_weights.without_block_scales(tensors, load_config)
         with register_module_parameter_registration_hook(self._arrived):
-            result = convert(model=model, state_dict=state_dict, load_config=load_config, **rest)
+            result = convert(model=model, state_dict=tensors, load_config=load_config, **rest)
+        if packed:
+            make_dense(model, load_config.dtype)
+            stored_weights.cast(model, load_config)
+        unused = [name for name in tensors if name not in self._hashes and stored_weights.belongs(model, name)]
+        if self._comm.rank == 0:
+            _unused[model] = {name: tensors[name][...].cpu().contiguous().clone() for name in unused}
         hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
         digest = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
-        _descriptions.setdefault(model, {_WEIGHTS: digest, "--model": _essential(model.config.to_dict())})
+        description = {_WEIGHTS: digest, "--model": _essential(model.config.to_dict())}
+        if type(model).__module__.startswith("transformers_modules."):
+            code = Path(inspect.getfile(type(model))).read_bytes()
+            description["the code of --model"] = hashlib.sha256(code).hexdigest()
+        _descriptions.setdefault(model, description)
+        for config in [] if packed else configs(model):  # transformers clears only the outermost.
+            vars(config).pop("quantization_config", None)
         return result
+
+    def _check(self, report: Any, model: Any, loading_info: Any, **options: Any) -> None:
+        """In place of transformers' table of missing and unexpected weights."""
+        new = stored_weights.check(model, loading_info, self._load_config)
+        report(model=model, loading_info=loading_info, **options | {"logger": logging.Logger("", logging.ERROR)})
+        if unused := unused_tensors(model):
+            notice(
+                f"{type(model).__name__} does not run {stored_weights.some(unused)}. "
+                "Those tensors do not train, and a saved whole model has them as they are."
+            )
+        if self._destination.train_new:
+            _new[model] = new
+            for name, parameter in model.named_parameters():
+                if name in new:
+                    self._to_quantise.discard(model.get_submodule(name.rpartition(".")[0]))
+                    parameter.data = parameter.data.float()
 
     def _note_layers(self, model: Any) -> None:
         """Note the tied weights, and the layers that transformers would hand to bitsandbytes."""
@@ -165,15 +216,17 @@ class _Reader:
         if self._destination.quantiser:
             spared = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
             for name, layer in model.named_modules():
-                if (type(layer) is nn.Linear or isinstance(layer, Conv1D)) and should_convert_module(name, spared):
+                owner, _, key = name.rpartition(".")
+                wanted = should_convert_module(name, spared) and not is_read_directly(model.get_submodule(owner), key)
+                if wanted and (type(layer) is nn.Linear or isinstance(layer, Conv1D)):
                     self._to_quantise.add(layer)
             for config in configs(model):
                 config._is_quantized = True  # Some models then call a layer instead of reading its weight.
 
-    def _read(self, name: str, stored: Any) -> Tensor:
+    def _read(self, device: torch.device, name: str, stored: Any) -> Tensor:
         tensor = stored[...]
         self._hashes[name] = _hash(name, tensor)
-        return tensor.to(self._destination.device)  # As it is stored, so that the device does any cast.
+        return tensor.to(device)  # As it is stored, so that the device does any cast.
 
     def _arrived(self, layer: nn.Module, name: str, parameter: Tensor | None) -> None:
         # Where the files have both of two tied weights, transformers ties them only if it finds them equal.
@@ -199,16 +252,6 @@ class _Reader:
     def _keep_part(self, parameter: Tensor) -> None:
         if self._destination.parts:
             weights.keep_part(parameter, self._comm, self._destination.parts)
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """A tensor in a file. transformers reads it as `stored[...]`, when its turn comes."""
-
-    read: Callable[[], Tensor]
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.read()[index]
 
 
 def _hash(name: str, tensor: Tensor) -> str:

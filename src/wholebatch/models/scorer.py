@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -45,14 +45,22 @@ class Scores:
 class Scorer:
     """A CLIP or SigLIP model, by folder or hub name, loaded once. Calling it equals `score` with that model.
 
-    A model, caption or image that cannot be used raises `ValueError`.
+    A model, caption or image that cannot be used raises `ValueError`. The other options mean what their flags do.
     """
 
-    def __init__(self, model: str | os.PathLike[str], *, device: str | torch.device | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        ignore_remote_code: bool = False,
+    ) -> None:
         from wholebatch.models.towers import Towers
 
         try:
-            self._towers = Towers(ModelConfig(os.fspath(model)))
+            self._towers = Towers(ModelConfig(os.fspath(model), revision, trust_remote_code, ignore_remote_code))
         except InputError as error:
             raise _BadValue(str(error)) from None
         self._model = self._towers.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
@@ -79,16 +87,21 @@ class Scorer:
 
 
 def score(
-    model: str | os.PathLike[str], caption: str, images: "Sequence[Source]", *, device: str | torch.device | None = None
+    model: str | os.PathLike[str],
+    caption: str,
+    images: "Sequence[Source]",
+    *,
+    device: str | torch.device | None = None,
+    **options: Any,
 ) -> Scores:
     """How well each image suits the caption. Images are paths, the contents of files, or Pillow images.
 
-    This loads the model. To score many captions, make one `Scorer`.
+    This loads the model, with the options of `Scorer`. To score many captions, make one `Scorer`.
     """
     _check_arguments(caption, images)
     for index in range(len(images)):
         _picture(images, index, least=1)
-    return Scorer(model, device=device)(caption, images)
+    return Scorer(model, device=device, **options)(caption, images)
 
 
 def _check_arguments(caption: str, images: "Sequence[Source]") -> None:

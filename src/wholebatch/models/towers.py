@@ -34,13 +34,14 @@ class Towers:
         """With a `device` it is loaded for training."""
         self._config, name, revision = config, config.model, config.revision
         place = os.path.expanduser(name)
+        options = loading.admit(config, trains=device is not None)
         with loading.loading(name), _quiet():
             self.kind = transformers.PreTrainedConfig.get_config_dict(place, revision=revision)[0].get("model_type")
             if self.kind not in KINDS:
                 found = f"is of type {self.kind!r}" if self.kind else "has no config.json with a model_type"
                 raise InputError(f"--model {name} {found}. It must be a transformers model of type 'clip' or 'siglip'.")
-            stored = transformers.AutoConfig.from_pretrained(place, revision=revision)
-            self.processor = transformers.AutoProcessor.from_pretrained(place, revision=revision)
+            stored = transformers.AutoConfig.from_pretrained(place, **options)
+            self.processor = transformers.AutoProcessor.from_pretrained(place, **options)
             self._tokenizer, self._resizer = self.processor.tokenizer, self.processor.image_processor
         self._positions = stored.text_config.max_position_embeddings
         self._side = stored.vision_config.image_size
@@ -48,11 +49,7 @@ class Towers:
         self.max_length = config.max_length or self._positions
         self._set_tokenizer()
         self._check_resizer(name)
-        build = partial(transformers.AutoModel.from_pretrained, place, config=stored)
-        with loading.loading(name):
-            self.model = (
-                loading.load(build, config, device) if device else build(dtype=torch.float32, revision=revision)
-            )
+        self.model = loading.load(partial(transformers.AutoModel.from_pretrained, place, config=stored), config, device)
         self._normalisers: dict[torch.device, Tensor] = {}
         self._tokenising = threading.Lock()  # A fast tokenizer keeps each call's options in itself.
 

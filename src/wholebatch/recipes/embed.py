@@ -39,7 +39,7 @@ scores = model.similarity(model.encode_query(["a query"]), model.encode_document
 
 
 def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
-    kind = stored_config(settings.model, settings.revision).get("model_type")
+    kind = stored_config(settings.model_config.model, settings.model_config.revision).get("model_type")
     return (EmbedImagesRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 
 

@@ -53,6 +53,7 @@ class EmbedSettings(ImageTextSettings):
     """
 
     command: ClassVar[str] = "embed"
+    default_owner: ClassVar[str | None] = "sentence-transformers"
 
     batch_size: int = setting(128, least=1)
     """Rows in the global batch."""

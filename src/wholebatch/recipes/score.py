@@ -25,6 +25,12 @@ class Flags:
     """Image files."""
     model: str
     """Hub name or folder."""
+    revision: str | None = None
+    """Branch, tag or commit of a model on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    ignore_remote_code: bool = False
+    """Run transformers' own class in place of that code."""
     caption: Annotated[list[str], tyro.conf.UseAppendAction, tyro.conf.arg(help_behavior_hint="(required)")]
     """What the images should show. Repeat the flag to score them for each of several captions."""
     json: Annotated[Path | None, tyro.conf.arg(metavar="FILE", help_behavior_hint="")] = None
@@ -42,6 +48,8 @@ def score(argv: list[str]) -> int:
     flags.model, flags.json = os.path.expanduser(flags.model), flags.json and flags.json.expanduser()
     if flags.model.startswith((".", "/", "~")) and not os.path.isdir(flags.model):
         raise InputError(f"--model {flags.model} is not a folder.")
+    if flags.revision and os.path.isdir(flags.model):
+        raise InputError(f"--revision is for a model on the hub, and {flags.model} is a folder.")
     if flags.json and (mimetypes.guess_type(flags.json)[0] or "").startswith("image/"):
         raise InputError(f"--json takes the file to write, and {flags.json} is an image. Name one such as scores.json.")
     import transformers
@@ -53,7 +61,8 @@ def score(argv: list[str]) -> int:
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", Notice)
         raise_pillow_limit()
-        results = {caption: scorer.score(flags.model, caption, flags.images) for caption in flags.caption}
+        options = {name: getattr(flags, name) for name in ("revision", "trust_remote_code", "ignore_remote_code")}
+        results = {caption: scorer.score(flags.model, caption, flags.images, **options) for caption in flags.caption}
     for warning in heard:
         print(f"notice: {printable(str(warning.message))}", file=sys.stderr)
     names, several = [printable(name).replace("\n", "\\n") for name in flags.images], len(results) > 1

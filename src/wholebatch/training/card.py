@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,6 +13,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from wholebatch.errors import printable
+from wholebatch.redact import last_part
 from wholebatch.training.settings import Settings, flag
 
 _TEMPLATE = Path(__file__).with_name("templates") / "card.md"
@@ -28,17 +30,29 @@ class Usage:
 
 def text(settings: Settings, usage: Usage, rows: int, step: int, evaluations: Sequence[Mapping[str, Any]]) -> str:
     """The card of the model after `step`."""
-    public, base = settings.public(), None if os.path.exists(settings.model) else settings.model
+    public, config, code = settings.public(), settings.model_config, usage.code
+    base = config.model
+    if settings.trust_remote_code:
+        code = re.sub(
+            r"(\b(?:Auto\w+\.from_pretrained|SentenceTransformer)\([^()]+)", r"\1, trust_remote_code=True", code
+        )
     flags = {name: public[name] for name in (*settings.decisive(), "revision", "steps", "epochs")}
+    flags |= {name: True for name in ("trust_remote_code", "ignore_remote_code") if public[name]}
     flags = {name: value for name, value in flags.items() if value not in (None, ()) and name not in settings.unused()}
     card = ModelCard.from_template(
-        ModelCardData(library_name=usage.library, pipeline_tag=usage.task, tags=["wholebatch"], base_model=base),
+        ModelCardData(
+            library_name=usage.library,
+            pipeline_tag=usage.task,
+            tags=["wholebatch"],
+            base_model=None if os.path.exists(base) else base,
+        ),
         template_path=str(_TEMPLATE),
         command=f"`wholebatch {settings.command}` {version('wholebatch')}",
         sources={name: _code(public[name]) for name in settings.places()},
+        adapter_of=config.adapter and _code(last_part(base) if os.path.exists(base) else base),
         step=step,
         rows=rows,
-        code=usage.code,
+        code=code,
         evaluations=[line for line in evaluations if line["step"] in (0, step)],
         flags="".join(_yaml(flag(name)[2:], value) for name, value in flags.items()),
     )

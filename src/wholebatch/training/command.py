@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import tyro
 
 from wholebatch.errors import InputError, require_text, run_and_exit
+from wholebatch.models import adapters
 from wholebatch.training import config_files
 from wholebatch.training.settings import Settings, flag
 
@@ -48,19 +49,27 @@ def _train(settings: Settings, find_recipe: Callable[[], Any], arguments: list[s
 
 
 def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
-    """The settings that the flags give. The values in a `--config` file are their defaults."""
+    """The settings that the flags give. The values in a `--config` file, and an adapter's own, are their defaults."""
     argv = _with_sources_joined(argv)
     given = {word.split("=")[0].replace("_", "-") for word in argv}
-    file, _ = tyro.cli(_config, args=argv, return_unknown_args=True, add_help=False, prog=prog)
+    (file, model, revision), _ = tyro.cli(_sources, args=argv, return_unknown_args=True, add_help=False, prog=prog)
     stored = config_files.read(Path(os.path.expanduser(file)), kind) if file else {}
     if given & {"--steps", "--epochs"}:
         stored |= {"steps": None, "epochs": None}
     if "--dry-run" in given or stored.get("dry_run"):  # A dry run writes nothing.
         stored.setdefault("out", Path())
     defaults = object.__new__(kind)  # It is neither complete nor checked until the flags are in.
-    vars(defaults).update(stored)
+    adapter = adapters.find(os.path.expanduser(model or stored.get("model", "")), revision or stored.get("revision"))
+    fixed = adapter.flags if adapter else {}
+    vars(defaults).update(fixed | stored)
     found = tyro.cli(kind, args=argv, default=defaults, prog=prog, description=kind.__doc__)
     require_text(*(str(value) for value in vars(found).values() if isinstance(value, str | Path)))
+    for name, value in fixed.items():
+        if getattr(found, name) != value:
+            raise InputError(
+                f"--model {found.model} is an adapter that was trained with {flag(name)} {value}, and goes on so. "
+                f"Leave {flag(name)} {getattr(found, name)} out."
+            )
     given |= {flag(f"no_{name}" if value is False else name) for name, value in stored.items()}
     for name, needs in found.unused().items():
         for spelled in given & {flag(name), flag(f"no_{name}")}:
@@ -81,5 +90,7 @@ def _with_sources_joined(argv: list[str]) -> list[str]:
     return [*others, *(f"{name}={','.join(dict.fromkeys(values))}" for name, values in joined.items())]
 
 
-def _config(config: Path | None = None) -> Path | None:
-    return config
+def _sources(
+    config: Path | None = None, model: str | None = None, revision: str | None = None
+) -> tuple[Path | None, str | None, str | None]:
+    return config, model, revision

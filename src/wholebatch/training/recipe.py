@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from datasets import Dataset
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from wholebatch.batching.columns import Columns
 from wholebatch.batching.gather import gather
@@ -24,7 +24,7 @@ from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, RunError, notice
-from wholebatch.models import loading, lora
+from wholebatch.models import loading, lora, pretrained
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
@@ -185,7 +185,7 @@ class Recipe(ABC):
 
     def usage(self, name: str) -> Usage:
         """What the model card in that folder says about loading it."""
-        kind = type(self.model).__name__.removeprefix("FSDP")
+        kind = getattr(self.model, "_auto_class", None) or type(self.model).__name__.removeprefix("FSDP")
         return Usage("transformers", None, f"from transformers import {kind}\n\nmodel = {kind}.from_pretrained(folder)")
 
     def export(self, name: str, folder: Path) -> None:
@@ -208,8 +208,7 @@ class Recipe(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
-        with loading.loading(self.settings.model):
-            tokenizer = AutoTokenizer.from_pretrained(self.settings.model, revision=self.settings.revision)
+        tokenizer = loading.load_tokenizer(self.settings.model_config)
         loading.prepare_tokenizer(tokenizer, self.settings.max_length)
         loading.limit_to_positions(tokenizer, self.settings.model_config)
         return tokenizer
@@ -217,9 +216,13 @@ class Recipe(ABC):
     def load_pretrained(self, kind: Any, device: torch.device, **options: Any) -> Any:
         """`kind.from_pretrained(--model, **options)`, with the revision, bits, adapters and sharding of the flags."""
         config = self.settings.model_config
-        model = loading.load(partial(kind.from_pretrained, config.model, **options), config, device)
+        build = partial(kind.from_pretrained, config.model, **options)
+        model = loading.load(build, config, device, train_new=self.settings.trains_new_weights)
         if config.lora_rank:
+            new = pretrained.new_parameters(model)
             lora.add_lora(model, config)
+            for parameter in new:
+                parameter.requires_grad_()
         return model
 
     @property

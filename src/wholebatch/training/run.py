@@ -1,6 +1,7 @@
 """What a run keeps in its folder, and how it goes on from there. Every process makes the same calls."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import date
@@ -10,7 +11,8 @@ from typing import Any
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, notice
-from wholebatch.models import loading
+from wholebatch.models import adapters, hub, loading
+from wholebatch.models.carry import Carried
 from wholebatch.swaps import swapped
 from wholebatch.training import card, files, report
 from wholebatch.training.checkpoints import MANIFEST, Checkpoint, Checkpoints
@@ -38,8 +40,11 @@ class Run(ExitStack):
         self._saved_step, self._needs_report = 0, True
         self._stored_timings: list[dict[str, Any]] = []
         self._pinned = self._on_rank0(self._pin)
-        for name in ("revision", "date", "default_length"):
+        for name in ("revision", "date", "default_length", "trains_new_weights"):
             setattr(settings, name, self._pinned[name])
+        with comm.propagate_errors():
+            settings.source = self._source()
+            comm.all_gather_or_raise(None)
 
     def claim_folder(self, recipe: Recipe) -> None:
         """Take the lock, and refuse what can be refused before the model has loaded."""
@@ -54,7 +59,7 @@ class Run(ExitStack):
         """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
         self._learner, folder, recipe = learner, self._folder, self._recipe
         self._checkpoints = Checkpoints(folder.path / "checkpoints", self._comm, folder.own)
-        self._fingerprint.uses = self._on_rank0(lambda: learner.description | recipe.inputs())
+        self._fingerprint.uses = self._on_rank0(self._describe)
         earlier = self._on_rank0(self._start_again_after_failure)
         written, whole = self._on_rank0(lambda: (folder.exported(), folder.whole()))
         self.exports = list(recipe.exports(written))
@@ -71,6 +76,7 @@ class Run(ExitStack):
             return False
         best = ["best"] * bool(recipe.best and recipe.evaluates and not finished)
         self._on_rank0(partial(folder.require_room, [*self.exports, *best, *[REPORT] * self._needs_report]))
+        self._on_rank0(self._read_base)
         self._on_rank0(folder.own.tidy)
         self._on_rank0(partial(self._record, finished=finished))
         self.push(self._note_failure)
@@ -134,7 +140,7 @@ class Run(ExitStack):
         text = card.text(self._settings, usage, len(recipe.dataset), learner.steps_done, recipe.evaluations)
 
         def write() -> None:
-            with self._folder.exporting(name, text) as draft, swapped(learner.stored_rates):
+            with self._folder.exporting(name, text) as draft, swapped(learner.stored_rates), self._carried.into(draft):
                 recipe.export(name, draft)
 
         with learner.strategy.whole(frozen=usage.library != "peft"):  # An adapter is saved without its base.
@@ -174,13 +180,38 @@ class Run(ExitStack):
         settings, record = self._settings, self._folder.record() or {}
         asked = [settings.model, settings.revision]
         pinned = record.get("pinned", {})
-        same_name = pinned.get("asked") == asked
-        commit = pinned["revision"] if same_name else loading.hub_commit(settings.model, settings.revision)
+        name, commit = hub.pin(settings.model, settings.revision, settings.default_owner)
+        found = {"asked": asked, "revision": commit, "name": name, "base": None}
+        if pinned.get("asked") == asked:
+            found |= pinned
+        elif adapter := adapters.find(name, commit):
+            found["base"] = hub.pin(adapter.base, adapter.revision)[1]
         began = {
             "date": date.today().isoformat(),
             "default_length": _FORMAT_1_LENGTH if record and not pinned else None,
+            "trains_new_weights": not record,
         }
-        return began | pinned | {"asked": asked, "revision": commit}
+        return began | pinned | found
+
+    def _source(self) -> dict[str, Any]:
+        """The base that `--model` stands for, and the folder on this machine of the adapter that it may be."""
+        settings = self._settings
+        if not (adapter := adapters.find(settings.model, settings.revision)):
+            return {} if os.path.isdir(settings.model) else {"model": self._pinned["name"]}
+        if "bits" not in adapter.flags and not settings.bits:
+            notice(
+                f"{settings.model} does not record its base's quantisation. If it was trained in 4 bits, add --bits 4."
+            )
+        with loading.loading(settings.model):
+            folder = adapters.fetch(settings.model, settings.revision)
+        return {"model": adapter.base, "revision": self._pinned["base"], "adapter": folder}
+
+    def _describe(self) -> dict[str, Any]:
+        adapter = self._settings.model_config.adapter
+        return self._learner.description | self._recipe.inputs() | (adapters.describe(adapter) if adapter else {})
+
+    def _read_base(self) -> None:
+        self._carried = Carried(self._settings.model_config)
 
     def _start_again_after_failure(self) -> dict[str, Any] | None:
         """The record of the run to go on with. One that failed makes way for a run with other settings."""

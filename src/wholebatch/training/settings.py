@@ -45,17 +45,25 @@ class Settings:
     """The name under which a run is recorded and reported."""
     full_lr: ClassVar[float] = 2e-5
     lora_lr: ClassVar[float] = 2e-4
+    default_owner: ClassVar[str | None] = None
+    """On the hub, of a model whose name has none."""
+    source = None  # type: dict[str, Any] | None
+    """The `model`, `revision` and `adapter` that `--model` stands for. The loop sets it."""
+    trains_new_weights = True
+    """Whether the run began with new heads trainable under LoRA. The loop sets it."""
     date = ""
     """The day on which the run began, which is today to a chat template. The loop sets it."""
     default_length = None  # type: int | None
     """Where a language model's rows were cut by default when the run began. The loop sets it."""
 
     model: str
-    """Hub name or folder."""
+    """Hub name or folder, of a whole model or of a LoRA adapter to train further."""
     revision: str | None = setting(None, free=True)  # What it names is compared instead.
     """Branch, tag or commit of a model on the hub. A run keeps to the commit with which it began."""
     trust_remote_code: bool = setting(False, free=True)
     """Run the Python code that comes with the model, and save it with the result."""
+    ignore_remote_code: bool = setting(False, free=True)  # The code that runs is compared instead.
+    """Run transformers' own class in place of that code."""
     data: str = field(metadata={"free": True})  # Its content is compared instead.
     """File, folder, glob or hub data set. Repeat the flag to read several."""
     out: Path = field(metadata={"free": True})
@@ -161,6 +169,8 @@ class Settings:
                 yield f"{flag(item.name)} must be {bounds}, not {value}."
         if self.steps and self.epochs:
             yield "--steps and --epochs both set the length of the run. Give one."
+        if self.trust_remote_code and self.ignore_remote_code:
+            yield "--trust-remote-code and --ignore-remote-code contradict each other. Give one."
         if self.bits and not self.lora_rank:
             yield f"--bits {self.bits} freezes the model's weights, so nothing would train. Add --lora-rank 16."
         if self.zero_stage and self.engine != "deepspeed":
@@ -209,7 +219,7 @@ class Settings:
     def model_config(self) -> ModelConfig:
         named = {item.name: getattr(self, item.name) for item in fields(ModelConfig) if hasattr(self, item.name)}
         named["lora_dropout"] = self.lora_dropout if self.dropout is None else self.dropout
-        return ModelConfig(**named, sharded=self.sharding_stage == 3)
+        return ModelConfig(**named | (self.source or {}), sharded=self.sharding_stage == 3)
 
     def total_steps(self, per_epoch: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * per_epoch, 9))
