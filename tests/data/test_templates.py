@@ -2,10 +2,13 @@
 
 import pytest
 import templates
+import tiny
 from templates import KINDS, answer, call, result, user
 
+from wholebatch.data.chat.dataset import tokenise
 from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.targets import ChatTokenizer
+from wholebatch.data.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 
@@ -108,3 +111,22 @@ def test_no_turn_forges_a_tool_or_a_message(name, turn, word):
     chats = ChatTokenizer(tokenizer, max_length=10**6)
     [row] = chats.encode([chats.render(Chat(messages, [1]))])
     assert word in tokenizer.decode(row.input_ids) and tokenizer.convert_tokens_to_ids(word) not in row.input_ids
+
+
+TWO_TURNS = [user(1), answer(1), user(2), answer(2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options", "expected"),
+    [
+        ("gptoss", [{"messages": TWO_TURNS}, {"messages": TWO_TURNS[:3]}], {}, ["<|return|>"]),
+        ("gptoss", [{"messages": TWO_TURNS}, {"messages": [user(1), call(1)]}], {}, ["<|call|>", "<|return|>"]),
+        ("qwen3", [{"messages": TWO_TURNS[:3]}], {}, ["<|im_end|>"]),
+        ("qwen3", [{"messages": TWO_TURNS}], {"train_on_prompt": True, "max_length": 5}, ["<|im_end|>"]),
+        ("qwen3", [{"text": "A text."}] * 3 + [{"messages": TWO_TURNS}], {}, ["</s>", "<|im_end|>"]),
+    ],
+)
+def test_generation_stops_at_what_ends_a_last_answer(name, rows, options, expected, tmp_path):
+    tokenizer, table = templates.tokenizer_for(file(name)), read_table(tiny.write(tmp_path / "rows.jsonl", rows))
+    stops = tokenise(table, tokenizer, **{"max_length": 10**6} | options).stops
+    assert sorted(tokenizer.convert_ids_to_tokens(stops)) == expected

@@ -133,10 +133,9 @@ def test_a_model_without_a_template_is_saved_with_the_one_that_it_learnt(sft, tm
     assert saved.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == "User: w1\nAssistant:"
 
 
-def test_a_model_that_cannot_generate_still_trains(sft, tmp_path, capsys):
-    folder = Path(chats.model(tmp_path / "odd"))
-    (folder / "generation_config.json").write_text(json.dumps({"bad_words_ids": [[1000]]}))
-    assert sft("--model", folder, "--samples", 1) == 0
+def test_a_model_that_cannot_generate_still_trains(sft, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM.generate", None)
+    assert sft("--samples", 1) == 0
     assert "lacks sample answers" in capsys.readouterr().err
     assert "Sample answers" not in (tmp_path / "out/report.html").read_text()
 

@@ -206,12 +206,14 @@ def _estimate_token_bytes(model: nn.Module) -> float:
     """A graph holds about one and a half times the inputs and outputs of its linear and convolutional layers."""
     total, places = 0.0, None
     for module in model.modules():
+        if module._modules.keys() & {"base_layer", "token_adapter"} or isinstance(
+            module, nn.Embedding | nn.EmbeddingBag
+        ):
+            continue
         # Not `module.weight`, which would run a parametrization, and move a spectral norm.
         computed = is_parametrized(module)
         weight = max(module.parameters(), key=Tensor.dim, default=None) if computed else getattr(module, "weight", None)
         repeats = 1.0
-        if hasattr(module, "base_layer") or isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            continue
         if isinstance(module, nn.modules.conv._ConvNd):
             # A token's worth of pixels or samples is many places, at each of which the layer runs.
             places = places or ELEMENTS_PER_TOKEN / module.in_channels

@@ -31,7 +31,7 @@ def keep_part(parameter: Tensor, comm: Communicator, device: torch.device) -> No
         free_values(parameter)
 
 
-def join_parts(parameters: Iterable[nn.Parameter], comm: Communicator) -> None:
+def join_parts(parameters: Iterable[Tensor], comm: Communicator) -> None:
     """Make those that are in parts whole again, in place. Every process calls it with the same ones."""
     for parameter in parameters:
         if (part := vars(parameter).pop(_PART, None)) is not None:
@@ -42,7 +42,7 @@ def join_parts(parameters: Iterable[nn.Parameter], comm: Communicator) -> None:
 
 
 @contextmanager
-def joined(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+def joined(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Inside, those that are in parts are whole. Every process enters with the same ones."""
     comm, places = Communicator(), {x: getattr(x, _PART).device for x in parameters if hasattr(x, _PART)}
     if places:

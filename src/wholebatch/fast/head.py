@@ -46,6 +46,7 @@ class Head(FastPath):
     def verify(cls, trial: Trial, on: On) -> "Head":
         if (module := trial.core.get_output_embeddings()) is None:
             raise Unsupported("it names no output layer")
+        module = module._modules.get("token_adapter", module)  # PEFT's layer for rows that train, inside its wrapper.
 
         targets = trial.rows.inputs["input_ids"].flatten()[trial.rows.reads].roll(1)
 
@@ -67,16 +68,18 @@ class Head(FastPath):
 
     def _require_gradients(self, targets: Tensor) -> None:
         """On a narrow linear layer with random weights, in two chunks, and in both forms."""
-        if type(self.module) is not nn.Linear:
+        if (found := _as_linear(self.module)) is None:
             return
-        generator, targets = torch.Generator().manual_seed(0), targets.to(self.module.weight.device)
-        shapes = [(len(targets), 8), (self.vocabulary, 8), (self.vocabulary,)]
-        empty = (targets.new_empty(shape, dtype=self.module.weight.dtype) for shape in shapes)
+        weight = found[0].weight
+        generator, targets = torch.Generator().manual_seed(0), targets.to(weight.device)
+        shapes = [(len(targets), 8), (self.vocabulary, 8), (self.vocabulary,), (len(targets), 1)]
+        empty = (targets.new_empty(shape, dtype=weight.dtype) for shape in shapes)
         inputs = [random_like(tensor, generator).div(2).requires_grad_() for tensor in empty]
-        chunks = _Chunks(self, targets, len(targets) // 2, compute_dtype(inputs[0]))
+        chunks = _Chunks(self, targets, len(targets) // 2, compute_dtype(inputs[0]), targets[:1])
 
         def plain() -> Tensor:
-            return log_probabilities(self.finish(F.linear(*inputs)[None])[0], targets)
+            raw = F.linear(*inputs[:3])
+            return log_probabilities(self.finish(raw.index_add(1, targets[:1], inputs[3].to(raw))[None])[0], targets)
 
         dtypes = dtypes_of(self.module)
         require_same(lambda: _LinearLogprobs.apply(*inputs, chunks, False), plain, inputs, dtypes)
@@ -125,7 +128,7 @@ class Head(FastPath):
         """
         forward, found = self.module.forward, []
         # A sharded weight is whole only inside its module's call, so the whole loop runs there.
-        bare = type(self.module) is nn.Linear and "forward" not in vars(self.module)
+        bare = "forward" not in vars(self.module)
 
         def loop(hidden: Tensor) -> Tensor:
             found.append(self._loop(forward, bare, select(hidden, width, reads), targets, summed))
@@ -141,12 +144,17 @@ class Head(FastPath):
     ) -> Tensor:
         size = max(1, CHUNK.get(hidden.device.type, CHUNK["other"]) // self.vocabulary)
         size -= size % _TILE if size > _TILE and not hidden.is_cpu else 0
-        if bare:
+        if bare and (found := _as_linear(self.module)):
+            layer, tokens, rows = found
+            columns, offsets = None, None
+            if rows is not None:
+                columns = torch.tensor(tokens).to(hidden.device, non_blocking=True)
+                offsets = F.linear(hidden, (rows - layer.weight[columns]).to(hidden.dtype))
             dtype = compute_dtype(hidden)
             # Gradients taken early do not know the loss scale, and would underflow in fp16.
             early = summed and torch.is_grad_enabled() and dtype != torch.float16
-            chunks = _Chunks(self, targets.to(hidden.device), size, dtype)
-            return _LinearLogprobs.apply(hidden, self.module.weight, self.module.bias, chunks, early)
+            chunks = _Chunks(self, targets.to(hidden.device), size, dtype, columns)
+            return _LinearLogprobs.apply(hidden, layer.weight, layer.bias, offsets, chunks, early)
 
         def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
             return log_probabilities(self.finish(forward(hidden[None]))[0], targets)
@@ -155,6 +163,17 @@ class Head(FastPath):
             return chunk(hidden, targets)
         pairs = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
+
+
+def _as_linear(module: Any) -> tuple[nn.Linear, list[int], Tensor | None] | None:
+    """The plain linear layer that `module` equals, with any tokens whose rows PEFT replaces, and those rows."""
+    if type(module) is nn.Linear:
+        return module, [], None
+    if type(module).__name__ == "TrainableTokensLayer" and type(module.base_layer) is nn.Linear:
+        names = [name for name in module.active_adapters if name in module.token_indices]
+        if len(names) == 1 and not (module.disable_adapters or module.merged or module.base_layer.weight.requires_grad):
+            return module.base_layer, module.token_indices[names[0]], module.trainable_tokens_delta[names[0]]
+    return None
 
 
 def _softmax(logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -183,6 +202,8 @@ class _Chunks:
     targets: Tensor
     size: int
     dtype: torch.dtype
+    columns: Tensor | None
+    """Of the logits, to which the offsets are added."""
 
     def run(
         self, inputs: Sequence[Any], needed: Sequence[bool], factors: Tensor | None = None
@@ -190,13 +211,15 @@ class _Chunks:
         """The log-probabilities, and the `needed` gradients of `-(factors * those).sum()` by the `inputs`."""
         wide = torch.promote_types(self.dtype, torch.float32)
         grads = [torch.zeros_like(x, dtype=wide) if need else None for x, need in zip(inputs, needed, strict=True)]
-        d_hidden, d_weight, d_bias = grads
+        d_hidden, d_weight, d_bias, d_offsets = grads
         hidden, weight = (x.to(self.dtype) for x in inputs[:2])
         bias = None if inputs[2] is None else inputs[2].to(self.dtype)
         logprobs = hidden.new_empty(len(hidden), dtype=wide)
         for start in range(0, len(hidden), self.size):
             rows = slice(start, start + self.size)
             raw = linear(hidden[rows], weight, bias)
+            if self.columns is not None:
+                raw.index_add_(1, self.columns, inputs[3][rows].to(raw.dtype))
             if not any(needed):
                 logprobs[rows] = log_probabilities(self.head.finish(raw[None])[0], self.targets[rows])
                 continue
@@ -209,6 +232,8 @@ class _Chunks:
             else:
                 picked, grad = _fused_softmax(raw, *options)
             logprobs[rows] = picked[:, 0]
+            if d_offsets is not None:
+                d_offsets[rows] = grad[:, self.columns]
             if d_bias is not None:
                 d_bias += grad.sum(0, dtype=wide)
             if d_hidden is not None:
@@ -222,15 +247,24 @@ class _Chunks:
 
 
 class _LinearLogprobs(torch.autograd.Function):
-    """`log_probabilities(head.finish(F.linear(hidden, weight, bias)), targets)`. Backward computes each chunk again.
+    """`log_probabilities(head.finish(F.linear(hidden, weight, bias)), targets)`, with `offsets` on some logits.
 
-    With `early`, the gradients of the sum are taken while the logits exist, and backward only scales them.
+    Backward computes each chunk again. With `early`, the gradients of the sum are taken while the logits exist, and
+    backward only scales them.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks, early: bool) -> Tensor:
-        inputs = hidden, weight, bias
-        logprobs, grads = chunks.run(inputs, [early and needed for needed in ctx.needs_input_grad[:3]])
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        chunks: _Chunks,
+        early: bool,
+    ) -> Tensor:
+        inputs = hidden, weight, bias, offsets
+        logprobs, grads = chunks.run(inputs, [early and needed for needed in ctx.needs_input_grad[:4]])
         ctx.save_for_backward(*(grads if early else inputs))
         ctx.chunks, ctx.early = chunks, early
         return logprobs
@@ -242,7 +276,7 @@ class _LinearLogprobs(torch.autograd.Function):
             scale = -grad_output[:1].sum()
             return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
         with torch.autocast(grad_output.device.type, enabled=False):
-            return *ctx.chunks.run(ctx.saved_tensors, ctx.needs_input_grad[:3], -grad_output)[1], None, None
+            return *ctx.chunks.run(ctx.saved_tensors, ctx.needs_input_grad[:4], -grad_output)[1], None, None
 
 
 class _Recorder(TorchFunctionMode):

@@ -24,7 +24,7 @@ def verify(trial: Trial, on: On) -> Rewrite:
 
 def _form(module: nn.Module) -> tuple[float, int] | None:
     """Its epsilon and offset. The copy has a random weight, since the real one may be all ones, or sharded."""
-    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    weight, eps = module._parameters.get("weight"), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     alone = len([*module.parameters(), *module.buffers()]) == 1
     if not (alone and isinstance(weight, Tensor) and weight.ndim == 1 and len(weight) and isinstance(eps, float)):
         return None

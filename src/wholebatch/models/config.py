@@ -18,6 +18,8 @@ class ModelConfig:
     lora_rank: int = 0
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
+    all_linear: bool = False
+    """For a stored run that began so: PEFT's `all-linear` chooses the layers, in `AutoModelForCausalLM`'s class."""
     bits: int | None = None
     quant_type: str = "nf4"
     double_quant: bool = True

@@ -1,14 +1,17 @@
-"""What a language model answers: freely, or to a multiple-choice question."""
+"""What a language model answers, freely or to a multiple-choice question, and the settings by which it does."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholebatch.data.chat.batches import padded
+from wholebatch.errors import notice
 from wholebatch.fast.attention import configs
 from wholebatch.fast.cpu import products
+from wholebatch.fast.trial import transformer
 from wholebatch.swaps import swapped
 
 
@@ -24,14 +27,32 @@ def greedy(
     # A mixture of experts that is set up for its balance loss fails on a cache.
     routed = [config for config in configs(model) if getattr(config, "output_router_logits", False)]
     faster = products.decoding_swaps(device) if fast else []
-    options = {"max_length": width + most, "max_new_tokens": None, "eos_token_id": stops, "pad_token_id": stops[0]}
-    with swapped([*faster, *((config, "output_router_logits", False) for config in routed)]):
-        output = model.generate(**inputs, **options, do_sample=False, num_beams=1, use_cache=True)
+    # Whatever a call leaves open is taken from the model's own settings, such as a repetition penalty.
+    core = transformer(model)
+    plain = core, "generation_config", type(core.generation_config)(eos_token_id=stops, pad_token_id=stops[0])
+    with swapped([plain, *faster, *((config, "output_router_logits", False) for config in routed)]):
+        output = core.generate(**inputs, max_new_tokens=most, do_sample=False, num_beams=1, use_cache=True)
     answers = []
     for row in output[:, width:].tolist():
         end = next((index + 1 for index, token in enumerate(row) if token in stops), None)
         answers.append(tokenizer.decode(row[:end]) + ("" if end else " …"))
     return answers
+
+
+def prepare_settings(settings: Any, stops: Collection[int]) -> None:
+    """Add `stops` to a `GenerationConfig`, and drop what transformers loads but would refuse to save after training."""
+    try:
+        settings.validate(strict=True)
+    except ValueError as error:
+        idle = re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE)
+        notice(f"The model is saved without {', '.join(idle)}, which its other generation settings contradict.")
+        for name in idle:
+            setattr(settings, name, None)
+    known = settings.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else known
+    if new := sorted(set(stops) - set(known)):
+        settings.eos_token_id = [*known, *new]
+        settings._from_model_config = False  # Or loading may make them anew from config.json.
 
 
 def answers_rightly(model: Any, batch: dict[str, Tensor]) -> Tensor:

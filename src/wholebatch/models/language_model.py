@@ -1,24 +1,33 @@
 """The language model: what can be known of it without its weights, and loading and saving it."""
 
 import copy
+import inspect
 import os
-from collections.abc import Collection
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
 
+from wholebatch.data.chat.batches import distinct_tokens
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
-from wholebatch.models import loading, lora
+from wholebatch.models import generation, loading, lora, parts, snippets
 from wholebatch.models.config import ModelConfig
+from wholebatch.models.unlearnt import unlearnt_tokens
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNLIMITED = 2**30
+_FILE_SIZE = "5GB"  # Saving may hold a copy of a whole file in memory.
 
 
 class LanguageModel:
@@ -26,6 +35,10 @@ class LanguageModel:
 
     module: Any
     """What is trained, once `load` has run: a transformers model, or the `PeftModel` around it."""
+    token_rows: Sequence[int] = ()
+    """The tokens whose rows `load` made trainable beside the adapters."""
+    loses_towers = False
+    """Whether the adapter in `--model` fits only the text's part of a multimodal base."""
 
     def __init__(self, config: ModelConfig, default_length: int | None = None) -> None:
         """Without `--max-length`, rows are cut at the model's own limit, or at `default_length` if that is lower."""
@@ -37,6 +50,7 @@ class LanguageModel:
         options = loading.admit(config)
         with loading.loading(config.model):
             self._stored = AutoConfig.from_pretrained(self._source, **options)
+            self._auto = self._choose_class()
             self._check_kind()
         self.tokenizer = loading.load_tokenizer(config)
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
@@ -54,7 +68,7 @@ class LanguageModel:
                 raise InputError(f"{excess} Set --max-length {self.positions} or less.")
             notice(f"{excess} Its rotary embedding goes further, but it was not trained there.")
         if len(self.tokenizer) > text.vocab_size:
-            highest = pc.max(pc.list_flatten(data.dataset.data.column("input_ids"))).as_py()
+            highest = max(distinct_tokens(data.dataset))
             if highest >= text.vocab_size:
                 raise InputError(
                     f"{source} needs the token {self.tokenizer.convert_ids_to_tokens(highest)!r}, number {highest}, "
@@ -65,20 +79,24 @@ class LanguageModel:
     def without_weights(self) -> Any:
         """What `load` would give without `--bits`, on the meta device."""
         with torch.device("meta"), loading.loading(self._config.model):
-            return self._adapted(
-                AutoModelForCausalLM.from_config(
-                    copy.deepcopy(self._stored), trust_remote_code=self._config.trust_remote_code
-                )
-            )
+            stored, trusted = copy.deepcopy(self._stored), self._config.trust_remote_code
+            return self._adapted(self._auto.from_config(stored, trust_remote_code=trusted))
 
-    def load(self, device: torch.device, stops: Collection[int]) -> Any:
-        """`stops` are tokens that end an answer in the data, at which generation must then stop too."""
-        build = partial(AutoModelForCausalLM.from_pretrained, self._source)
+    def load(self, device: torch.device, data: Tokenised, token_rows: list[int] | None) -> Any:
+        """Beside adapters the rows of `token_rows` train. By default, those of unlearnt tokens in the training data."""
+        build = partial(self._auto.from_pretrained, self._source)
         self._core = loading.load(build, self._config, device)
-        stacked = (p.ndim == 3 and "experts" in name for name, p in self._core.named_parameters())
-        if self._config.bits and any(stacked):
+        if self._config.bits and parts.stacks(self._core):
             notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")
-        self._prepare_generation(stops)
+        if (adapter := self._config.adapter) and Path(adapter, "generation_config.json").is_file():
+            self._core.generation_config = GenerationConfig.from_pretrained(adapter)
+        generation.prepare_settings(self._core.generation_config, data.stops)
+        if token_rows is None and self._config.lora_rank:
+            token_rows = unlearnt_tokens(self._core, distinct_tokens(data.dataset), self.tokenizer.added_tokens_decoder)
+        self.token_rows = token_rows or []
+        if names := self.tokenizer.convert_ids_to_tokens(self.token_rows):
+            shown = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+            notice(f"The base has never learnt {shown}, which the data needs. Those rows train beside the adapters.")
         self.module = self._adapted(self._core)
         return self.module
 
@@ -87,38 +105,57 @@ class LanguageModel:
         if self._config.lora_rank and not merge:
             # Left to decide, PEFT asks the hub whether the embeddings were resized.
             self.module.save_pretrained(folder, save_embedding_layers=False)
+            self._core.generation_config.save_pretrained(folder)
         else:
-            with lora.merged(self._core):
-                self._core.save_pretrained(folder)
+            with lora.merged(self._core, folder):
+                self._core.save_pretrained(folder, max_shard_size=_FILE_SIZE)
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.chat_template = tokenizer.chat_template or self._template
         tokenizer.save_pretrained(folder)
 
-    def _adapted(self, core: Any) -> Any:
-        options = {"task_type": "CAUSAL_LM", "revision": self._config.revision}
-        return lora.add_lora(core, self._config, **options) if self._config.lora_rank else core
+    def loading_code(self, adapter: bool) -> str:
+        """For a card: it loads the `folder` that `save` wrote as the model that was evaluated."""
+        stored = getattr(self._stored, "quantization_config", None) or {}
+        return (
+            snippets.adapter(self._auto.__name__, self._config, stored)
+            if adapter
+            else snippets.whole(self._auto.__name__)
+        )
 
-    def _prepare_generation(self, stops: Collection[int]) -> None:
-        try:
-            self._core.generation_config.validate(strict=True)
-        except ValueError:  # transformers loads such settings, but would refuse to save them after training.
-            notice("The model's generation settings contradict each other, so it is saved with the default ones.")
-            self._core.generation_config = GenerationConfig.from_model_config(self._core.config)
-        known = self._core.generation_config.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else known
-        if new := sorted(set(stops) - set(known)):
-            self._core.generation_config.eos_token_id = [*known, *new]
+    def _adapted(self, core: Any) -> Any:
+        if self._config.lora_rank:
+            # Without a task, PEFT records the base's class, and its Auto classes load that.
+            task = "CAUSAL_LM" if self._auto is AutoModelForCausalLM else None
+            return lora.add_lora(core, self._config, only_text=True, tokens=self.token_rows, task_type=task)
+        text = {x for module in set(core.modules()) - parts.beyond_text(core) for x in module.parameters(recurse=False)}
+        for parameter in () if self._config.all_linear else set(core.parameters()) - text:
+            parameter.requires_grad_(False)
+        return core
+
+    def _choose_class(self) -> Any:
+        """For a multimodal model that with all its towers, unless its files or its adapter are of the text's alone."""
+        config, whole = self._stored, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self._stored), None)
+        causal, text = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), config.get_text_config()
+        if whole in (None, causal) or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+            return AutoModelForCausalLM
+        if causal:
+            alone = self._config.all_linear or causal.__name__ in (config.architectures or ())
+            if adapter := self._config.adapter:
+                alone = not any("language_model." in name for name in lora.stored_weights(adapter))
+                self.loses_towers = alone and causal.__name__ not in (config.architectures or ())
+            return AutoModelForCausalLM if alone else AutoModelForImageTextToText
+        image = inspect.signature(whole.forward).parameters.get("pixel_values")
+        reads_text = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and (image is None or image.default is None)
+        looks_ahead = getattr(text, "use_bidirectional_attention", None) is True
+        return AutoModelForImageTextToText if reads_text and not looks_ahead else AutoModelForCausalLM
 
     def _check_kind(self) -> None:
         config, name = self._stored, self._config.model
         # transformers has causal heads for encoders too, which would read the token that they are to predict.
         encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         own = self._config.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-        if (
-            encoder
-            or config.is_encoder_decoder
-            or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
-        ):
+        known = own or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self._auto is not AutoModelForCausalLM
+        if encoder or config.is_encoder_decoder or not known:
             raise InputError(
                 f"--model {name} is of the type {config.model_type}, which is not a causal language model."
             )

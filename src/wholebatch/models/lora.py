@@ -1,7 +1,7 @@
 """Adding LoRA adapters to a model, and merging them into it."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from wholebatch.batching.memory import room
 from wholebatch.distributed import weights
-from wholebatch.errors import InputError
+from wholebatch.errors import InputError, notice
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import QuantisedLinear
+from wholebatch.models import parts
 from wholebatch.models.config import ModelConfig
 from wholebatch.swaps import Swap, swapped
 
@@ -30,17 +31,23 @@ _PLAIN_OPTIONS = """
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base's weights.
 
 
-def add_lora(model: Any, config: ModelConfig, **options: Any) -> Any:
+def add_lora(
+    model: Any, config: ModelConfig, *, only_text: bool = False, tokens: Sequence[int] = (), **options: Any
+) -> Any:
     """Freeze `model` and give it fp32 adapters in place: new ones, or those in `config.adapter`.
 
-    `options` are `LoraConfig`'s, for new adapters. Returns the `PeftModel` around the model.
+    New ones go on linear layers and stacked experts, with `only_text` on those that text reaches, and `options` are
+    their `LoraConfig`'s. The input and output rows of `tokens` train too. Returns the `PeftModel` around the model.
     """
     from peft import get_peft_model
 
-    settings = _stored_settings(config.adapter) if config.adapter else _new_settings(model, config, options)
-    settings.revision = config.revision
+    settings = _stored_settings(config.adapter) if config.adapter else _new_settings(model, config, only_text, options)
+    settings.revision, tables = config.revision, parts.tables(model) if tokens or config.adapter else {}
+    if tokens:
+        _add_rows(settings, tables, tokens)
+    settings.lora_dropout = 0.0 if settings.target_parameters else config.lora_dropout
     try:
-        with weights.joined(_tables(model) if config.adapter else []):
+        with weights.joined(parameter for table in tables.values() for parameter in table.parameters()):
             adapted = get_peft_model(model, settings)
             for parameter in model.parameters():
                 if parameter.requires_grad:
@@ -52,25 +59,61 @@ def add_lora(model: Any, config: ModelConfig, **options: Any) -> Any:
             raise
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter in {config.adapter} does not fit its base, {config.model}: {reason}") from None
+    if settings.target_parameters:
+        # PEFT shortens the names, and on loading would take a short one such as up_proj to mean the experts too.
+        settings.target_modules = set(adapted.targeted_module_names)
+        if config.lora_dropout:
+            notice("Adapters on stacked experts have no dropout, because PEFT adds them to the weights.")
+            for layer in model.modules():
+                if hasattr(type(layer), "update_layer") and not hasattr(layer, "parameter_name"):
+                    getattr(layer, "lora_dropout", {})[_NAME] = nn.Dropout(config.lora_dropout)
     return adapted
 
 
-def _tables(model: nn.Module) -> list[nn.Parameter]:
-    """The weights that have a row for each token."""
-    layers = (getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output"))
-    return [parameter for layer in layers if layer is not None for parameter in layer.parameters()]
-
-
-def _new_settings(model: nn.Module, config: ModelConfig, options: dict[str, Any]) -> Any:
+def _new_settings(model: nn.Module, config: ModelConfig, only_text: bool, options: dict[str, Any]) -> Any:
     from peft import LoraConfig
 
-    options = {"target_modules": "all-linear", **options}
-    options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
     # A state-space layer's kernel reads these weights without calling their modules, and would miss an adapter.
     mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
-    if mixers:
-        options["exclude_modules"] = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
-    return LoraConfig(**options, r=config.lora_rank, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout)
+    uncalled = [f"{name}.{part}" for name in mixers for part in ("out_proj", "dt_proj")]
+    if config.all_linear:
+        options = {"target_modules": "all-linear", "exclude_modules": uncalled or None, **options}
+    elif "target_modules" not in options:
+        spared = {
+            *parts.routers(model),
+            *parts.tables(model).values(),
+            *(parts.beyond_text(model) if only_text else ()),
+        }
+        places = {name: module for name, module in model.named_modules() if module not in spared}
+        stacks = [name for name in parts.stacks(model) if name.rpartition(".")[0] in places]
+        layers = [name for name, module in places.items() if _is_linear(module) and name not in uncalled]
+        options = {"target_modules": layers, "target_parameters": stacks or None, **options}
+    options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    return LoraConfig(**options, r=config.lora_rank, lora_alpha=config.lora_alpha)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A model's own subclass that is both built and run differently, as a grouped product is, does not count."""
+    kind = type(module)
+    its_own = kind.__module__.startswith("transformers.models") and {"__init__", "forward"} <= vars(kind).keys()
+    return kind.__name__ == "Conv1D" or (isinstance(module, nn.Linear) and not its_own)
+
+
+def _add_rows(settings: Any, tables: dict[str, Any], tokens: Sequence[int]) -> None:
+    """After the rows that a stored adapter has, unless it trains those layers in another way."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    saved = tuple(settings.modules_to_save or ())
+    if any(name.endswith(saved) or check_target_module_exists(settings, name) for name in tables):
+        return
+    first, *_ = tables
+    rows = settings.trainable_token_indices or {}
+    rows = dict(rows) if isinstance(rows, dict) else {first: rows}
+    for name, table in tables.items():
+        own = rows.pop(next((key for key in rows if name.endswith(key)), None), [])
+        if name == first or table.weight is not tables[first].weight:  # PEFT ties the rows of a tied layer.
+            rows[name] = [*own, *(token for token in tokens if token not in own)]
+    settings.trainable_token_indices = rows
 
 
 def _stored_settings(folder: str) -> Any:
@@ -92,14 +135,24 @@ def _stored_settings(folder: str) -> Any:
     return settings
 
 
-def _load_stored(adapted: Any, folder: str) -> None:
-    from peft import load_peft_weights, set_peft_model_state_dict
+def stored_weights(folder: str) -> dict[str, Tensor]:
+    from peft import load_peft_weights
 
-    stored, parameters = load_peft_weights(folder, device="cpu"), dict(adapted.named_parameters(remove_duplicate=False))
+    return load_peft_weights(folder, device="cpu")
+
+
+def _load_stored(adapted: Any, folder: str) -> None:
+    from peft import set_peft_model_state_dict
+
+    stored, parameters = stored_weights(folder), dict(adapted.named_parameters(remove_duplicate=False))
     for name in stored.keys() & parameters.keys():  # PEFT may store the base's embeddings beside an adapter.
         own = parameters[name]
         if not own.requires_grad and not torch.equal(stored.pop(name).to(own), own):
             raise ValueError(f"it has its own {name}. Merge it with PEFT's merge_and_unload(), and name the result.")
+    for name, rows in adapted.named_parameters():
+        if name.endswith(f"trainable_tokens_delta.{_NAME}"):  # More tokens may train than did before.
+            old = stored.get(key := name.removesuffix(f".{_NAME}"), rows[:0])
+            stored[key] = torch.cat([old.to(rows), rows.detach()[len(old) :]])
     result = set_peft_model_state_dict(adapted, stored)
     trained = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
     if result.unexpected_keys:
@@ -127,8 +180,7 @@ def merged(model: Any, scratch: Path | None = None) -> Iterator[None]:
 
     with ExitStack() as undo, torch.no_grad():
         undo.enter_context(swapped(list(_Merger(hold).swaps(model))))
-        ends = model.get_input_embeddings, model.get_output_embeddings
-        if ends[1]() is not None and ends[0]().weight is not ends[1]().weight:  # Perhaps they trained apart.
+        if len({getattr(table, "weight", None) for table in parts.tables(model).values()}) > 1:  # They trained apart.
             tied = [config for config in configs(model) if getattr(config, "tie_word_embeddings", False)]
             undo.enter_context(swapped((config, "tie_word_embeddings", False) for config in tied))
         undo.enter_context(swapped((config, "dtype", torch.float32) for config in configs(model)))
@@ -171,10 +223,10 @@ class _Merger:
             return self._unwrapped(layer.modules_to_save[_NAME])
         if "token_adapter" in layer._modules:
             tokens = layer.token_adapter
-            plain, sums = self._unwrapped(tokens.base_layer)
+            plain, changed = self._unwrapped(tokens.base_layer)
             ids, rows = tuple(tokens.token_indices[_NAME]), tokens.trainable_tokens_delta[_NAME]
-            return plain, {"weight": self._with_rows(sums.get("weight", plain.weight), ids, rows)}
-        base, sums = layer.get_base_layer() if "base_layer" in layer._modules else layer, {}
+            return plain, {"weight": self._with_rows(changed.get("weight", plain.weight), ids, rows)}
+        base, sums = layer.get_base_layer() if "base_layer" in layer._modules else layer, dict[str, Tensor]()
         if isinstance(base, QuantisedLinear):
             sums["weight"] = base.code.decode(base.weight).float()
         while layer is not base:  # Stacked experts have a wrapper for each of their parameters.

@@ -19,7 +19,7 @@ from wholebatch.data.questions import collate_questions, read_questions, tokenis
 from wholebatch.data.tables import Table
 from wholebatch.data.tables.digests import rows_hash
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import notice
+from wholebatch.errors import InputError, notice
 from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.models.generation import answers_rightly, greedy
 from wholebatch.models.language_model import LanguageModel
@@ -30,16 +30,6 @@ from wholebatch.training.card import Usage
 from wholebatch.training.recipe import Evaluator, Recipe
 
 _EVAL_CHUNK = 1024  # Rows that all processes together have in memory at a time.
-_ANSWERS_SEARCHED = 3  # For the token that ends an answer.
-_WHOLE = """from transformers import AutoModelForCausalLM, AutoTokenizer
-
-model = AutoModelForCausalLM.from_pretrained(folder)
-tokenizer = AutoTokenizer.from_pretrained(folder)"""
-_ADAPTER = """from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
-
-model = AutoPeftModelForCausalLM.from_pretrained(folder)  # This adapter, on the base that adapter_config.json names.
-tokenizer = AutoTokenizer.from_pretrained(folder)"""
 
 
 class SftRecipe(Recipe):
@@ -53,6 +43,11 @@ class SftRecipe(Recipe):
         questions = settings.choice_data
         self.tables["choice_data"] = read_questions(questions, settings.skip_bad_rows) if questions else None
         self._lm = LanguageModel(settings.model_config, settings.default_length)
+        if settings.merge and self._lm.loses_towers:
+            raise InputError(
+                f"The adapter in {settings.model} was made for its base's language model alone, so a merged model "
+                "would lack the other towers. Leave out --merge."
+            )
         self.tokenizer = self._lm.tokenizer
         self._sets: list[tuple[Table, Tokenised]] = []
 
@@ -64,7 +59,7 @@ class SftRecipe(Recipe):
             limit = min(lm.max_length, lm.positions or lm.max_length)
             self._questions = batches.arrays(tokenise_questions(questions, self.tokenizer, limit))
         found = samples(table, data.dataset, self.tokenizer, lm.max_length, settings.date)
-        self._samples = list(islice(found, max(_ANSWERS_SEARCHED, settings.samples)))
+        self._samples = list(islice(found, settings.samples))
 
     def read(self, table: Table) -> Dataset:
         settings, limit = self.settings, self._lm.max_length
@@ -81,8 +76,9 @@ class SftRecipe(Recipe):
         return self.settings.dry_run
 
     def load(self, device: torch.device) -> nn.Module:
-        ends = {sample.answer[-1] for sample in self._samples[:_ANSWERS_SEARCHED] if sample.whole}
-        return self._lm.load(device, stops=ends & {*self.tokenizer.added_tokens_decoder})
+        model = self._lm.load(device, self._sets[0][1], self.settings.token_rows)
+        self.settings.token_rows = list(self._lm.token_rows)
+        return model
 
     def objective(self) -> Objective:
         return causal_lm(fast=self.settings.fast)
@@ -112,9 +108,8 @@ class SftRecipe(Recipe):
         return ["model", "merged"] if merge else ["model"]
 
     def usage(self, name: str) -> Usage:
-        if self.settings.lora_rank and name != "merged":
-            return Usage("peft", "text-generation", _ADAPTER)
-        return Usage("transformers", "text-generation", _WHOLE)
+        adapter = bool(self.settings.lora_rank) and name != "merged"
+        return Usage("peft" if adapter else "transformers", "text-generation", self._lm.loading_code(adapter))
 
     def export(self, name: str, folder: Path) -> None:
         self._lm.save(folder, merge=name == "merged")
@@ -139,7 +134,7 @@ class SftRecipe(Recipe):
 
     def _answers(self, evaluator: Evaluator) -> list[str]:
         """To the prompts that the report shows, or none if the model cannot generate."""
-        settings, prompts = self.settings, [sample.prompt for sample in self._samples[: self.settings.samples]]
+        settings, prompts = self.settings, [sample.prompt for sample in self._samples]
         options = {"tokenizer": self.tokenizer, "most": settings.sample_tokens, "device": evaluator.step.device}
         try:
             return evaluator.step.call(partial(greedy, **options, fast=settings.fast), prompts) if prompts else []

@@ -20,6 +20,7 @@ from wholebatch.errors import printable
 from wholebatch.models.language_model import LanguageModel
 from wholebatch.training.recipe import Example
 from wholebatch.training.settings import Settings
+from wholebatch.training.trained import what_trains
 
 _ROWS = 3
 _CHARACTERS = 600  # Of a longer stretch, only the two ends are shown.
@@ -70,11 +71,10 @@ def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
 def _plan(settings: Settings, model: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
     per_epoch = math.ceil(len(lengths) / settings.batch_size)
     steps = settings.total_steps(per_epoch)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    total = sum(parameter.numel() for parameter in model.parameters())
     method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "full fine-tuning"
     base = {None: "", 4: f" on a base in 4 bits ({settings.quant_type})", 8: " on a base in 8 bits"}[settings.bits]
-    yield f"  weights  {trained:,} of {total:,} train: {method}{base}, computing in {settings.precision}"
+    yield f"  method   {method}{base}, computing in {settings.precision}"
+    yield f"  trains   {what_trains(model)}" + "; and the rows of any unlearnt tokens" * bool(settings.lora_rank)
     yield f"  steps    {steps:,}, of {settings.batch_size:,} rows each; an epoch has {per_epoch:,}"
     yield f"  updates  {settings.optimizer}, rate {settings.lr:g}, {settings.schedule}, {settings.warmup} warm-up steps"
 

@@ -24,6 +24,7 @@ from wholebatch.training.prefetcher import Prefetched, Prefetcher
 from wholebatch.training.recipe import Evaluator, Recipe
 from wholebatch.training.report import Timings
 from wholebatch.training.strategies import strategy_for
+from wholebatch.training.trained import what_trains
 
 _LEAST_SCALE = 2.0**-8  # Of the loss in fp16.
 _USEFUL_TOKENS = 256  # A smaller pass wastes more than recomputing costs.
@@ -43,6 +44,7 @@ class Learner:
         with comm.propagate_errors(), capacity.explained(settings, "the model's weights"):
             model = recipe.model = recipe.load(device).train()
             capacity.require_room(settings, model, device, comm.size)
+            self.trains = what_trains(model)
             helpers = [x for x in vars(recipe).values() if isinstance(x, torch.nn.Module)]
             self.description = pretrained.describe_in_use(model, helpers) if comm.rank == 0 else {}
             comm.all_gather_or_raise(None)

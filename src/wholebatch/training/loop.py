@@ -36,6 +36,7 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
         learner = Learner(recipe, device, between_batches=stop.check)
         if not run.resume(learner):
             return 0
+        console.say(f"Training {learner.trains}")
 
         stop.deferred = True
         try:

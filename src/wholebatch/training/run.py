@@ -40,7 +40,7 @@ class Run(ExitStack):
         self._saved_step, self._needs_report = 0, True
         self._stored_timings: list[dict[str, Any]] = []
         self._pinned = self._on_rank0(self._pin)
-        for name in ("revision", "date", "default_length", "trains_new_weights"):
+        for name in ("revision", "date", "default_length", "trains_new_weights", "all_linear", "token_rows"):
             setattr(settings, name, self._pinned[name])
         with comm.propagate_errors():
             settings.source = self._source()
@@ -176,7 +176,7 @@ class Run(ExitStack):
             notice(f"--out has been renamed. The run goes on in {path}, which is the --out to resume it with.")
 
     def _pin(self) -> dict[str, Any]:
-        """What would otherwise drift while a run rests: the commit behind a model's name, the date, the length."""
+        """What would otherwise drift while a run rests: the commit behind a model's name, the date, and more."""
         settings, record = self._settings, self._folder.record() or {}
         asked = [settings.model, settings.revision]
         pinned = record.get("pinned", {})
@@ -191,7 +191,12 @@ class Run(ExitStack):
             "default_length": _FORMAT_1_LENGTH if record and not pinned else None,
             "trains_new_weights": not record,
         }
-        return began | pinned | found
+        # What trains must match the checkpoints.
+        has_trained = bool(record) and self._folder.metrics.path.exists()
+        all_linear = has_trained and pinned.get("all_linear", True)
+        rows = pinned.get("token_rows") if has_trained and not record.get("failed") else None
+        trains: dict[str, Any] = {"all_linear": all_linear, "token_rows": [] if all_linear else rows}
+        return began | pinned | found | trains
 
     def _source(self) -> dict[str, Any]:
         """The base that `--model` stands for, and the folder on this machine of the adapter that it may be."""
@@ -288,6 +293,7 @@ class Run(ExitStack):
             notice(f"Later steps may differ from those of a run without a break, after {checkpoint.folder}.{upgrades}")
 
     def _record(self, *, finished: bool, failed: bool = False) -> None:
+        self._pinned["token_rows"] = self._settings.token_rows
         state = {"steps": self._learner.total_steps, "finished": finished, "failed": failed, "pinned": self._pinned}
         self._folder.write_record(state | self._fingerprint.stored())
 

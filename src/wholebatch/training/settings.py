@@ -55,6 +55,10 @@ class Settings:
     """The day on which the run began, which is today to a chat template. The loop sets it."""
     default_length = None  # type: int | None
     """Where a language model's rows were cut by default when the run began. The loop sets it."""
+    all_linear = False
+    """Whether the run began with a release in which PEFT chose what trains. The loop sets it."""
+    token_rows = None  # type: list[int] | None
+    """The tokens whose rows train beside the adapters. The loop sets those of a run that goes on."""
 
     model: str
     """Hub name or folder, of a whole model or of a LoRA adapter to train further."""

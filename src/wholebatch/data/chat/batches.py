@@ -17,6 +17,10 @@ def lengths(dataset: Dataset) -> np.ndarray:
     return pc.list_value_length(dataset.data.column("input_ids")).to_numpy()
 
 
+def distinct_tokens(dataset: Dataset) -> list[int]:
+    return pc.unique(pc.list_flatten(dataset.data.column("input_ids"))).to_pylist()
+
+
 def arrays(dataset: Dataset) -> Dataset:
     """The data set with arrays for lists, so that loading a row makes no Python object for each token."""
     return dataset.with_format("numpy")

@@ -16,6 +16,7 @@ _FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
 _COUNTED = {
     **dict.fromkeys(["targets", "lost"], Value("int64")),
     **dict.fromkeys(["cut", "templated", "literal", "shortened"], Value("bool")),
+    "end": Value("string"),
 }
 
 
@@ -45,6 +46,8 @@ class Tokenised:
     statistics: Statistics
     plain_template: str | None
     """The chat template that was used because the tokenizer has none. Save it with the model."""
+    stops: list[int]
+    """The tokens that end a last answer in the template or in any row, or that end a text."""
 
 
 def tokenise(
@@ -59,7 +62,7 @@ def tokenise(
             return None
         rendered = chats.render(example)
         row.unread.update(rendered.unread)
-        facts = {"templated": rendered.templated, "shortened": rendered.shortened}
+        facts = {"templated": rendered.templated, "shortened": rendered.shortened, "end": rendered.end}
         return facts | {"rendered": rendered, "literal": bool(rendered.pieces[0].literal)}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -111,4 +114,6 @@ def tokenise(
             "inference. To train on it, end a row with each answer."
         )
     template = chats.plain_template if counts["templated"].any() else None
-    return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template)
+    ends = {*counts["end"], chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
+    stops = sorted(tokenizer.convert_tokens_to_ids(list(ends)))
+    return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template, stops)

@@ -95,6 +95,10 @@ class Dialect:
         """Without a closing, the model ends an answer by opening the next turn: the user's, or a tool's."""
         return self._stops["tool_calls" in answer]
 
+    def final_token(self, text: str) -> str:
+        """The added token in which the text ends, if any."""
+        return next((token for token in self.token.findall(text)[-1:] if text.endswith(token)), "")
+
     def _spelled(self, turn: Message, place: str | None) -> Message:
         turn = dict(turn)
         if reasoning := turn.pop("reasoning", None):

@@ -18,8 +18,6 @@ class Sample(NamedTuple):
     place: str
     prompt: list[int]
     answer: list[int]
-    whole: bool
-    """Whether the answer's last token is the one that ends it."""
 
 
 def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int, today: str) -> Iterator[Sample]:
@@ -28,9 +26,9 @@ def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int, tod
     read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length, today=today)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
         example = read(table[row]) or ""
-        [(ids, labels, cut, _)] = chats.encode([chats.render(example)])
+        [(ids, labels, *_)] = chats.encode([chats.render(example)])
         start = len(list(takewhile(IGNORED.__eq__, labels)))
         if isinstance(example, str):
             start = max(start, min(len(ids) // 2, _TEXT_PROMPT))
         if answer := list(takewhile(IGNORED.__ne__, labels[start:])):
-            yield Sample(table.where(row), ids[:start], answer, whole=not cut or start + len(answer) < len(ids))
+            yield Sample(table.where(row), ids[:start], answer)

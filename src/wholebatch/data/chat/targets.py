@@ -4,11 +4,13 @@ import bisect
 import functools
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from wholebatch.data.chat.dialect import Dialect
 from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.literal import LiteralTokenizer
 from wholebatch.data.chat.rendering import Span
@@ -35,6 +37,7 @@ class Rendered(NamedTuple):
     """A template writes its own special tokens; other text still needs them."""
     shortened: bool = False
     unread: Collection[str] = ()
+    end: str = ""
 
 
 class TokenisedRow(NamedTuple):
@@ -70,6 +73,13 @@ class ChatTokenizer:
         opening = "".join(self._tokenizer.convert_ids_to_tokens(self._opening))
         return "{{ " + json.dumps(opening, ensure_ascii=False) + " }}" + _PLAIN_TEMPLATE
 
+    def answer_end(self) -> str:
+        """The token with which the tokenizer's own template closes a plain last answer, if it has both."""
+        with suppress(InputError):  # Plain texts train without it.
+            dialect = Dialect(self._tokenizer, today=self._today)
+            return dialect.final_token(dialect.closing or dialect.stop({}))
+        return ""
+
     def render(self, example: Chat | str) -> Rendered:
         if isinstance(example, str):
             return Rendered([Piece(example, [(0, len(example))])], templated=False)
@@ -78,11 +88,12 @@ class ChatTokenizer:
             # Apart, because at inference the prompt is tokenised without its answer.
             sides = [("\n\n".join(asked), self._train_on_prompt), (completion, bool(example.trained))]
             return Rendered([Piece(text, [(0, len(text))] * trained) for text, trained in sides], templated=False)
-        piece, shortened, unread = self._all_but_masked(example) if self._train_on_prompt else self._answers(example)
+        written = self._all_but_masked(example) if self._train_on_prompt else self._answers(example)
+        piece = written.piece
         if piece.literal and not self._tokenizer.is_fast:
             raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
         as_text(piece.text, "messages", blank_ok=True)
-        return Rendered([piece], True, shortened, unread)
+        return Rendered([piece], True, written.shortened, written.unread, written.end)
 
     def _answers(self, chat: Chat) -> Written:
         last = chat.messages[chat.trained[-1]] if chat.trained else {}
@@ -93,11 +104,12 @@ class ChatTokenizer:
 
     def _all_but_masked(self, chat: Chat) -> Written:
         answers = sorted([*chat.trained, *chat.masked])
-        piece, shortened, unread = self._template(replace(chat, trained=answers))
+        written = self._template(replace(chat, trained=answers))
+        piece = written.piece
         gaps = (span for index, span in zip(answers, piece.spans, strict=True) if index in chat.masked)
         bounds = [0, *(at for gap in gaps for at in gap), len(piece.text)]
         spans = [(start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True) if start < end]
-        return Written(piece._replace(spans=spans), shortened, unread)
+        return written._replace(piece=piece._replace(spans=spans))
 
     def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
         pieces = [self._continued(x) if at else x for rendered in batch for at, x in enumerate(rendered.pieces)]

@@ -33,6 +33,8 @@ class Written(NamedTuple):
     shortened: bool
     """Whether the template has left something out of an earlier answer, as it does at inference."""
     unread: set[str]
+    end: str
+    """The token that closes the conversation's last turn, if that is an answer."""
 
 
 class Template:
@@ -81,7 +83,8 @@ class Template:
         if ends_in_answer and (stop := dialect.stop(messages[last])):
             text = text[: spans[-1][1]] + stop
             spans[-1] = spans[-1][0], len(text)
-        return Written(_unescaped(text, spans), shortened, unread)
+        end_token = dialect.final_token(text[slice(*spans[-1])]) if ends_in_answer else ""
+        return Written(_unescaped(text, spans), shortened, unread, end_token)
 
 
 def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:

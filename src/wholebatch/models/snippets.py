@@ -1,0 +1,47 @@
+"""The code by which a language model's card loads it. `kind` is the name of an Auto class of transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wholebatch.models.config import ModelConfig
+from wholebatch.models.loading import DTYPES
+
+_WHOLE = """from transformers import {kind}, AutoTokenizer
+
+model = {kind}.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+_ADAPTER = """from peft import PeftConfig, PeftModel
+from transformers import {names}
+
+adapter = PeftConfig.from_pretrained(folder)
+options = {{"revision": adapter.revision, "dtype": "{dtype}"}}
+{quantisation}base = {kind}.from_pretrained(adapter.base_model_name_or_path, **options)
+base.generation_config = GenerationConfig.from_pretrained(folder)  # It stops where the answers end.
+model = PeftModel.from_pretrained(base, folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+_FOUR_BITS = """
+    load_in_4bit=True, bnb_4bit_quant_type="{0.quant_type}", bnb_4bit_use_double_quant={0.double_quant}, \
+bnb_4bit_compute_dtype="{1}"
+"""
+_EIGHT_BITS = """
+    load_in_8bit=True, llm_int8_threshold=1e-6  # Every input is then an outlier, so only the weights are rounded.
+"""
+_DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
+
+def whole(kind: str) -> str:
+    return _WHOLE.format(kind=kind)
+
+
+def adapter(kind: str, config: ModelConfig, stored_quantisation: Mapping[str, Any]) -> str:
+    """It loads the base as training did."""
+    dtype = str(DTYPES[config.precision or "fp32"]).removeprefix("torch.")
+    quantiser, arguments = _DEQUANTISERS.get(stored_quantisation.get("quant_method", ""), ""), "dequantize=True"
+    if config.bits:
+        quantiser, arguments = (
+            "BitsAndBytesConfig",
+            _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS,
+        )
+    names = ", ".join(sorted({kind, "AutoTokenizer", "GenerationConfig", quantiser} - {""}))
+    quantisation = f'options["quantization_config"] = {quantiser}({arguments})\n' if quantiser else ""
+    return _ADAPTER.format(kind=kind, names=names, dtype=dtype, quantisation=quantisation)
