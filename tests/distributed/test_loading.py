@@ -11,7 +11,7 @@ import ranks
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from wholebatch.batching import heap
 from wholebatch.distributed import weights
@@ -27,7 +27,7 @@ FILES = {
     "transposed": ("gpt2", {}, dict),
     "tied-twice": ("llama", {"tie_word_embeddings": True}, lambda x: x | {"lm_head.weight": x[EMBEDDING].clone()}),
     "tied-but-unequal": ("llama", {"tie_word_embeddings": True}, lambda x: x | {"lm_head.weight": x[EMBEDDING] + 1}),
-    "missing": ("llama", {}, lambda x: {name: x[name] for name in x if "lm_head" not in name and ".0.mlp" not in name}),
+    "new-head": ("bert", {}, dict),
 }
 
 
@@ -41,15 +41,20 @@ def home(tmp_path_factory):
     return folder
 
 
+def loader(folder):
+    kind = AutoModelForSequenceClassification if folder.name == "new-head" else AutoModelForCausalLM
+    return partial(kind.from_pretrained, folder)
+
+
 def load(folder, bits=None, parts=HOST, dtype=torch.float32):
     torch.manual_seed(0)
     placement = pretrained.Destination(HOST, bits and Quantiser(bits, "nf4", True), parts)
-    return pretrained.load(partial(AutoModelForCausalLM.from_pretrained, folder), placement, dtype=dtype)
+    return pretrained.load(loader(folder), placement, dtype=dtype)
 
 
 def theirs(folder, **options):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
+    return loader(folder)(**options)
 
 
 def joined(model):
@@ -96,8 +101,8 @@ def test_every_process_quantises_the_same_layers_to_the_same_values_as_transform
 
 
 def test_a_missing_weight_is_quantised_once_it_is_drawn(home):
-    layer = load(home / "missing", 8, parts=None).model.layers[0].mlp.up_proj
-    expected = theirs(home / "missing").model.layers[0].mlp.up_proj.weight
+    layer = load(home / "new-head", 8, parts=None).bert.pooler.dense
+    expected = theirs(home / "new-head").bert.pooler.dense.weight
     assert (layer.code.decode(layer.weight) - expected).abs().max() < expected.abs().max() / 127
 
 
@@ -115,7 +120,7 @@ def test_only_layers_that_hold_bytes_have_a_code():
 def test_a_host_holds_its_part_of_the_model_and_a_few_tensors(home):
     """Resident memory, with mapped files. One process's `from_pretrained` takes more than the whole model."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 32, "head_dim": 64}
-    model = language_models.build("mixtral", AutoModel, **sizes)
+    model = language_models.build("mixtral", **sizes)
     model.bfloat16().save_pretrained(home / "large")
 
     def rise(*options):

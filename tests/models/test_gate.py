@@ -90,6 +90,18 @@ def test_only_a_head_for_another_task_may_be_new(tmp_path):
         load(base, AutoModelForSequenceClassification)
 
 
+def test_a_subclass_may_add_a_head_but_not_lack_a_layer(tmp_path):
+    class WithValue(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.value = torch.nn.Linear(config.hidden_size, 1)
+
+    assert [x.shape for x in pretrained.new_parameters(load(chats.model(tmp_path), WithValue))] == [(1, 32), (1,)]
+    rewrite(tmp_path, without("model.norm"))
+    with pytest.raises(InputError, match=r"lacks model\.norm\.weight,"):
+        load(tmp_path, WithValue)
+
+
 def test_tensors_and_files_that_no_class_loads_are_exported(tmp_path):
     extra = {"mtp.fc.weight": torch.randn(2, 2).bfloat16(), "model.layers.2.eh_proj.weight": torch.randn(3)}
     stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}

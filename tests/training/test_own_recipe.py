@@ -14,7 +14,9 @@ import tiny
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
+
+from wholebatch.training.run import Run
 
 GENERATOR = random.Random(0)
 ROWS = [{"text": tiny.text(GENERATOR), "label": GENERATOR.randrange(3)} for _ in range(11)]
@@ -93,6 +95,28 @@ def test_adapters_alone_train_and_are_merged(words, tmp_path):
     base, saved = (AutoModelForSequenceClassification.from_pretrained(tmp_path / x) for x in ("base", "out/model"))
     changed = {name for name, value in base.state_dict().items() if not value.equal(saved.state_dict()[name])}
     assert changed == {f"{name}.weight" for name, x in base.named_modules() if isinstance(x, torch.nn.Linear)}
+
+
+@pytest.mark.parametrize("flags", [[], ["--bits=8", "--engine=fsdp"]])
+def test_a_new_head_trains_beside_the_adapters(words, tmp_path, flags):
+    tiny.model(tmp_path / "base", head=AutoModelForMaskedLM)
+    words += ["--lora-rank=2", *flags]
+    assert (ranks.run(2, run, *words)[0] if flags else run(*words)) == 0
+    assert_evaluated(tmp_path / "out")
+    saved = load_file(tmp_path / "out/model/model.safetensors")
+    assert saved["classifier.bias"].all() and saved["bert.pooler.dense.bias"].all()  # They began as zeros.
+
+
+def test_a_run_that_began_with_its_new_head_frozen_goes_on_so(words, tmp_path, monkeypatch):
+    tiny.model(tmp_path / "base", head=AutoModelForMaskedLM)
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_pin", lambda run, pin=Run._pin: pin(run) | {"trains_new_weights": False})
+        assert run(*words, "--lora-rank=2", "--steps=1") == 0
+    record = json.loads((file := tmp_path / "out/run.json").read_text())
+    del record["pinned"]["trains_new_weights"]
+    file.write_text(json.dumps(record))
+    assert run(*words, "--lora-rank=2", "--steps=2") == 0
+    assert not load_file(tmp_path / "out/model/model.safetensors")["classifier.bias"].any()
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,9 @@ def check(model: Any, info: Any, load_config: Any) -> set[str]:
             fix = "For a new head in a recipe of your own, pass ignore_mismatched_sizes=True to load_pretrained."
         raise InputError(f"{source} has {name} in the shape {list(stored)}, and {kind} needs {list(wanted)}. {fix}")
     other_task = kind not in (model.config.architectures or ())
-    # A masked language model has no pooler, which only a new head would read.
-    new = {x for x in info.missing_keys if "pooler" in x.split(".") or (other_task and _in_head(model, x))}
+    new = {name for name in info.missing_keys if other_task and _in_head(model, name)}
+    if other_task or model.base_model is model:  # A masked language model has no pooler, which only a new head reads.
+        new |= {name for name in info.missing_keys if "pooler" in name.split(".")}
     if missing := info.missing_keys - new:
         if info.unexpected_keys:
             fix = f"It has {some(info.unexpected_keys)} instead. Rename those, or mend its config.json."
@@ -102,8 +103,13 @@ def belongs(model: Any, name: str) -> bool:
 
 def _in_head(model: Any, name: str) -> bool:
     """Whether it is in a task's head, other than one that predicts the next token."""
-    body = model.base_model is model or name.startswith(f"{model.base_model_prefix}.")
-    return not (body or model.can_generate())
+    top = name.partition(".")[0]
+    if top in (model.base_model_prefix, "lm_head"):
+        return False
+    if type(model).__module__.startswith("transformers"):
+        return not (model.base_model is model or model.can_generate())
+    # A recipe's own subclass may add a head to any model. The body is what has the embeddings or a stack of layers.
+    return not any(isinstance(x, nn.Embedding | nn.ModuleList) for x in model._modules.get(top, nn.Module()).modules())
 
 
 def _in_layer(model: Any, name: str) -> bool:

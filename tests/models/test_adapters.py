@@ -1,0 +1,138 @@
+"""`--model ADAPTER`, and names on the hub."""
+
+import json
+import random
+import shutil
+
+import chats
+import huggingface_hub
+import language_models
+import pytest
+import tiny
+import yaml
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from wholebatch.errors import InputError
+from wholebatch.recipes.flags import SftSettings
+from wholebatch.training.command import parse
+
+ROWS = chats.conversations(random.Random(0), 4)
+OWN = {"lora_rank": 2, "lora_alpha": 6, "bits": 4, "quant_type": "fp4", "double_quant": False}
+OLD, NEW = "a" * 40, "b" * 40
+
+
+def sft(model, out, *flags, world=1):
+    data = tiny.write(out.with_name("rows.jsonl"), ROWS)
+    places = ["--model", model, "--data", data, "--eval-data", data, "--out", out]
+    return tiny.command("sft", *places, "--steps", 1, *flags, world=world)
+
+
+def losses(out):
+    return [line["loss"] for line in tiny.lines(out / "eval.jsonl")]
+
+
+def settings(model, *flags):
+    return parse(SftSettings, ["--model", str(model), "--data=d", "--out=o", *flags])
+
+
+def header(folder):
+    return yaml.safe_load((folder / "README.md").read_text().split("---\n")[1])
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    home = tmp_path_factory.mktemp("adapters")
+    flags = ["--lora-rank", 2, "--lora-alpha", 6, "--bits", 4, "--quant-type", "fp4", "--no-double-quant", "--lr", 0.01]
+    assert sft(chats.model(home / "base"), home / "first", *flags) == 0
+    return home / "first"
+
+
+@pytest.fixture
+def first(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "first")
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Makes a folder the newest commit of a model in an offline cache of the hub."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def publish(folder, name, commit):
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    return publish
+
+
+@pytest.mark.parametrize(("world", "engine"), [(1, "ddp"), (2, "fsdp")])
+def test_a_second_stage_starts_where_the_first_ended(world, engine, first, tmp_path, capfd):
+    (template := first / "model/chat_template.jinja").write_text(template.read_text() + "{# The adapter's. #}")
+    assert sft(first / "model", out := tmp_path / "second", "--merge", "--engine", engine, world=world) == 0
+    assert losses(out)[0] == pytest.approx(losses(first)[1], rel=1e-5) != losses(first)[0]
+    assert tiny.lines(out / "metrics.jsonl")[0]["lr"] == SftSettings.lora_lr
+    assert vars(settings(out / "model")).items() >= OWN.items()
+    assert (out / "merged/chat_template.jinja").read_text() == template.read_text()
+    assert "an adapter of `base`" in (out / "model/README.md").read_text()
+    merged = AutoModelForCausalLM.from_pretrained(out / "merged")
+    loss = language_models.per_row_loss(merged, [chats.tokens(row) for row in ROWS])
+    assert loss.item() == pytest.approx(losses(out)[1], rel=1e-5)
+    if world == 1:
+        tensors = load_file(file := first / "model/adapter_model.safetensors")
+        save_file({name: x * 2 for name, x in tensors.items()}, file)
+        assert sft(first / "model", out) == 2 and "a change in the adapter in --model" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--lora-rank=4", "--lora-alpha=4", "--bits=8", "--quant-type=nf4", "--double-quant"])
+def test_a_flag_that_contradicts_the_adapter_is_refused(flag, trained):
+    with pytest.raises(InputError, match=f"is an adapter that was trained with {flag.partition('=')[0]} "):
+        settings(trained / "model", flag)
+    assert settings(trained / "model", "--lora-rank=2", "--bits=4").lora_alpha == 6
+
+
+def test_the_quantisation_is_found_wherever_it_was_written(first):
+    places = [first / "model/base_quantization_config.json", first / "model/README.md", first / "run.json"]
+    contents = {place: place.read_bytes() for place in places}
+    for place in places:
+        place.unlink()
+    for place, content in contents.items():
+        place.write_bytes(content)
+        assert vars(settings(first / "model")).items() >= OWN.items()
+        place.unlink()
+    assert (settings(first / "model").bits, settings(first / "model", "--bits=8").bits) == (None, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"peft_type": "IA3"}, "not LoRA"), ({"base_model_name_or_path": "/gone"}, "'/gone' is not")],
+)
+def test_an_unusable_adapter_is_refused(change, message, first):
+    (file := first / "model/adapter_config.json").write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        settings(first / "model")
+
+
+def test_an_adapter_of_plain_peft_on_the_hub_trains_on_the_recorded_commit_of_its_base(publish, tmp_path):
+    publish(chats.model(tmp_path / "base"), "owner/base", OLD)
+    model = language_models.adapt(AutoModelForCausalLM.from_pretrained("owner/base"), ["q_proj"], revision=OLD)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    publish(tmp_path / "adapter", "owner/adapter", OLD)
+    publish(chats.model(tmp_path / "other", "gpt2", template="changed"), "owner/base", NEW)
+    assert sft("owner/adapter", out := tmp_path / "out") == 0
+    expected = language_models.per_row_loss(model, [chats.tokens(row) for row in ROWS])
+    assert losses(out)[0] == pytest.approx(expected.item(), rel=1e-5)
+    saved = json.loads((out / "model/adapter_config.json").read_text())
+    assert (saved["base_model_name_or_path"], saved["revision"], saved["r"]) == ("owner/base", OLD, 4)
+    assert header(out / "model")["base_model"] == "owner/base"
+
+
+def test_a_short_name_gets_its_owner_and_its_revision(publish, tmp_path):
+    publish(tiny.model(tmp_path / "old"), "sentence-transformers/short", OLD)
+    publish(tiny.model(tmp_path / "new", hidden_size=8), "sentence-transformers/short", NEW)
+    data = tiny.write(tmp_path / "rows.jsonl", [{"query": f"w{n}", "positive": f"w{n + 2}"} for n in range(2)])
+    assert tiny.command("embed", "--model", "short", "--revision", OLD, "--data", data, "--out", tmp_path / "out") == 0
+    assert header(tmp_path / "out/model")["base_model"] == "sentence-transformers/short"
+    assert json.loads((tmp_path / "out/model/config.json").read_text())["hidden_size"] == 16
