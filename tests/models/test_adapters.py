@@ -71,7 +71,8 @@ def publish(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("world", "engine"), [(1, "ddp"), (2, "fsdp")])
 def test_a_second_stage_starts_where_the_first_ended(world, engine, first, tmp_path, capfd):
     (template := first / "model/chat_template.jinja").write_text(template.read_text() + "{# The adapter's. #}")
-    assert sft(first / "model", out := tmp_path / "second", "--merge", "--engine", engine, world=world) == 0
+    out = tmp_path / "second"
+    assert sft(first / "model", out, "--merge", "--engine", engine, world=world) == 0
     assert losses(out)[0] == pytest.approx(losses(first)[1], rel=1e-5) != losses(first)[0]
     assert tiny.lines(out / "metrics.jsonl")[0]["lr"] == SftSettings.lora_lr
     assert vars(settings(out / "model")).items() >= OWN.items()
@@ -121,7 +122,8 @@ def test_an_adapter_of_plain_peft_on_the_hub_trains_on_the_recorded_commit_of_it
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     publish(tmp_path / "adapter", "owner/adapter", OLD)
     publish(chats.model(tmp_path / "other", "gpt2", template="changed"), "owner/base", NEW)
-    assert sft("owner/adapter", out := tmp_path / "out") == 0
+    out = tmp_path / "out"
+    assert sft("owner/adapter", out) == 0
     expected = language_models.per_row_loss(model, [chats.tokens(row) for row in ROWS])
     assert losses(out)[0] == pytest.approx(expected.item(), rel=1e-5)
     saved = json.loads((out / "model/adapter_config.json").read_text())

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from wholebatch.errors import InputError
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_STALE_BUFFERS = re.compile(r"(position_ids|inv_freq|causal_mask|masked_bias|(attn|attention)\.bias)$")
+# Buffers that hold nothing learnt, and that one version of a class stores and another does not.
+_INCIDENTAL = re.compile(r"(position_ids|inv_freq|causal_mask|masked_bias|\.(attn|attention)\.bias|batches_tracked)$")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def check(model: Any, info: Any, load_config: Any) -> set[str]:
     new = {name for name in info.missing_keys if other_task and _in_head(model, name)}
     if other_task or model.base_model is model:  # A masked language model has no pooler, which only a new head reads.
         new |= {name for name in info.missing_keys if "pooler" in name.split(".")}
-    if missing := info.missing_keys - new:
+    if missing := [name for name in info.missing_keys - new if not _INCIDENTAL.search(name)]:
         if info.unexpected_keys:
             fix = f"It has {some(info.unexpected_keys)} instead. Rename those, or mend its config.json."
         elif other_task and model.config.architectures:
@@ -98,7 +99,7 @@ def check(model: Any, info: Any, load_config: Any) -> set[str]:
 def belongs(model: Any, name: str) -> bool:
     """Whether a stored tensor that was not loaded is part of this model, and not of a head for another task."""
     others = [x for x in model.config.architectures or () if x != type(model).__name__ and hasattr(transformers, x)]
-    return not (others or _STALE_BUFFERS.search(name))
+    return not (others or _INCIDENTAL.search(name))
 
 
 def _in_head(model: Any, name: str) -> bool:
