@@ -14,6 +14,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from wholebatch.data.chat.batches import sequences
 from wholebatch.data.chat.formats import read_row
 from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import BadRow, Cells
@@ -41,17 +42,23 @@ def result(number):
     return {"role": "tool", "name": "tide", "tool_call_id": f"call0000{number}", "content": f"RESULT{number}"}
 
 
+def reasoned(turn, number):
+    return turn(number, reasoning_content=f"THOUGHT{number}")
+
+
 KINDS = {
     "one turn": [user(1), answer(1)],
     "several turns": [{"role": "system", "content": "RULES"}, user(1), answer(1), user(2), answer(2)],
     "weights": [user(1), answer(1, weight=0), user(2), answer(2), user(3), answer(3, weight=0)],
     "reasoning in a key": [user(1), answer(1), user(2), answer(2, reasoning_content="THOUGHT2")],
+    "reasoning in every answer": [user(1), reasoned(answer, 1), user(2), reasoned(answer, 2)],
     "reasoning in tags": [user(1), answer(1, content="<think>\nTHOUGHT1\n</think>\n\nSAID1.")],
     "a call with an empty result": [user(1), call(1), result(1) | {"content": ""}, answer(1), user(2), answer(2)],
     "a tool call": [user(1), call(1), result(1), answer(1), user(2), answer(2)],
     "a call as the last turn": [user(1), call(1), result(1), call(2)],
     "parallel calls": [user(1), call(1, 2), result(1), result(2), answer(1)],
     "a call with text": [user(1), call(1, content="SAID0."), result(1), answer(1)],
+    "calls with reasoning": [user(1), reasoned(call, 1), result(1), reasoned(answer, 2), user(2), reasoned(answer, 3)],
     "a call and weights": [user(1), call(1), result(1), answer(1, weight=0)],
 }
 WORD = re.compile(r"(?:ASKED|SAID|THOUGHT|PORT|RESULT)\d|RULES|TOOL\b")
@@ -69,15 +76,17 @@ def tokenizer_for(file):
 
 
 def encoded(chats, tokenizer, messages, tools):
-    """The row's text, and the start and the text of each run of targets."""
+    """The text of each of the row's sequences, and each run of targets with the text before it."""
     row = {"messages": messages, "tools": tools}
     [tokens] = chats.encode([chats.render(read_row(Cells(row, {name: name for name in row})))])
-    text, runs = "", []
-    for is_target, run in itertools.groupby(zip(*tokens[:2], strict=True), lambda pair: pair[1] != -100):
-        words = tokenizer.decode([token for token, _ in run])
-        runs += [(len(text), words)] * is_target
-        text += words
-    return text, runs
+    texts, runs = [], []
+    for one in sequences(tokens._asdict()):
+        texts.append("")
+        for is_target, run in itertools.groupby(zip(*one.values(), strict=True), lambda pair: pair[1] != -100):
+            words = tokenizer.decode([token for token, _ in run])
+            runs += [(texts[-1], words)] if is_target else []
+            texts[-1] += words
+    return texts, runs
 
 
 def renderings(tokenizer, messages, tools, **options):
@@ -99,35 +108,41 @@ SWITCHES = [{}, *({name: value} for name in ("enable_thinking", "thinking") for 
 
 
 def ways(messages):
-    """The turns, and the same with the system prompt in the first user turn."""
+    """The turns, with their reasoning in each place that templates read, and with the system prompt in a user turn."""
     yield messages
+    for key in ("thinking", "reasoning") if "THOUGHT" in str(messages) else ():
+        yield [{key if name == "reasoning_content" else name: x for name, x in turn.items()} for turn in messages]
+    if "THOUGHT" in str(messages):
+        yield list(map(with_tags, messages))
     if messages[0]["role"] == "system":
         yield [messages[1] | {"content": f"RULES\n\n{messages[1]['content']}"}, *messages[2:]]
+
+
+def with_tags(turn):
+    thought = (turn := dict(turn)).pop("reasoning_content", None)
+    return turn | {"content": f"<think>\n{thought}\n</think>\n\n{turn['content']}"} if thought else turn
 
 
 def check(chats, tokenizer, messages):
     """Raise `BadRow` if the row is refused, and `AssertionError` if it is wrong."""
     tools = TOOLS if any("tool_calls" in turn for turn in messages) else None
-    text, runs = encoded(chats, tokenizer, messages, tools)
+    texts, runs = encoded(chats, tokenizer, messages, tools)
     trained = [i for i, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-    assert set(WORD.findall(str([messages, tools]))) - {"SAID0"} <= set(WORD.findall(text)), "a text is lost"
+    assert set(WORD.findall(str([messages[: trained[-1]], tools]))) <= set(WORD.findall(str(texts))), "a text is lost"
     assert len(runs) == len(trained), "not one run of targets for each answer"
-    for index, (start, words) in zip(trained, runs, strict=True):
-        own = set(WORD.findall(str(messages[index])))
-        assert set(WORD.findall(words)) == own.intersection(WORD.findall(text)), "other words than the answer's"
-        # As the last turn, an answer follows the generation prompt exactly.
-        alone, [*_, (begin, last)] = encoded(chats, tokenizer, messages[: index + 1], tools)
+    for index, (prompt, words) in zip(trained, runs, strict=True):
         prompts = itertools.chain.from_iterable(
             renderings(tokenizer, turns, tools, add_generation_prompt=True) for turns in ways(messages[:index])
         )
-        assert alone[:begin] in prompts, "the targets do not start at the end of the generation prompt"
-        assert set(WORD.findall(last)) == own, "the last answer is not whole"
-        assert not WORD.search(alone[begin + len(last) :]) and len(alone[begin + len(last) :]) < 50, "it ends early"
-        assert re.search(r"[>\]]\Z", words) and re.search(r"[>\]]\Z", last), "it ends with no token"
-        # In history, the turn has the same opening, of which the template may leave out the end.
-        opening = WORD.split(text[:start])[-1]
-        assert WORD.split(alone[:begin])[-1].startswith(opening) or "THOUGHT" in text, "the targets start late"
-        assert "assistant" not in words.lower() or "assistant" in last.lower(), "the targets start early"
+        assert prompt in prompts, "the targets do not follow the generation prompt"
+        assert set(WORD.findall(words)) == set(WORD.findall(str(messages[index]))), "other words than the answer's"
+        assert re.search(r"[>\]]\Z", words), "it ends with no token"
+        [*_, alone], [*_, last] = encoded(chats, tokenizer, messages[: index + 1], tools)
+        if "THOUGHT" in words or "THOUGHT" not in str(messages):  # Reasoning in a later answer may switch the template.
+            assert last == (prompt, words), "it is written otherwise as the last turn"
+        assert not WORD.search(rest := alone[len("".join(last)) :]) and len(rest) < 50, "it ends early"
+    for text, following in itertools.pairwise(texts):
+        assert not following.startswith(text), "a sequence is needless"
 
 
 def outcomes(file):

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from wholebatch.data.chat.batches import sequences
 from wholebatch.data.chat.dataset import Statistics, tokenise
 from wholebatch.data.chat.formats import Chat, detect, read_row
 from wholebatch.data.chat.targets import ChatTokenizer
 from wholebatch.data.tables import BadRow, Cells, read_table
+from wholebatch.data.tables.digests import rows_hash
 from wholebatch.errors import InputError, Notice
 
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
@@ -65,6 +67,7 @@ QWEN3 = r"""
   {%- for call in m.tool_calls or [] %}{{ '<tool>' + call.function | tojson + '</tool>' }}{% endfor %}
 {%- else %}{{ m.content }}{% endif %}{{ '<|end|>\n' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"""
+EMPTY = "<think>\n\n</think>\n\n"
 TEXT_ARGUMENTS = CHATML.replace(
     "m.content", "(m.tool_calls[0].function.name + m.tool_calls[0].function.arguments if m.tool_calls else m.content)"
 )
@@ -76,7 +79,7 @@ STYLES = {  # each template, and the target that it should make of an answer
     "llama3": (LLAMA3, lambda answer: answer.strip() + "<|end|>"),
     "mistral": (MISTRAL, lambda answer: answer + "</s>"),
     "gemma": (GEMMA, lambda answer: answer.strip() + "<|end|>"),
-    "qwen3": (QWEN3, lambda answer: answer.lstrip("\n") + "<|end|>"),
+    "qwen3": (QWEN3, lambda answer: EMPTY + answer.lstrip("\n") + "<|end|>"),
 }
 
 
@@ -106,11 +109,29 @@ def encode(tokenizer, example, max_length=10_000, **options):
     return encoder.encode([encoder.render(example)])[0]
 
 
+def split(encoded):
+    return [(list(one["input_ids"]), list(one["labels"])) for one in sequences(encoded._asdict())]
+
+
+def runs(tokenizer, encoded):
+    """The text of each run of targets, after the text before it."""
+    found = []
+    for ids, labels in split(encoded):
+        assert all(label in (i, -100) for i, label in zip(ids, labels, strict=True))
+        for is_target, run in itertools.groupby(enumerate(labels), lambda pair: pair[1] != -100):
+            places, words = zip(*run, strict=True)
+            found += [(tokenizer.decode(ids[: places[0]]), tokenizer.decode(list(words)))] if is_target else []
+    return found
+
+
 def targets(tokenizer, encoded):
-    """The text of each run of targets."""
-    assert all(label in (i, -100) for i, label in zip(encoded.input_ids, encoded.labels, strict=True))
-    runs = itertools.groupby(encoded.labels, lambda label: label != -100)
-    return [tokenizer.decode(list(run)) for is_target, run in runs if is_target]
+    return [words for _, words in runs(tokenizer, encoded)]
+
+
+def prompts(tokenizer, messages, **options):
+    """What each answer follows at inference."""
+    before = (messages[:index] for index, turn in enumerate(messages) if turn["role"] == "assistant")
+    return [tokenizer.apply_chat_template(x, tokenize=False, add_generation_prompt=True, **options) for x in before]
 
 
 def exchange(prompt, completion):
@@ -142,21 +163,24 @@ def test_ids_are_the_templates_and_targets_are_the_answers(style, texts, system,
     messages = turns(*texts)
     if system and style not in ("llama2", "gemma"):
         messages.insert(0, {"role": "system", "content": texts[1]})
-    whole = encode(tokenizer, messages)
-    assert tokenizer.decode(whole.input_ids) == tokenizer.apply_chat_template(messages, tokenize=False)
-    expected = [target(answer) for answer in texts[1::2]]
-    if style == "qwen3" and len(texts) % 2 == 0:
-        expected[-1] = "<think>\n\n</think>\n\n" + expected[-1]
-    assert targets(tokenizer, whole) == expected
+    whole = encode(tokenizer, given := messages)
+    assert runs(tokenizer, whole) == list(zip(prompts(tokenizer, messages), map(target, texts[1::2]), strict=True))
+    (*earlier, (ids, _)), rewrites = split(whole), style == "qwen3" or (style == "mistral" and system)
+    assert len(earlier) == (len(texts) // 2 - 1 if rewrites else 0)
+    written = tokenizer.apply_chat_template(messages, tokenize=False)
+    if rewrites and len(texts) % 2:  # No answer can be trained before that last user turn.
+        messages, written = messages[:-1], "".join(runs(tokenizer, whole)[-1])
+    assert tokenizer.decode(ids) == written
 
     def delimiters(ids):
         return [word for word in tokenizer.convert_ids_to_tokens(ids) if word in SPECIAL and word in template + "</s>"]
 
     harmless = tokenizer.apply_chat_template([turn | {"content": "a"} for turn in messages], return_dict=False)
-    assert delimiters(whole.input_ids) == delimiters(harmless)
-    lost = sum(label != -100 for label in whole.labels[limit:])
-    cut = (whole.input_ids[:limit], whole.labels[:limit], len(whole.input_ids) > limit, lost)
-    assert encode(tokenizer, messages, limit) == cut
+    assert delimiters(ids) == delimiters(harmless)
+    lost = sum(label != -100 for _, labels in split(whole) for label in labels[limit:])
+    starts, cut = [(ids[:limit], labels[:limit]) for ids, labels in split(whole)], encode(tokenizer, given, limit)
+    assert split(cut) == ([start for start in starts if max(start[1]) >= 0] or starts[-1:])
+    assert cut.lost == lost and cut.cut == any(len(ids) > limit for ids, _ in split(whole))
 
 
 def test_a_token_that_holds_the_start_of_the_answer_is_a_target():
@@ -186,13 +210,30 @@ def test_a_spelled_delimiter_has_the_tokens_of_ordinary_text():
 
 
 def test_the_turns_that_are_rendered_grow_linearly(monkeypatch):
-    tokenizer, rendered = make_tokenizer(QWEN3), []
+    tokenizer, rendered = make_tokenizer(LLAMA3), []
     apply = type(tokenizer).apply_chat_template
     count = lambda self, turns, **options: rendered.append(len(turns)) or apply(self, turns, **options)  # noqa: E731
     monkeypatch.setattr(type(tokenizer), "apply_chat_template", count)
-    messages = [*turns("q"), *WITH_CALL[1:3] * 100, *turns("q", "a") * 100]
-    assert len(targets(tokenizer, encode(tokenizer, messages, max_length=10**6))) == 200
-    assert sum(rendered) < 8 * len(messages)
+    messages = [*turns("q"), *WITH_CALL[1:3] * 200, *turns("q", "a") * 200]
+    encoded = encode(tokenizer, messages, max_length=10**6)
+    assert sum(not ignored for ignored, _ in itertools.groupby(encoded.labels, (-100).__eq__)) == 400
+    assert not encoded.branches
+    assert sum(rendered) < 24 * len(messages)
+
+
+@pytest.mark.parametrize("template", [MISTRAL, QWEN3.replace(" or loop.last", "")], ids=["mistral", "qwen3"])
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_long_conversation_whose_middle_is_rewritten(template, weight):
+    tokenizer = make_tokenizer(template)
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    thought = {"reasoning_content": "hm", "weight": weight} if template != MISTRAL else {}
+    loop = [*turns("q"), call | thought, WITH_CALL[2], {"role": "assistant", "content": "a"}]
+    messages = [{"role": "system", "content": "s"}, *turns("q", "a") * 19, *loop, *turns("q", "a") * 19]
+    expected = prompts(tokenizer, messages)
+    del expected[19 : 19 + (thought.get("weight") == 0)]
+    encoded = encode(tokenizer, messages)
+    assert [prompt for prompt, _ in runs(tokenizer, encoded)] == expected
+    assert len(split(encoded)) == (39 if template == MISTRAL else 2)
 
 
 def test_a_tokenizer_without_offsets():
@@ -200,20 +241,47 @@ def test_a_tokenizer_without_offsets():
     assert targets(tokenizer, encode(tokenizer, turns("a", "é", "b", "b"))) == ["é</s>", "b</s>"]
 
 
-def test_reasoning_is_a_target_where_the_template_keeps_it():
+def test_the_reasoning_of_every_answer_is_a_target():
     tokenizer = make_tokenizer(QWEN3)
     thought = "<think>\nhm\n</think>\n\n"
-    expected = ["a<|end|>", thought + "b<|end|>"]
+    expected = [thought + "a<|end|>", thought + "b<|end|>"]
     assert targets(tokenizer, encode(tokenizer, turns("q", thought + "a", "q", thought + "b"))) == expected
     messages = [turn | {"reasoning_content": "hm"} for turn in turns("q", "a", "q", "b")]
     assert targets(tokenizer, encode(tokenizer, messages)) == expected
     assert targets(tokenizer, encode(tokenizer, [*messages, *turns("thanks")])) == expected
 
 
-def test_reasoning_that_the_template_drops_from_earlier_answers_is_counted(table):
-    messages = [turn | {"reasoning_content": "hm"} for turn in turns("q", "a", "q", "b")]
-    with pytest.warns(Notice, match="1 of 2 rows .* have reasoning in earlier answers"):
-        tokenise(table({"messages": messages}, {"messages": messages[:2]}), make_tokenizer(QWEN3), max_length=99)
+def test_a_row_with_several_sequences_stays_one_row_and_stores_what_they_share_once(table):
+    messages, tokenizer = turns("q" * 100, "a", "q", "b", "q", "c"), make_tokenizer(QWEN3)
+    with pytest.warns(Notice, match="the 2 rows of .* make 4 sequences"):
+        data = tokenise(table({"messages": messages}, {"messages": turns("x", "y")}), tokenizer, max_length=999)
+    first, second = ([list(one["input_ids"]) for one in sequences(row)] for row in data.dataset)
+    prefixes = {tuple(ids[:end]) for ids in first for end in range(1, len(ids) + 1)}
+    assert list(map(len, data.dataset["input_ids"])) == [len(prefixes), len(second[0])]
+    counts = data.statistics
+    assert (counts.rows, counts.sequences, counts.longest) == (2, 4, len(first[-1]))
+    assert (counts.tokens, counts.distinct) == (sum(map(len, first + second)), len(prefixes) + len(second[0]))
+    assert counts.targets == 4 * (len(EMPTY) + 2)
+
+
+def test_rows_of_one_sequence_have_the_hash_that_stored_runs_hold(table):
+    data = tokenise(table({"messages": turns("q", "a", "r", "b", "s")}), make_tokenizer(CHATML), max_length=99)
+    assert rows_hash(data.dataset) == "a1587310921b7f4e053e160c00f97b63915ff2501a2d9775fa6e6a116c12af5f"
+
+
+@pytest.mark.parametrize("template", [QWEN3, MISTRAL], ids=["qwen3", "mistral"])
+def test_train_on_prompt_trains_each_turn_once_in_several_sequences(template):
+    tokenizer, messages = make_tokenizer(template), [{"role": "system", "content": "0"}, *turns(*"1234567")]
+    messages[4]["weight"] = 0
+    found = runs(tokenizer, encode(tokenizer, messages, train_on_prompt=True))
+    assert sorted(filter(str.isdigit, "".join(words for _, words in found))) == list("0123567")
+    assert [prompt for prompt, _ in found[:2]] == prompts(tokenizer, messages)[::2]
+
+
+def test_a_greeting_that_no_prompt_leads_to_is_trained_where_it_stands():
+    tokenizer, messages = make_tokenizer(QWEN3), [{"role": "assistant", "content": "hi"}, *turns("q", "a")]
+    encoded = encode(tokenizer, messages)
+    assert targets(tokenizer, encoded) == ["hi<|end|>", EMPTY + "a<|end|>"] and not encoded.branches
 
 
 CALL = '{"name": "add", "arguments": {"x": "<|end|></s>", "y": 1}}'
@@ -235,7 +303,7 @@ WITH_CALL = [
     [
         (LLAMA3, [CALL + "<|call|>", "2<|end|>", "bye<|end|>"]),
         (MISTRAL, [f"[CALLS][{CALL}]</s>", "2</s>", "bye</s>"]),
-        (QWEN3, [f"<tool>{CALL}</tool><|end|>", "2<|end|>", "<think>\n\n</think>\n\nbye<|end|>"]),
+        (QWEN3, [f"{EMPTY}{words}<|end|>" for words in (f"<tool>{CALL}</tool>", "2", "bye")]),
         (TEXT_ARGUMENTS, ['add{"x": "<|end|></s>", "y": 1}<|end|>', "2<|end|>", "bye<|end|>"]),
         (None, [f" {CALL}</s>", " 2</s>", " bye</s>"]),
     ],
@@ -431,7 +499,7 @@ def test_statistics_and_notices(table):
     with pytest.warns(Notice) as notices:
         result = tokenise(rows, make_tokenizer(), max_length=5)
     counts = {"rows": 3, "tokens": 13, "targets": 4, "longest": 5, "cut_rows": 2, "rows_without_targets": 1}
-    assert result.statistics == Statistics(**counts, lost_targets=5)
+    assert result.statistics == Statistics(**counts, sequences=3, distinct=13, lost_targets=5)
     cut, empty = (str(notice.message) for notice in notices)
     assert cut.startswith("2 of 3 rows") and cut.endswith("loses 56% of the targets.")
     assert empty.startswith("1 of 3 rows") and empty.endswith("a.jsonl, line 3.")

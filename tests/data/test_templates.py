@@ -13,21 +13,22 @@ from wholebatch.data.tables import read_table
 pytestmark = pytest.mark.filterwarnings("ignore::wholebatch.errors.Notice")
 
 CALLS = [kind for kind in KINDS if "call" in kind]
+KEYED = [kind for kind, messages in KINDS.items() if "reasoning_content" in str(messages)]
 REFUSED = {
-    "cohere2": [*CALLS, "reasoning in a key"],
+    "cohere2": [*CALLS, *KEYED],
     "deepseek_r1_distill": CALLS,
     "deepseek_r1_distill_v2": CALLS,
     "gemma4_v10": ["a call with text"],
     "glm5": [],
     "gptoss": ["parallel calls"],
     "inkling": [],
-    "llama3_1": ["reasoning in a key", "parallel calls", "a call with text"],
-    "mistral_nemo": ["reasoning in a key", "a call with text"],
+    "llama3_1": [*KEYED, "parallel calls", "a call with text"],
+    "mistral_nemo": [*KEYED, "a call with text"],
     "muse_spark": [],
-    "olmo3_instruct": ["reasoning in a key"],
+    "olmo3_instruct": KEYED,
     "qwen3": [],
     "qwen3_5_think": [],
-    "smolvlm": [*CALLS, "reasoning in a key"],
+    "smolvlm": [*CALLS, *KEYED],
 }
 
 
@@ -46,7 +47,7 @@ def test_each_conversation_is_right_unless_the_template_cannot_write_it(name):
     [
         ("deepseek_r1_distill", "reasoning in tags", "THOUGHT1\n</think>\n\nSAID1.<\uff5cend▁of▁sentence\uff5c>"),
         ("gptoss", "one turn", "<|channel|>final<|message|>SAID1.<|return|>"),
-        ("olmo3_instruct", "a call and weights", '<function_calls>tide(port="PORT1")</function_calls><|im_end|>'),
+        ("olmo3_instruct", "a call and weights", '<function_calls>tide(port="PORT1")</function_calls></s>'),
         ("glm5", "one turn", "SAID1.<|user|>"),
         ("cohere2", "one turn", "SAID1.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"),
         ("phi3", "one turn", "SAID1.<|end|>"),
@@ -82,17 +83,17 @@ def test_calls_without_ids_and_bare_schemas_are_written_as_complete_ones(name):
         answer(1),
     ]
     assert written(name, bare) == written(name, complete)
-    assert "TOOL" in written(name, bare, [templates.TOOLS[0]["function"]])[0]
+    assert "TOOL" in written(name, bare, [templates.TOOLS[0]["function"]])[0][-1]
 
 
 def test_an_empty_answer_in_history_has_its_end():
     _, runs = written("gptoss", [user(1), answer(1, content=""), user(2), answer(2)])
-    assert runs[0][1] == "<|channel|>final<|message|><|end|>"
+    assert runs[0][1] == "<|channel|>final<|message|><|return|>"
 
 
 def test_no_token_straddles_the_prompt_and_the_answer_if_the_template_has_a_mode_without():
-    text, [(start, words)] = written("qwen3_5_think", KINDS["one turn"], added=["\n\n"])
-    assert text[:start].endswith("<think>\n\n</think>\n\n") and words == "SAID1.<|im_end|>"
+    _, [(prompt, words)] = written("qwen3_5_think", KINDS["one turn"], added=["\n\n"])
+    assert prompt.endswith("<think>\n\n</think>\n\n") and words == "SAID1.<|im_end|>"
 
 
 def test_reasoning_is_written_once():

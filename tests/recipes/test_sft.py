@@ -19,11 +19,12 @@ RUN = [*SGD, "--batch-size", 5, "--samples", 0, "--save-every", 0]  # The last b
 LORA = ["--lora-rank", 4]
 
 
-def plain_run(model, rows, **options):
+def plain_run(model, rows, sequences=None, **options):
     """The loss, gradient norm and tokens of each step of `RUN`."""
     optimizer, found = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1), []
     for start in range(0, len(rows), 5):
-        batch = [chats.tokens(row, **options) for row in rows[start : start + 5]]
+        some = rows[start : start + 5]
+        batch = [x for row in some for x in (sequences(row) if sequences else [chats.tokens(row, **options)])]
         loss = language_models.per_row_loss(model, batch)
         loss.backward()
         norm = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).norm()
@@ -95,6 +96,28 @@ def test_flags_equal_their_plain_meaning(flags, options, data, tmp_path):
     assert tiny.command("sft", "--model", folder, "--data", data, "--out", tmp_path / "out", *RUN, *flags) == 0
     expected = plain_run(AutoModelForCausalLM.from_pretrained(folder), ROWS, **options)
     assert curve(tmp_path / "out") == pytest.approx(expected, rel=1e-4)
+
+
+def test_each_answer_is_trained_behind_its_own_prompt_where_the_template_rewrites_history(data, tmp_path, capsys):
+    template = chats.TEMPLATE.replace("<end>", "{{ '<end>' if loop.last or turn.role == 'user' else '</s>' }}")
+    folder, out = chats.model(tmp_path / "base", template=template), tmp_path / "out"
+
+    def sequences(row):
+        for end in range(2, len(row["messages"]) + 1, 2):
+            ids = chats.tokens({"messages": row["messages"][:end]})["input_ids"]
+            start = len(chats.tokens({"messages": row["messages"][: end - 1]})["input_ids"]) + 1
+            if end == 4:
+                ids[len(chats.tokens({"messages": row["messages"][:2]})["input_ids"]) - 1] = chats.IDS["</s>"]
+            yield {"input_ids": ids, "labels": [-100] * start + ids[start:]}
+
+    flags = ["sft", "--model", folder, "--data", data, "--eval-data", data, *RUN]
+    assert tiny.command(*flags, "--dry-run") == 0
+    assert ", sequence 2 of 2: " in capsys.readouterr().out
+    assert tiny.command(*flags, "--out", out, "--samples", 3, world=2) == 0
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert curve(out) == pytest.approx(plain_run(model, ROWS, sequences), rel=1e-4)
+    loss = language_models.per_row_loss(model, [one for row in ROWS for one in sequences(row)])
+    assert tiny.lines(out / "eval.jsonl")[-1]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_no_fast_runs_padded_rows_to_the_same_result(data, tmp_path):

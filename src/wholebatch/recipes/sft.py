@@ -27,7 +27,7 @@ from wholebatch.objectives import Objective
 from wholebatch.recipes.flags import SftSettings
 from wholebatch.training import dry_run, processes
 from wholebatch.training.card import Usage
-from wholebatch.training.recipe import Evaluator, Recipe
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
 
 _EVAL_CHUNK = 1024  # Rows that all processes together have in memory at a time.
 
@@ -87,18 +87,21 @@ class SftRecipe(Recipe):
         sets = zip(("--data", "--eval-data"), (rows_hash(data.dataset) for _, data in self._sets), strict=False)
         return {f"the tokens that the tokenizer and template make of {name}": tokens for name, tokens in sets}
 
+    def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
+        return super().local_batch([sequence for row in examples for sequence in batches.sequences(row)], epoch)
+
     def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
         """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
 
-        def chunks(dataset: Dataset, collate: Any) -> Iterator[Rows]:
-            return (Rows(mine, collate) for mine in evaluator.batches(dataset, _EVAL_CHUNK, batches.lengths(dataset)))
+        def chunks(dataset: Dataset) -> Iterator[list[Example]]:
+            return evaluator.batches(dataset, _EVAL_CHUNK, batches.lengths(dataset))
 
         metrics = {}
         if self.eval_dataset:
-            loss = evaluator.means(chunks(self.eval_dataset, self.collate))[1]["loss"]
+            loss = evaluator.means(self.local_batch(x, 0).batch for x in chunks(self.eval_dataset))[1]["loss"]
             metrics = {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}
         if self._questions:
-            right = (evaluator.map_all(answers_rightly, rows) for rows in chunks(self._questions, collate_questions))
+            right = (evaluator.map_all(answers_rightly, Rows(x, collate_questions)) for x in chunks(self._questions))
             metrics["accuracy"] = sum(int(some.sum()) for some in right) / len(self._questions)
         return metrics
 

@@ -23,6 +23,7 @@ from wholebatch.training.settings import Settings
 from wholebatch.training.trained import what_trains
 
 _ROWS = 3
+_SEQUENCES = 3  # Of each row: its first ones and its last.
 _CHARACTERS = 600  # Of a longer stretch, only the two ends are shown.
 
 
@@ -36,9 +37,13 @@ def show(settings: Settings, model: LanguageModel, sets: Sequence[tuple[Table, T
 
     table, data = sets[0]
     for example in data.dataset.take(min(_ROWS, len(data.dataset))):
-        targets = sum(label != IGNORED for label in example["labels"])
-        title = f"{table.where(example['row'])}: {len(example['labels']):,} tokens, {targets:,} of them ⟦targets⟧"
-        block(title, _marked(example, model.tokenizer))
+        sequences = list(batches.sequences(example))
+        for number, one in enumerate(sequences, 1):
+            if number < _SEQUENCES or number == len(sequences):
+                place = table.where(example["row"]) + f", sequence {number} of {len(sequences)}" * (len(sequences) > 1)
+                targets = sum(label != IGNORED for label in one["labels"])
+                title = f"{place}: {len(one['labels']):,} tokens, {targets:,} of them ⟦targets⟧"
+                block(title, _marked(one, model.tokenizer))
     for table, tokenised in sets:
         block(table.source, *_statistics(tokenised, model.max_length))
     block("Plan", *_plan(settings, model.without_weights(), batches.lengths(data.dataset), processes))
@@ -61,9 +66,11 @@ def _marked(example: Example, tokenizer: Any) -> Text:
 def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     counts = data.statistics
     cut = f", at {max_length:,} tokens, which loses {counts.lost_share} of the targets"
-    median, high = np.percentile(batches.lengths(data.dataset), [50, 95], method="inverted_cdf")
+    median, high = np.percentile(batches.sequence_lengths(data.dataset), [50, 95], method="inverted_cdf")
     yield f"  rows     {counts.rows:,}, of them {counts.rows_without_targets:,} without a target"
     yield f"  tokens   {counts.tokens:,}, with {counts.targets:,} targets ({counts.targets / counts.tokens:.0%})"
+    if counts.sequences > counts.rows:
+        yield f"  shared   the rows make {counts.sequences:,} sequences, with {counts.distinct:,} distinct tokens"
     yield f"  lengths  median {median:,}, 95th percentile {high:,}, longest {counts.longest:,}"
     yield f"  cut      {counts.cut_rows:,} of the rows" + cut * bool(counts.cut_rows)
 

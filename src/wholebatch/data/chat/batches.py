@@ -1,6 +1,6 @@
 """Tokenised rows as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,35 @@ from wholebatch.data.chat.targets import IGNORED
 
 
 def lengths(dataset: Dataset) -> np.ndarray:
-    """Each row's tokens, from the column's offsets."""
+    """Each row's tokens, from the column's offsets. Those that its sequences share count once."""
     return pc.list_value_length(dataset.data.column("input_ids")).to_numpy()
 
 
 def distinct_tokens(dataset: Dataset) -> list[int]:
     return pc.unique(pc.list_flatten(dataset.data.column("input_ids"))).to_pylist()
+
+
+def sequence_lengths(dataset: Dataset) -> np.ndarray:
+    """Of the sequences of all rows, in no order."""
+    if "branches" not in dataset.column_names:
+        return lengths(dataset)
+    branches = dataset.data.column("branches")
+    single = lengths(dataset)[pc.list_value_length(branches).to_numpy() == 0]
+    return np.concatenate([single, pc.list_flatten(branches).to_numpy()[::3]])
+
+
+def sequences(example: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The `input_ids` and `labels` of each sequence of a `TokenisedRow`."""
+    ids, labels, branches = example["input_ids"], example["labels"], example.get("branches", ())
+    if not len(branches):
+        yield {"input_ids": ids, "labels": labels}
+        return
+    ids, labels = np.asarray(ids), np.asarray(labels)
+    tokens = ids[:0]
+    for length, shared, prompt in np.reshape(branches, (-1, 3)):
+        (own, ids), (targets, labels) = np.split(ids, [length - shared]), np.split(labels, [length - prompt])
+        tokens = np.concatenate([tokens[:shared], own])
+        yield {"input_ids": tokens, "labels": np.concatenate([np.full(prompt, IGNORED), targets])}
 
 
 def arrays(dataset: Dataset) -> Dataset:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, List, Value
 
-from wholebatch.data.chat.batches import lengths
+from wholebatch.data.chat.batches import lengths, sequence_lengths
 from wholebatch.data.chat.formats import detect
 from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, rendering_versions
 from wholebatch.data.tables import Cells, Table
 from wholebatch.errors import InputError, notice
 
-_FEATURES = {"input_ids": List(Value("int32")), "labels": List(Value("int32"))}
+_FEATURES = dict.fromkeys(["input_ids", "labels", "branches"], List(Value("int32")))
 _COUNTED = {
     **dict.fromkeys(["targets", "lost"], Value("int64")),
-    **dict.fromkeys(["cut", "templated", "literal", "shortened"], Value("bool")),
+    **dict.fromkeys(["cut", "templated", "literal"], Value("bool")),
     "end": Value("string"),
 }
 
@@ -25,9 +25,13 @@ class Statistics:
     """Counts over the rows as they are trained on, after truncation."""
 
     rows: int
+    sequences: int
     tokens: int
+    distinct: int
+    """The tokens, if those that the sequences of a row share count once."""
     targets: int
     longest: int
+    """The tokens of the longest sequence."""
     cut_rows: int
     rows_without_targets: int
     lost_targets: int
@@ -42,7 +46,7 @@ class Statistics:
 @dataclass(frozen=True)
 class Tokenised:
     dataset: Dataset
-    """Memory-mapped, with `input_ids`, `labels` (unshifted, -100 where there is no target) and the table's `row`."""
+    """Memory-mapped, with the table's `row`, and a `TokenisedRow`'s `input_ids`, `labels` and any `branches`."""
     statistics: Statistics
     plain_template: str | None
     """The chat template that was used because the tokenizer has none. Save it with the model."""
@@ -62,8 +66,8 @@ def tokenise(
             return None
         rendered = chats.render(example)
         row.unread.update(rendered.unread)
-        facts = {"templated": rendered.templated, "shortened": rendered.shortened, "end": rendered.end}
-        return facts | {"rendered": rendered, "literal": bool(rendered.pieces[0].literal)}
+        literal = any(piece.literal for piece in (*rendered.pieces, *rendered.earlier))
+        return {"rendered": rendered, "templated": rendered.templated, "literal": literal, "end": rendered.end}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         batch = chats.encode([row.pop("rendered") for row in rows])
@@ -74,11 +78,13 @@ def tokenise(
     dataset = table.convert(render, _FEATURES | _COUNTED, finish=encode, left_out=why, key=rendering_versions())
     if not len(dataset):
         raise InputError(f"All rows of {table.source} {why}.")
-    sizes, counts = lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
+    sizes, counts = sequence_lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
     without_targets = np.flatnonzero(counts["targets"] == 0)
     statistics = Statistics(
         rows=len(dataset),
+        sequences=len(sizes),
         tokens=int(sizes.sum()),
+        distinct=int(lengths(dataset).sum()),
         targets=int(counts["targets"].sum()),
         longest=int(sizes.max()),
         cut_rows=int(counts["cut"].sum()),
@@ -108,11 +114,13 @@ def tokenise(
         )
     if literal := int(counts["literal"].sum()):
         notice(f"{some(literal)} spell one of the chat template's delimiters inside a turn, where it stays text.")
-    if shortened := int(counts["shortened"].sum()):
+    if statistics.sequences > statistics.rows:
         notice(
-            f"{some(shortened)} have reasoning in earlier answers. The chat template leaves that out, as it does at "
-            "inference. To train on it, end a row with each answer."
+            f"The chat template rewrites earlier turns, so the {statistics.rows:,} rows of {table.source} make "
+            f"{statistics.sequences:,} sequences, in which each answer has the prompt that it has at inference."
         )
+    else:  # Runs record a hash of the columns.
+        dataset = dataset.remove_columns("branches")
     template = chats.plain_template if counts["templated"].any() else None
     ends = {*counts["end"], chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
     stops = sorted(tokenizer.convert_tokens_to_ids(list(ends)))

@@ -9,8 +9,10 @@ and are laid on the whole text by their markers, so the time is linear in the tu
 import bisect
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from wholebatch.data.chat.dialect import USER, Dialect, Mode, any_of, shared_start
@@ -23,6 +25,7 @@ RESERVED = "Wb7Qz"  # Letters and digits survive trimming and JSON's escapes.
 ESCAPE = RESERVED + "x"
 """Stands before a delimiter that is part of a turn's text."""
 TOOLS = -1
+_PROMPTS_RENDERED = 32  # Rendering every prompt of a longer conversation would take quadratic time.
 _BLANK = "blank"  # A turn without words has nothing to lose, but a marker still shows where it is.
 _MARKER = re.compile(RESERVED + r"(\d+)z")
 _TAG = re.compile(r"<[^<>\s]+>|/\w*think\b")
@@ -45,7 +48,7 @@ class Rendering:
     """`text` is that of `dialect.render`."""
 
     def __init__(self, dialect: Dialect, messages: list[Message], mode: Mode, tools: Any, prompt: bool = False) -> None:
-        self._dialect, self._mode, self._tools = dialect, mode, tools
+        self._dialect, self._messages, self._mode, self._tools = dialect, messages, mode, tools
         self.text, self._places = dialect.render(messages, mode, tools, prompt), list[Place]()
         self._turns = [self._marked(turn, index) for index, turn in enumerate(messages)]
         marked_tools = [self._marked_tool(tool) for tool in tools or ()] or None
@@ -73,8 +76,38 @@ class Rendering:
         marked = _MARKER.findall(str(self._turns[place.turn].get(place.key)))
         return shown[place] == len(marked)
 
+    def generated(self, answers: list[int]) -> Iterator[Span]:
+        """From the last of these answers back, as long as each has the prompt and the text that it has at inference."""
+        shortened = {place.turn for place in self.dropped if place.key != "name"}
+        regular = (
+            len(answers) > _PROMPTS_RENDERED
+            and not any(self.is_kept_when_last(place) for place in self.dropped if place.turn != TOOLS)
+            and all(self._as_generated(index, False) for index in answers[:: len(answers) // _PROMPTS_RENDERED + 1])
+        )
+        for index in takewhile(lambda index: not index or index not in shortened, reversed(answers)):
+            if not (span := self._as_generated(index, regular)):
+                return
+            yield span
+
+    def _as_generated(self, index: int, regular: bool) -> Span | None:
+        """With `regular`, a prompt that ends rightly is taken to begin so too."""
+        prompt, found = self._window(index, answered=False)
+        _, start, agrees = self._reach(prompt, found)
+        if not (regular and agrees):
+            try:
+                whole = self._dialect.render(self._messages[:index], self._mode, self._tools, prompt=True)
+            except BadRow:  # No prompt leads to this answer, as with a greeting, so it stays where it is.
+                return self.span(index)
+            if not self.text.startswith(whole):
+                return None
+            start = len(whole)
+        alone = self._ended(self._window(index, answered=True)[0])
+        answer = alone[len(prompt) :] + self._dialect.stop(self._turns[index])
+        is_same = prompt and alone.startswith(prompt) and self.text.startswith(answer, start)
+        return (start, start + len(answer)) if is_same else None
+
     def span(self, index: int) -> Span:
-        """What the model must write in that turn: from the end of the generation prompt through its last token."""
+        """Where that answer stands: from the end of the generation prompt through its last token."""
         dialect, text, own = self._dialect, self.text, self._own[index]
         anchor, start, whole = self._reach(*self._window(index, answered=False))
         if not whole:  # Earlier answers may lack the end of the generation prompt.
@@ -83,7 +116,7 @@ class Rendering:
             start = min([max(start, header + len(dialect.header)), *own[:1]]) if is_open else -1
 
         alone, found = self._window(index, answered=True)
-        alone = alone.removesuffix(dialect.beyond).rstrip() if dialect.closing else alone.rstrip()
+        alone = self._ended(alone)
         _, end, whole = self._reach(alone, found)
         last = max([start, *own[-1:]])
         if not whole and dialect.closing:  # They may also end with another token.
@@ -101,6 +134,10 @@ class Rendering:
                 "Some move the text of a turn that also has tool calls; leave that text out"
             )
         return start, end
+
+    def _ended(self, text: str) -> str:
+        """A conversation's text as far as the model writes it."""
+        return text.removesuffix(self._dialect.beyond if self._dialect.closing else "").rstrip()
 
     def _window(self, index: int, answered: bool) -> tuple[str, list[tuple[int, int]]]:
         """The text and markers of the last turns before an answer, with it or with the generation prompt."""

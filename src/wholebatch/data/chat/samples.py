@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from datasets import Dataset
 
+from wholebatch.data.chat.batches import sequences
 from wholebatch.data.chat.formats import detect
 from wholebatch.data.chat.targets import IGNORED, ChatTokenizer
 from wholebatch.data.tables import Table
@@ -26,7 +27,8 @@ def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int, tod
     read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length, today=today)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
         example = read(table[row]) or ""
-        [(ids, labels, *_)] = chats.encode([chats.render(example)])
+        [tokens] = chats.encode([chats.render(example)])
+        ids, labels = (list(map(int, x)) for x in next(sequences(tokens._asdict())).values())
         start = len(list(takewhile(IGNORED.__eq__, labels)))
         if isinstance(example, str):
             start = max(start, min(len(ids) // 2, _TEXT_PROMPT))

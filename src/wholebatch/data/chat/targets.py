@@ -3,18 +3,21 @@
 import bisect
 import functools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
+from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from wholebatch.data.chat.dialect import Dialect
 from wholebatch.data.chat.formats import Chat
 from wholebatch.data.chat.literal import LiteralTokenizer
 from wholebatch.data.chat.rendering import Span
-from wholebatch.data.chat.templates import Piece, Template, Written
+from wholebatch.data.chat.templates import Piece, Template
 from wholebatch.data.tables import BadRow, as_text
 from wholebatch.errors import InputError, notice
 
@@ -29,13 +32,15 @@ _PLAIN_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
 _CHARACTERS_PER_TOKEN, _SPARE_TOKENS, _LEAST_CHARACTERS = 16, 64, 100_000
+_BRANCHES_AT_ONCE = 16
 
 
 class Rendered(NamedTuple):
     pieces: list[Piece]
     templated: bool
     """A template writes its own special tokens; other text still needs them."""
-    shortened: bool = False
+    earlier: Sequence[Piece] = ()
+    """Further sequences, for the answers that cannot be trained in that one."""
     unread: Collection[str] = ()
     end: str = ""
 
@@ -47,6 +52,10 @@ class TokenisedRow(NamedTuple):
     cut: bool
     lost: int
     """The targets that are cut off. Far beyond the cut, they are estimated from their characters."""
+    branches: Sequence[int] = ()
+    """If the row has several sequences, three numbers for each: its length, how many of its first tokens are those of
+    the one before, and how many of its first labels are -100. `input_ids` and `labels` then have just the rest of each.
+    """
 
 
 class ChatTokenizer:
@@ -88,30 +97,25 @@ class ChatTokenizer:
             # Apart, because at inference the prompt is tokenised without its answer.
             sides = [("\n\n".join(asked), self._train_on_prompt), (completion, bool(example.trained))]
             return Rendered([Piece(text, [(0, len(text))] * trained) for text, trained in sides], templated=False)
-        written = self._all_but_masked(example) if self._train_on_prompt else self._answers(example)
-        piece = written.piece
-        if piece.literal and not self._tokenizer.is_fast:
+        last = example.messages[example.trained[-1]] if example.trained and not self._train_on_prompt else {}
+        if "reasoning" in last or "</think>" in last.get("content", ""):  # Later turns add nothing to the loss.
+            example = replace(example, messages=example.messages[: example.trained[-1] + 1])
+        pieces, unread, end = self._template(example, self._train_on_prompt)
+        if any(piece.literal for piece in pieces) and not self._tokenizer.is_fast:
             raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
-        as_text(piece.text, "messages", blank_ok=True)
-        return Rendered([piece], True, written.shortened, written.unread, written.end)
-
-    def _answers(self, chat: Chat) -> Written:
-        last = chat.messages[chat.trained[-1]] if chat.trained else {}
-        if "reasoning" in last or "</think>" in last.get("content", ""):
-            # Later turns add nothing to the loss, and would make the template drop that reasoning.
-            chat = replace(chat, messages=chat.messages[: chat.trained[-1] + 1])
-        return self._template(chat)
-
-    def _all_but_masked(self, chat: Chat) -> Written:
-        answers = sorted([*chat.trained, *chat.masked])
-        written = self._template(replace(chat, trained=answers))
-        piece = written.piece
-        gaps = (span for index, span in zip(answers, piece.spans, strict=True) if index in chat.masked)
-        bounds = [0, *(at for gap in gaps for at in gap), len(piece.text)]
-        spans = [(start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True) if start < end]
-        return written._replace(piece=piece._replace(spans=spans))
+        for piece in pieces:
+            as_text(piece.text, "messages", blank_ok=True)
+        return Rendered(pieces[-1:], True, pieces[:-1], unread, end)
 
     def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
+        rows = zip(batch, self._sequences(batch), strict=True)
+        return [_joined(chain(self._branches(x.earlier), [last])) if x.earlier else last for x, last in rows]
+
+    def _branches(self, pieces: Sequence[Piece]) -> Iterator[TokenisedRow]:
+        for start in range(0, len(pieces), _BRANCHES_AT_ONCE):
+            yield from self._sequences([Rendered([x], True) for x in pieces[start : start + _BRANCHES_AT_ONCE]])
+
+    def _sequences(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
         pieces = [self._continued(x) if at else x for rendered in batch for at, x in enumerate(rendered.pieces)]
         tokenised, results = iter(self._tokenise(pieces)), []
         for rendered in batch:
@@ -203,6 +207,24 @@ class ChatTokenizer:
 def rendering_versions() -> list[Any]:
     """What its tokens depend on besides the tokenizer itself."""
     return [*map(version, ["transformers", "tokenizers", "jinja2"])]
+
+
+def _joined(sequences: Iterable[TokenisedRow]) -> TokenisedRow:
+    """One row of the sequences that still have a target, or else the last one."""
+    ids, labels, branches, cut, lost, before = list[int](), list[int](), list[int](), False, 0, list[int]()
+    for one in sequences:
+        cut, lost = cut or one.cut, lost + one.lost
+        if len(targets := np.flatnonzero(np.array(one.labels) != IGNORED)):
+            most = min(len(before), len(one.input_ids))
+            shared = int(np.argmin(np.append(np.equal(before[:most], one.input_ids[:most]), False)))
+            ids += one.input_ids[shared:]
+            labels += one.labels[targets[0] :]
+            branches += len(one.input_ids), shared, int(targets[0])
+            before = one.input_ids
+    if len(branches) > 3:
+        return TokenisedRow(ids, labels, cut, lost, branches)
+    ids = ids or one.input_ids
+    return TokenisedRow(ids, [IGNORED] * (len(ids) - len(labels)) + labels, cut, lost)
 
 
 def _overlapping(offsets: list[Span], start: int, end: int) -> Span:

@@ -1,4 +1,8 @@
-"""From a conversation to the text that is trained on: all of the row, with what the model must generate as targets."""
+"""From a conversation to the texts that are trained on, with what the model must generate as targets.
+
+Each answer is trained behind the prompt that it has at inference. Where the template writes a turn otherwise once more
+turns follow, that takes several sequences. An answer stays in a later sequence if that begins with its prompt and text.
+"""
 
 import bisect
 import re
@@ -7,8 +11,8 @@ from typing import Any, NamedTuple
 
 from wholebatch.data.chat.dialect import AFTER_PROMPT, INLINE, Dialect, Mode, any_of, opens_reasoning
 from wholebatch.data.chat.formats import Chat
-from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Place, Rendering, Span
-from wholebatch.data.chat.turns import Message
+from wholebatch.data.chat.rendering import ESCAPE, RESERVED, TOOLS, Rendering, Span
+from wholebatch.data.chat.turns import REASONING, Message
 from wholebatch.data.tables import BadRow
 from wholebatch.errors import notice
 
@@ -29,9 +33,8 @@ class Piece(NamedTuple):
 
 
 class Written(NamedTuple):
-    piece: Piece
-    shortened: bool
-    """Whether the template has left something out of an earlier answer, as it does at inference."""
+    sequences: list[Piece]
+    """In the order of their answers."""
     unread: set[str]
     end: str
     """The token that closes the conversation's last turn, if that is an answer."""
@@ -46,45 +49,86 @@ class Template:
         if not (dialect.closing or dialect.stop({})):
             notice("The chat template ends an answer with no token, so the model cannot learn to stop there.")
 
-    def __call__(self, chat: Chat) -> Written:
+    def __call__(self, chat: Chat, with_prompts: bool = False) -> Written:
+        """`with_prompts` makes all but the answers targets too, in the last sequence, which has every turn."""
         dialect, tools = self.dialect, _escaped(chat.tools, self._control)
         messages = chat.messages if dialect.has_system else _without_system(chat.messages)
         messages = [_escaped(x, self._delimiter if x["role"] == "assistant" else self._control) for x in messages]
         if dialect.takes_any_ids:
             _number_calls(messages)
-        trained = [index - len(chat.messages) + len(messages) for index in chat.trained]
+        shift = len(chat.messages) - len(messages)
+        trained, masked = ([index - shift for index in x] for x in (chat.trained, chat.masked if with_prompts else ()))
         if dialect.reasoned.reasoning and dialect.reasoned.reasoning != INLINE and "</think>" in dialect.code:
             messages = list(map(_with_reasoning_apart, messages))
-        thinks = any("reasoning" in messages[i] or "think>" in messages[i]["content"] for i in trained)
-        mode, last = dialect.reasoned if thinks else dialect.plain, len(messages) - 1
+        thinks = any("reasoning" in messages[i] or "think>" in messages[i]["content"] for i in trained + masked)
+        mode = dialect.reasoned if thinks else dialect.plain
+        if dialect.reasoned.reasoning in REASONING:  # An answer that is only context may have some.
+            mode = mode._replace(reasoning=dialect.reasoned.reasoning)
         for name, value in mode.options.items():
             rows = "with" if thinks else "without"
             notice(f"Rows {rows} reasoning are written with the chat template's {name}={value}. Use that to generate.")
 
-        whole = history = Rendering(dialect, messages, mode, tools)
-        ends_in_answer = bool(last) and last in trained
-        prompt = dialect.render(messages[:-1], mode, tools, prompt=True) if ends_in_answer else ""
-        thought = messages[last].get("reasoning", "") if mode.reasoning == AFTER_PROMPT else ""
-        if not whole.text.startswith(prompt) or (thought and ends_in_answer):
-            history = Rendering(dialect, messages[:-1], mode, tools, prompt=True)
-        shortened, unread = False, set[str]()
-        for rendering, turns in [(history, range(TOOLS, last)), (whole, [last])]:
-            for place in (place for place in rendering.dropped if place.turn in turns):
-                if place.key == "name":
-                    unread.add("name of a turn")
-                elif place.key != "reasoning" or place.turn in trained:
-                    shortened |= _is_history(rendering, place, messages, mode, len(chat.messages) - len(messages))
+        whole = _Sequence(dialect, messages, mode, tools, answered=len(messages) - 1 in trained + masked)
+        whole.require_kept(trained + masked, shift)
+        pieces = [Piece(whole.text, whole.generated(trained))]
+        left = trained[: len(trained) - len(pieces[0].spans)]
+        while left:
+            branch = _Sequence(dialect, messages[: left[-1] + 1], mode, tools, answered=True)
+            spans = branch.generated(left)
+            del left[-len(spans) :]
+            if not pieces[-1].text.startswith(text := branch.text[: spans[0][1]]):
+                pieces.append(Piece(text, []))
+            pieces[-1].spans.extend(spans)
 
-        text, spans = whole.text, [(whole if index == last else history).span(index) for index in trained]
-        if history is not whole:  # The last answer follows the generation prompt, whatever the template makes of both.
-            start, end = spans.pop()
-            answer = _after_prompt(prompt, text[start:end], thought)
-            text, spans = prompt + answer + text[end:], [*spans, (len(prompt), len(prompt) + len(answer))]
-        if ends_in_answer and (stop := dialect.stop(messages[last])):
-            text = text[: spans[-1][1]] + stop
-            spans[-1] = spans[-1][0], len(text)
-        end_token = dialect.final_token(text[slice(*spans[-1])]) if ends_in_answer else ""
-        return Written(_unescaped(text, spans), shortened, unread, end_token)
+        if with_prompts:
+            elsewhere = trained[: len(trained) - len(pieces[0].spans)]
+            bounds = [0, *(at for index in sorted(masked + elsewhere) for at in whole.span(index)), len(whole.text)]
+            pieces[0].spans[:] = [(a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b]
+        sequences = [_unescaped(text, sorted(spans)) for text, spans, _ in reversed(pieces) if spans or not trained]
+        return Written(sequences, {"name of a turn" for _, place in whole.dropped if place.key == "name"}, whole.end)
+
+
+class _Sequence:
+    """The text of some turns. If `answered`, the last one follows the generation prompt exactly."""
+
+    def __init__(self, dialect: Dialect, messages: list[Message], mode: Mode, tools: Any, answered: bool) -> None:
+        self._messages, self._mode, last = messages, mode, len(messages) - 1
+        whole = history = Rendering(dialect, messages, mode, tools)
+        self.text, self._last, self.end = whole.text, dict[int, Span](), ""
+        if answered and last:
+            prompt, (start, end) = dialect.render(messages[:-1], mode, tools, prompt=True), whole.span(last)
+            thought = messages[last].get("reasoning", "") if mode.reasoning == AFTER_PROMPT else ""
+            if thought or not whole.text.startswith(prompt):
+                history = Rendering(dialect, messages[:-1], mode, tools, prompt=True)
+                answer = _after_prompt(prompt, whole.text[start:end], thought)
+                self.text, start, end = prompt + answer + whole.text[end:], len(prompt), len(prompt + answer)
+            if stop := dialect.stop(messages[last]):
+                self.text, end = self.text[:end] + stop, end + len(stop)
+            self._last[last], self.end = (start, end), dialect.final_token(self.text[start:end])
+        self._history = history
+        self.dropped = [(history, place) for place in history.dropped if place.turn < last]
+        self.dropped += [(whole, place) for place in whole.dropped if place.turn == last]
+
+    def span(self, index: int) -> Span:
+        return self._last.get(index) or self._history.span(index)
+
+    def generated(self, answers: list[int]) -> list[Span]:
+        """The spans of those answers that can be trained here, from the last one back."""
+        last = [self._last[index] for index in answers[-1:] if index in self._last]
+        return [*last, *self._history.generated(answers[: len(answers) - len(last)])]
+
+    def require_kept(self, answers: list[int], shift: int) -> None:
+        """Refuse a text that the template leaves out, unless it is an answer's, and only because later turns follow."""
+        for rendering, place in self.dropped:
+            turn, key = place
+            if key == "name" or (key == "reasoning" and (turn not in answers or self._mode.reasoning == AFTER_PROMPT)):
+                continue
+            role, is_earlier = self._messages[turn]["role"], TOOLS < turn < len(self._messages) - 1
+            if not (is_earlier and role == "assistant" and rendering.is_kept_when_last(place)):
+                what = {"content": "text", "tool_calls": "tool calls"}.get(key, key)
+                where = "" if turn == TOOLS else f" of turn {turn + shift + 1} ({role})"
+                fix = _FIXES.get(key, "Use a model whose template can write such a turn")
+                raise BadRow(f"the model's chat template leaves out {what}{where}. {fix}")
 
 
 def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
@@ -106,19 +150,6 @@ def _number_calls(messages: list[Message]) -> None:
             unanswered = [call.setdefault("id", f"call{next(numbers):05}") for call in turn.get("tool_calls", ())]
         elif unanswered:
             turn.setdefault("tool_call_id", unanswered.pop(0))
-
-
-def _is_history(rendering: Rendering, place: Place, messages: list[Message], mode: Mode, shift: int) -> bool:
-    """Whether a dropped text is left out only because later turns follow. One that is lost for good is refused."""
-    role, is_last = messages[place.turn]["role"], place.turn == len(messages) - 1
-    if place.key == "reasoning" and mode.reasoning == AFTER_PROMPT:
-        return not is_last
-    if place.turn != TOOLS and role == "assistant" and not is_last and rendering.is_kept_when_last(place):
-        return True
-    what = {"content": "text", "tool_calls": "tool calls"}.get(place.key, place.key)
-    where = "" if place.turn == TOOLS else f" of turn {place.turn + shift + 1} ({role})"
-    fix = _FIXES.get(place.key, "Use a model whose template can write such a turn")
-    raise BadRow(f"the model's chat template leaves out {what}{where}. {fix}")
 
 
 def _after_prompt(prompt: str, answer: str, thought: str) -> str:
