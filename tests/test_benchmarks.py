@@ -147,7 +147,7 @@ def test_the_shapes_have_the_parameters_of_qwen3():
 
 
 def test_the_speed_suite_runs_at_toy_size(tmp_path):
-    names = ["embed", "sft-system", "embed-two", "large-loss"]
+    names = ["embed", "sft-transcript", "embed-two", "large-loss"]
     printed = run(sys.executable, "benchmarks.speed", "--scale", "toy", "--out", tmp_path, "--only", *names)
     cases = json.loads((tmp_path / "speed.json").read_text())["cases"]
     assert list(cases) == names and all(case["title"] in printed for case in cases.values())

@@ -2,8 +2,9 @@
 
     python -m benchmarks.speed --data FOLDER
 
-The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`. `--scale toy` needs no
-data and no downloads. The exit code is 1 if contenders disagree on a loss.
+The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`, and
+tau_bench/airline.jsonl with `task` and `messages`. `--scale toy` needs no data and no downloads. The exit code is 1
+if contenders disagree on a loss.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from benchmarks.speed import core, report, workers
 from benchmarks.speed.cases import GROUPS
 from benchmarks.speed.scales import SCALES, cpu
 
+_FILES = ["medquad/train.jsonl", "gsm8k/train.jsonl", "tau_bench/airline.jsonl"]
 _PRELOADED = ["benchmarks.speed.cases", "peft", "sentence_transformers", "transformers.models.llama.modeling_llama"]
 
 
@@ -35,8 +37,8 @@ def parse():
     parser.add_argument("--rounds", type=int, help="timed steps of each contender")
     parser.add_argument("--update", action="store_true", help="keep the other cases that are in speed.json")
     options = parser.parse_args()
-    if options.scale == "real" and not (options.data and (options.data / "gsm8k/train.jsonl").exists()):
-        parser.error("--data must name a folder with medquad/train.jsonl and gsm8k/train.jsonl")
+    if options.scale == "real" and not (options.data and all((options.data / name).exists() for name in _FILES)):
+        parser.error(f"--data must name a folder with {', '.join(_FILES)}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return parser, options

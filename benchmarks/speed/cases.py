@@ -54,7 +54,13 @@ def headline(scale):
     yield Case("sft", f"sft, batch {work.rows}", [*peers, _ours(sft, work)], work.precision, {"Trainer": 1.6, "TRL": 2})
     work = replace(work, system=scale.system_tokens)
     pair = [_trainer(work, rows), _ours(sft, work)]
-    yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.3})
+    yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.8})
+    for name, title, work, target, rounds in [
+        ("sft-turns", "short turns of an agent", scale.turns, 5.5, None),
+        ("sft-transcript", "turns of one transcript", scale.transcript, 8, 1),
+    ]:
+        pair = [_trainer(work, 1), _ours(sft, work)]
+        yield Case(name, f"sft, {work.rows} {title}", pair, work.precision, {"Trainer": target}, rounds=rounds)
 
     if all(map(find_spec, ["datasets", "tyro"])):
         pair = [
@@ -153,6 +159,8 @@ def settings(scale):
             [_trainer(work, n, f"{n} rows") for n in (best, best // 2, best * 2)],
             work.precision,
         )
+    peers = [_trainer(scale.turns, n, f"{n} rows") for n in (1, 2)]
+    yield Case("turns-rows", "Trainer's micro-batch, short turns of an agent", peers, scale.turns.precision)
     work = _fewer(scale.sft, 2)
     if find_spec("trl"):
         peers = [

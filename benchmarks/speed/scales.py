@@ -11,6 +11,10 @@ from benchmarks.speed.work import Work
 class Scale:
     embed: Work
     sft: Work
+    transcript: Work
+    """A row for each answer of one transcript."""
+    turns: Work
+    """Short rows of several transcripts."""
     both_precisions: tuple[Work, Work]
     """For `embed` and `sft`."""
     little: float
@@ -34,6 +38,10 @@ def cpu(key):
     return next((value.strip() for name, _, value in lines if name.strip() == key), "")
 
 
+def _agent(model, data, answers):
+    return Work(model, data, answers, answers=(0, answers)), Work(model, data, 8, answers=(1, 2))
+
+
 def real(data, folder):
     embed = Work("sentence-transformers/all-MiniLM-L6-v2", data / "medquad/train.jsonl", 256)
     sft = Work("HuggingFaceTB/SmolLM2-135M-Instruct", data / "gsm8k/train.jsonl", 32)
@@ -44,14 +52,16 @@ def real(data, folder):
         )
         made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
         small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
-    return Scale(embed, sft, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
+    agent = _agent(sft.model, data / "tau_bench/airline.jsonl", 15)
+    return Scale(embed, sft, *agent, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
 def toy(data, folder):
     texts = synthetic.data(folder / "texts.jsonl", 64, 4, 8)
     embed = Work(synthetic.model(folder / "bert", "bert", 16, 1), texts, 16, max_length=24)
     sft = Work(synthetic.model(folder / "llama", "llama", 16, 1), texts, 8)
-    return Scale(embed, sft, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
+    agent = _agent(sft.model, synthetic.transcripts(folder / "transcripts.jsonl", 8, 3), 3)
+    return Scale(embed, sft, *agent, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
 
 
 SCALES = {"real": real, "toy": toy}

@@ -1,8 +1,9 @@
 """LoRA fine-tuning. Every step has the same rows, so each contender sees one global batch whatever its sampler does."""
 
+import json
 import random
 import tempfile
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 
 import torch
 
@@ -39,12 +40,10 @@ def _random(work):
 def _pretrained(work):
     import transformers
 
-    tokenizer, table = transformers.AutoTokenizer.from_pretrained(work.model), work.read()
-    examples = tokenizer("\n".join(row["question"] for row in table[: work.system // 4 + 1]), add_special_tokens=False)
-    system = [{"role": "system", "content": tokenizer.decode(examples["input_ids"][: work.system])}] * bool(work.system)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    chats = islice(_turns(work), work.rows) if work.answers else _exchanges(work, tokenizer)
     rows = []
-    for row in random.Random(0).sample(table, work.rows):
-        turns = [*system, {"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+    for turns in chats:
         prompt = len(tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"])
         text = tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -54,6 +53,25 @@ def _pretrained(work):
         work.model, dtype=_DTYPES[work.precision], use_cache=False
     )
     return model, transformers.DataCollatorForSeq2Seq(tokenizer), rows
+
+
+def _exchanges(work, tokenizer):
+    table = work.read()
+    examples = tokenizer("\n".join(row["question"] for row in table[: work.system // 4 + 1]), add_special_tokens=False)
+    system = [{"role": "system", "content": tokenizer.decode(examples["input_ids"][: work.system])}] * bool(work.system)
+    for row in random.Random(0).sample(table, work.rows):
+        yield [*system, {"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+
+
+def _turns(work):
+    """Transcripts as far as each of `work.answers`. Calls become text, since the template has no place for them."""
+    first = {}
+    for row in work.read():
+        first.setdefault(row["task"], row["messages"])
+    for messages in first.values():
+        turns = [x | {"content": json.dumps(x["tool_calls"])} if x["content"] is None else x for x in messages]
+        ends = [end for end, turn in enumerate(turns, 1) if turn["role"] == "assistant"]
+        yield from (turns[:end] for end in ends[slice(*work.answers)])
 
 
 def wholebatch(work, fast=True, compiled=False, **options):

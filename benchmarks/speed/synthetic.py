@@ -39,6 +39,19 @@ def model(folder, kind, width, layers, *, vocabulary=512, tokenizer=None):
     return str(folder)
 
 
+def transcripts(file, tasks, answers):
+    """Conversations of short turns behind one system prompt."""
+    generator = random.Random(0)
+
+    def turn(role):
+        return {"role": role, "content": " ".join(generator.choices(WORDS, k=6))}
+
+    system, roles = turn("system"), ["user", "assistant"] * answers
+    rows = ({"task": task, "messages": [system, *map(turn, roles)]} for task in range(tasks))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
 def data(file, rows, question, answer, spreads=(0.6, 0.6)):
     """Texts with log-normal lengths around these medians. `spreads` are the deviations of their logarithms."""
     generator = random.Random(0)

@@ -19,6 +19,8 @@ class Work:
     dropout: bool = True
     system: int = 0
     """Tokens of a system prompt that all rows have."""
+    answers: tuple[int, int] | None = None
+    """With this, `data` has `task` and `messages`. Rows end with those answers of each task's first transcript."""
     checkpointing: bool = False
     ahead: bool = False
     """Texts are tokenised only once, as if a loader's workers hid that, and wholebatch plans during the step before."""
