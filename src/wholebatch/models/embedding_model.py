@@ -3,20 +3,21 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from wholebatch.errors import InputError
-from wholebatch.models import loading, lora
+from wholebatch.errors import InputError, notice
+from wholebatch.models import embedding_files, loading, lora
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.shortening import shortened
 from wholebatch.models.text_tokenizer import TextTokenizer
+from wholebatch.swaps import swapped
 
 _PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _DEFAULT_MOST_TOKENS = 512  # For a language model, whose own limit may be a hundred thousand.
@@ -28,30 +29,22 @@ class EmbeddingModel:
     def __init__(self, config: ModelConfig, device: torch.device, prompts: Sequence[str | None] = (None, None)) -> None:
         """`prompts` replace the model's own texts before queries and before documents."""
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
-
-        def build(revision: str | None, trust_remote_code: bool, **options: Any) -> SentenceTransformer:
-            return SentenceTransformer(
-                config.model,
-                device=str(device),
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-                model_kwargs=options,
-            )
-
-        self.model = model = loading.load(build, config, device)
+        with loading.loading(config.model):
+            embedding_files.require_bi_encoder(config)
+        self.model = model = loading.load(partial(embedding_files.build, config, device), config, device)
         self._config = config
         self._transformer: Any = getattr(model[0], "auto_model", None)
-        if self._transformer is None or getattr(model, "tokenizer", None) is None:
-            raise InputError(f"--model {config.model} does not begin with a transformer that reads text.")
+        self._require_one_text_encoder()
+        if model.similarity_fn_name != "cosine":
+            notice(f"The model compares by {model.similarity_fn_name}. It trains by cosine, and is saved so.")
+            model.similarity_fn_name = "cosine"
         self._add_end_token()
         self._set_tokenizer()
         self._set_prompts(prompts)
         self.tokenizer = TextTokenizer(model)
         self._require_room()
         if config.lora_rank:
-            lora.add_lora(self._transformer, config)
-            for module in list(model)[1:]:
-                module.float()
+            self._adapted = lora.add_lora(self._transformer, config)
 
     def set_pooling(self, mode: str) -> None:
         pooling = next((module for module in self.model if isinstance(module, Pooling)), None)
@@ -59,9 +52,9 @@ class EmbeddingModel:
             raise InputError(f"--pooling cannot replace the pooling of {self._config.model}. Leave it out.")
         pooling.pooling_mode = "lasttoken" if mode == "last" else mode
 
-    @staticmethod
-    def encode(model: Any, features: dict[str, Any]) -> Tensor:
-        return model(features, task=features.pop("task"))["sentence_embedding"]
+    def encode(self, model: Any, features: dict[str, Any]) -> Tensor:
+        vectors = model(features, task=features.pop("task"))["sentence_embedding"]
+        return vectors[:, :width] if (width := self.model.truncate_dim) else vectors
 
     def describe(self, texts: Sequence[str]) -> dict[str, Any]:
         """What decides the vectors besides the weights, with the tokens of these texts as a sample."""
@@ -79,12 +72,32 @@ class EmbeddingModel:
         )
 
     def save(self, folder: Path) -> None:
-        with lora.merged(self._transformer):
+        with lora.merged(self._transformer, folder):
             self.model.save(str(folder), create_model_card=False)
+
+    def save_adapter(self, folder: Path) -> None:
+        """The same folder, with the adapter in the place of the transformer's weights."""
+        with swapped([(self._transformer, "save_pretrained", lambda *_, **__: None)]):
+            self.model.save(str(folder), create_model_card=False)
+        lora.save(self._adapted, folder, self._config)
+
+    def _require_one_text_encoder(self) -> None:
+        first, name = self.model[0], self._config.model
+        if self._transformer is None or getattr(self.model, "tokenizer", None) is None:
+            raise InputError(
+                f"--model {name} begins with a {type(first).__name__}, not with one transformer that reads all texts. "
+                "Name a model that does, or train this one with sentence-transformers."
+            )
+        if hasattr(self._transformer, "get_text_features"):
+            raise InputError(
+                f"--model {name} has a tower for texts beside others, which training on texts alone would part from "
+                "them. Name a text model, or a transformers model of type 'clip' or 'siglip' with captions and images."
+            )
 
     def _add_end_token(self) -> None:
         """transformers 5 ignores `add_eos_token` beside a tokenizer.json. Set here, it is saved into that file."""
-        stored = get_tokenizer_config(os.path.expanduser(self._config.model), revision=self._config.revision)
+        source = os.path.expanduser(embedding_files.source(self._config))
+        stored = get_tokenizer_config(source, revision=self._config.revision)
         tokenizer = self.model.tokenizer
         if stored.get("add_eos_token") and tokenizer.eos_token_id not in (special := tokenizer("")["input_ids"])[-1:]:
             tokenizer.add_bos_token = stored.get("add_bos_token", tokenizer.bos_token_id in special)
@@ -121,4 +134,7 @@ class EmbeddingModel:
         prompts = self.model.prompts
         default = prompts.get(self.model.default_prompt_name, "")
         for (task, names), prompt in zip(_PROMPTS.items(), given, strict=True):
-            prompts[task] = next(filter(None, map(prompts.get, names)), default) if prompt is None else prompt
+            if prompt is None:
+                prompts[task] = next(filter(None, map(prompts.get, names)), default)
+            else:
+                prompts.update(dict.fromkeys({task, *(prompts.keys() & names)}, prompt))

@@ -103,8 +103,7 @@ class LanguageModel:
     def save(self, folder: Path, merge: bool) -> None:
         """Write the adapter, if there is one and it is not to be merged, and otherwise the whole model."""
         if self._config.lora_rank and not merge:
-            # Left to decide, PEFT asks the hub whether the embeddings were resized.
-            self.module.save_pretrained(folder, save_embedding_layers=False)
+            lora.save(self.module, folder, self._config)
             self._core.generation_config.save_pretrained(folder)
         else:
             with lora.merged(self._core, folder):
@@ -115,12 +114,8 @@ class LanguageModel:
 
     def loading_code(self, adapter: bool) -> str:
         """For a card: it loads the `folder` that `save` wrote as the model that was evaluated."""
-        stored = getattr(self._stored, "quantization_config", None) or {}
-        return (
-            snippets.adapter(self._auto.__name__, self._config, stored)
-            if adapter
-            else snippets.whole(self._auto.__name__)
-        )
+        kind = self._auto.__name__
+        return snippets.adapter(kind, self._config) if adapter else snippets.whole(kind)
 
     def _adapted(self, core: Any) -> Any:
         if self._config.lora_rank:

@@ -41,7 +41,7 @@ def admit(config: ModelConfig, *, trains: bool = True) -> dict[str, Any]:
     if hub.find(name, config.revision, adapters.CONFIG):  # transformers would add it to its base without a word.
         raise InputError(f"{name} is an adapter, and a whole model is needed here. Merge it into its base with PEFT.")
     own_code.require_choice(config)
-    stored = _stored_quantisation(config)
+    stored = stored_quantisation(config)
     if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
         if trains and (config.bits or not config.lora_rank):
             raise InputError(f"{name} is stored quantised. Train it with --lora-rank, and without --bits.")
@@ -72,7 +72,7 @@ def load(
     # transformers would otherwise fetch kernels from the hub in mid-run, and perhaps not the same in every process.
     options |= {"dtype": dtype, "use_kernels": False}
     with loading(config.model):
-        if (stored := _stored_quantisation(config)).get("quant_method") in _DEQUANTISED:
+        if (stored := stored_quantisation(config)).get("quant_method") in _DEQUANTISED:
             options["quantization_config"] = AutoQuantizationConfig.from_dict(stored | {"dequantize": True})
         return pretrained.load(build, pretrained.Destination(device, quantiser, parts, train_new), **options)
 
@@ -86,7 +86,7 @@ def load_tokenizer(config: ModelConfig) -> Any:
         return AutoTokenizer.from_pretrained(name, **options)
 
 
-def _stored_quantisation(config: ModelConfig) -> dict[str, Any]:
+def stored_quantisation(config: ModelConfig) -> dict[str, Any]:
     stored = stored_config(config.model, config.revision)
     return stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
 

@@ -1,5 +1,6 @@
 """Adding LoRA adapters to a model, and merging them into it."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -68,6 +69,14 @@ def add_lora(
                 if hasattr(type(layer), "update_layer") and not hasattr(layer, "parameter_name"):
                     getattr(layer, "lora_dropout", {})[_NAME] = nn.Dropout(config.lora_dropout)
     return adapted
+
+
+def save(adapted: Any, folder: Path, config: ModelConfig) -> None:
+    """Write what `add_lora` returned as an adapter that finds its base from any working folder."""
+    base = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
+    with swapped([(adapted.peft_config[_NAME], "base_model_name_or_path", base)]):
+        # Left to decide, PEFT asks the hub whether the embeddings were resized.
+        adapted.save_pretrained(folder, save_embedding_layers=False)
 
 
 def _new_settings(model: nn.Module, config: ModelConfig, only_text: bool, options: dict[str, Any]) -> Any:

@@ -1,10 +1,7 @@
-"""The code by which a language model's card loads it. `kind` is the name of an Auto class of transformers."""
-
-from collections.abc import Mapping
-from typing import Any
+"""The code by which a model's card loads it. `kind` is the name of an Auto class of transformers."""
 
 from wholebatch.models.config import ModelConfig
-from wholebatch.models.loading import DTYPES
+from wholebatch.models.loading import DTYPES, stored_quantisation
 
 _WHOLE = """from transformers import {kind}, AutoTokenizer
 
@@ -33,15 +30,19 @@ def whole(kind: str) -> str:
     return _WHOLE.format(kind=kind)
 
 
-def adapter(kind: str, config: ModelConfig, stored_quantisation: Mapping[str, Any]) -> str:
-    """It loads the base as training did."""
+def adapter(kind: str, config: ModelConfig) -> str:
+    return with_options(_ADAPTER.replace("{kind}", kind), config, kind, "AutoTokenizer", "GenerationConfig")
+
+
+def with_options(code: str, config: ModelConfig, *names: str) -> str:
+    """Fills in the `{dtype}` and `{quantisation}` that load a base as training did, and the `{names}` to import."""
     dtype = str(DTYPES[config.precision or "fp32"]).removeprefix("torch.")
-    quantiser, arguments = _DEQUANTISERS.get(stored_quantisation.get("quant_method", ""), ""), "dequantize=True"
+    quantiser, arguments = _DEQUANTISERS.get(stored_quantisation(config).get("quant_method", ""), ""), "dequantize=True"
     if config.bits:
         quantiser, arguments = (
             "BitsAndBytesConfig",
             _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS,
         )
-    names = ", ".join(sorted({kind, "AutoTokenizer", "GenerationConfig", quantiser} - {""}))
     quantisation = f'options["quantization_config"] = {quantiser}({arguments})\n' if quantiser else ""
-    return _ADAPTER.format(kind=kind, names=names, dtype=dtype, quantisation=quantisation)
+    code = code.format(names=", ".join(sorted({*names, quantiser} - {""})), dtype=dtype, quantisation=quantisation)
+    return code.replace("from transformers import \n", "")

@@ -13,16 +13,19 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from wholebatch.errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
-from wholebatch.models import loading, lora
+from wholebatch.models import hub, loading, lora
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.shortening import shortened
+from wholebatch.swaps import swapped
 
 _SENTENCE_TRANSFORMERS_MODULE = "sentence_transformers.base.modules.transformer.Transformer"
+_SCALES = "scales.safetensors"
 KINDS = ("clip", "siglip")
 _PARTS = {"text": ("text_model", "text_projection"), "image": ("vision_model", "visual_projection")}
 
@@ -46,7 +49,7 @@ class Towers:
         self._positions = stored.text_config.max_position_embeddings
         self._side = stored.vision_config.image_size
         self.image_tokens = (self._side // stored.vision_config.patch_size) ** 2
-        self.max_length = config.max_length or self._positions
+        self.max_length = config.max_length or getattr(stored, "max_caption_length", self._positions)
         self._set_tokenizer()
         self._check_resizer(name)
         self.model = loading.load(partial(transformers.AutoModel.from_pretrained, place, config=stored), config, device)
@@ -100,9 +103,6 @@ class Towers:
     def choose_trained(self, frozen: str | None) -> None:
         """Train the scale, the bias, and the towers that are not `frozen`: all their weights, or adapters."""
         trained = tuple(f"{part}." for tower, parts in _PARTS.items() if tower != frozen for part in parts)
-        for name, parameter in self.model.named_parameters():
-            if not name.startswith(trained):
-                parameter.requires_grad_(False)
         if self._config.lora_rank:
             # Torch's attention, in SigLIP's head, reads its output layer's weight and would never run an adapter.
             layers = [
@@ -110,10 +110,15 @@ class Towers:
                 for name, layer in self.model.named_modules()
                 if isinstance(layer, nn.Linear) and f"{name}.".startswith(trained) and ".head.attention." not in name
             ]
-            lora.add_lora(self.model, self._config, target_modules=layers)
+            self._adapted = lora.add_lora(self.model, self._config, target_modules=layers)
+        for name, parameter in self.model.named_parameters():
+            if not name.startswith(trained):
+                parameter.requires_grad_(False)
         for parameter in self.model.parameters(recurse=False):
             parameter.data = parameter.data.float()
             parameter.requires_grad_()
+        if self._config.adapter and (scales := hub.find(self._config.adapter, None, _SCALES)):
+            self.model.load_state_dict(load_file(scales), strict=False)
 
     def has_dropout(self, tower: str) -> bool:
         """Whether that tower, in training, gives another result each time it runs."""
@@ -122,8 +127,16 @@ class Towers:
         return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
     def save(self, folder: Path) -> None:
-        with lora.merged(self.model), _quiet():
+        limit = [(self.model.config, "max_caption_length", self.max_length)]
+        with lora.merged(self.model, folder), swapped(limit), _quiet():
             self.model.save_pretrained(folder)
+        with self._tokenising:
+            self.processor.save_pretrained(folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        """With the scale and the bias, which belong to no layer that PEFT could save."""
+        lora.save(self._adapted, folder, self._config)
+        save_file(dict(self.model.named_parameters(recurse=False)), folder / _SCALES)
         with self._tokenising:
             self.processor.save_pretrained(folder)
 

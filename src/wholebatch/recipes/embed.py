@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,6 +23,7 @@ from wholebatch.losses.info_nce import info_nce, info_nce_part
 from wholebatch.losses.relations import Relation
 from wholebatch.metrics import ranking_metrics
 from wholebatch.models.loading import stored_config
+from wholebatch.models.snippets import with_options
 from wholebatch.models.towers import KINDS
 from wholebatch.objectives import Objective
 from wholebatch.recipes.embed_images import EmbedImagesRecipe
@@ -36,9 +37,20 @@ _LOADING = """from sentence_transformers import SentenceTransformer
 
 model = SentenceTransformer(folder)
 scores = model.similarity(model.encode_query(["a query"]), model.encode_document(["one text", "another text"]))"""
+_ADAPTER = """from sentence_transformers import SentenceTransformer
+from transformers import {names}
+
+options = {{"dtype": "{dtype}"}}
+{quantisation}model = SentenceTransformer(folder, model_kwargs=options)"""
 
 
 def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
+    model = Path(settings.model).resolve()
+    if settings.bits and model.name == "model" and (adapter := model.with_name("adapter")).is_dir():
+        raise InputError(
+            f"--bits {settings.bits} would round away most of what LoRA has added to {settings.model}. "
+            f"Go on from --model {adapter}, or leave out --bits."
+        )
     kind = stored_config(settings.model_config.model, settings.model_config.revision).get("model_type")
     return (EmbedImagesRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 
@@ -165,10 +177,15 @@ class EmbedRecipe(Recipe):
         texts = rows.select_columns("query")[:_SAMPLED_ROWS]["query"]
         return {"the rows of --data": rows_hash(rows)} | self._embedder.describe(texts)
 
+    def exports(self, written: Collection[str]) -> list[str]:
+        return self.settings.exports(written)
+
     def export(self, name: str, folder: Path) -> None:
-        self._embedder.save(folder)
+        (self._embedder.save_adapter if name == "adapter" else self._embedder.save)(folder)
 
     def usage(self, name: str) -> Usage:
+        if name == "adapter":
+            return Usage("peft", "sentence-similarity", with_options(_ADAPTER, self.settings.model_config))
         return Usage("sentence-transformers", "sentence-similarity", _LOADING)
 
     def _loss_options(self) -> dict[str, Any]:

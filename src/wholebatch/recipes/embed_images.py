@@ -1,6 +1,6 @@
 """`wholebatch embed` for pairs of a caption and an image: a CLIP or SigLIP model with its own loss."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields
 from pathlib import Path
 
@@ -17,16 +17,30 @@ from wholebatch.losses.image_text import clip, clip_total, masks, siglip, siglip
 from wholebatch.losses.relations import Relation
 from wholebatch.losses.towers import logit_bias, logit_scale
 from wholebatch.metrics import ranking_metrics
+from wholebatch.models import hub
+from wholebatch.models.config import ModelConfig
+from wholebatch.models.snippets import with_options
 from wholebatch.objectives import Objective
 from wholebatch.recipes.flags import EmbedSettings, ImageTextSettings
 from wholebatch.recipes.image_text import ImageTextRecipe
+from wholebatch.training.card import Usage
 from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 from wholebatch.training.settings import flag
 
 _BATCH_ROWS = 4096
+_ADAPTER = """from peft import PeftConfig, PeftModel
+from safetensors.torch import load_file
+from transformers import {names}
+
+adapter = PeftConfig.from_pretrained(folder)
+options = {{"revision": adapter.revision, "dtype": "{dtype}"}}
+{quantisation}base = AutoModel.from_pretrained(adapter.base_model_name_or_path, **options)
+base.load_state_dict(load_file(f"{{folder}}/scales.safetensors"), strict=False, assign=True)
+model, processor = PeftModel.from_pretrained(base, folder), AutoProcessor.from_pretrained(folder)"""
 
 
 class EmbedImagesRecipe(ImageTextRecipe):
+    settings: EmbedSettings
     reader = staticmethod(read_captions)
 
     def __init__(self, settings: EmbedSettings, comm: Communicator) -> None:
@@ -34,6 +48,7 @@ class EmbedImagesRecipe(ImageTextRecipe):
         for item in fields(settings):
             if item.name not in shared and getattr(settings, item.name) != item.default:
                 raise InputError(f"{flag(item.name)} is for text models, and {settings.model} has an image tower.")
+        _require_bare_towers(settings.model_config)
         super().__init__(settings, comm)
 
     def prepare_data(self) -> None:
@@ -73,9 +88,35 @@ class EmbedImagesRecipe(ImageTextRecipe):
         back = ranking_metrics(pictures, texts, torch.stack([picture_at, text_at], 1))
         return {"loss": total / len(text_at), **forth, "image_to_text_mrr": back["mrr"]}
 
+    def exports(self, written: Collection[str]) -> list[str]:
+        return self.settings.exports(written)
+
+    def usage(self, name: str) -> Usage:
+        if name != "adapter":
+            return super().usage(name)
+        return Usage("peft", None, with_options(_ADAPTER, self.settings.model_config, "AutoModel", "AutoProcessor"))
+
     def export(self, name: str, folder: Path) -> None:
-        self.towers.save(folder)
-        self.towers.describe_for_sentence_transformers(folder)
+        if name == "adapter":
+            self.towers.save_adapter(folder)
+        else:
+            self.towers.save(folder)
+            self.towers.describe_for_sentence_transformers(folder)
+
+
+def _require_bare_towers(config: ModelConfig) -> None:
+    """They train as transformers runs them, without what sentence-transformers may put around them."""
+    for place in config.places:
+        settings = hub.read_json(*place, "config_sentence_transformers.json")
+        extras = [module["type"] for module in hub.read_json(*place, "modules.json")][1:]
+        extras = [name for name in extras if not name.endswith("Normalize")]
+        extras += ["prompts"] * any((settings.get("prompts") or {}).values())
+        extras += ["truncate_dim"] * bool(settings.get("truncate_dim"))
+        if extras:
+            raise InputError(
+                f"--model {place[0]} adds {extras[0]} to its towers, which `embed` would leave out. Name the "
+                "transformers model without it, or train this one with sentence-transformers."
+            )
 
 
 def _ids(pairs: Iterable[tuple[str, int]]) -> Tensor:

@@ -1,6 +1,6 @@
 """The flags of the training commands. They are apart from their recipes, so that `--help` need not import torch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -78,6 +78,12 @@ class EmbedSettings(ImageTextSettings):
         yield from super().problems()
         if min(self.dims, default=1) < 1 or len(set(self.dims)) < len(self.dims):
             yield f"--dims must be distinct positive numbers, not {' '.join(map(str, self.dims))}."
+
+    def exports(self, written: Collection[str]) -> list[str]:
+        """A run that has finished without an adapter's folder may have no checkpoint to write one from."""
+        return (
+            ["adapter", "model"] if self.lora_rank and ("adapter" in written or "model" not in written) else ["model"]
+        )
 
 
 @dataclass(kw_only=True)

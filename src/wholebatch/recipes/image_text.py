@@ -30,9 +30,10 @@ _LOADING = """from PIL import Image
 from transformers import AutoModel, AutoProcessor
 
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
-images = [Image.open("a.png"), Image.open("b.png")]
-inputs = processor(text=["a caption"], images=images, padding="max_length", truncation=True, return_tensors="pt")
-scores = model(**inputs).logits_per_text"""
+images = processor.image_processor([Image.open("a.png"), Image.open("b.png")], return_tensors="pt")
+tokens = processor.tokenizer(["a caption"], truncation=True, max_length=model.config.max_caption_length)
+texts = processor.tokenizer.pad(tokens, padding="max_length", return_tensors="pt")
+scores = model(**texts, **images).logits_per_text"""
 
 
 class EmbeddedBatch(NamedTuple):

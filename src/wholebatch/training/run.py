@@ -158,7 +158,7 @@ class Run(ExitStack):
             self._on_rank0(partial(report.write, self._settings, self._folder, inputs, *content))
         self._on_rank0(partial(self._record, finished=True))
         for name in [*self.exports, REPORT]:
-            self._console.say(f"{Path(name).stem.capitalize() + ':':8}{self._folder.path / name}")
+            self._console.say(f"{Path(name).stem.capitalize() + ':':7} {self._folder.path / name}")
 
     def _follow_folder(self, write: Callable[[], None] = lambda: None) -> None:
         """Go on in `--out` if it has been renamed. The first process calls `write` within the same collective."""

@@ -17,7 +17,7 @@ from wholebatch.training.logs import Log
 
 FORMAT = 1
 RECORD, REPORT, CARD = "run.json", "report.html", "README.md"
-_EXPORTS = ("model", "merged", "best")
+_EXPORTS = ("model", "merged", "best", "adapter")
 _LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
 """Beside an export that lacks them, these would be loaded in its place."""
 _EXPORTED = re.compile(
