@@ -89,7 +89,7 @@ def test_a_second_stage_starts_where_the_first_ended(world, engine, first, tmp_p
 
 @pytest.mark.parametrize("flag", ["--lora-rank=4", "--lora-alpha=4", "--bits=8", "--quant-type=nf4", "--double-quant"])
 def test_a_flag_that_contradicts_the_adapter_is_refused(flag, trained):
-    with pytest.raises(InputError, match=f"is an adapter that was trained with {flag.partition('=')[0]} "):
+    with pytest.raises(InputError, match=f"is an adapter that was trained with --(no-)?{flag[2:].partition('=')[0]}"):
         settings(trained / "model", flag)
     assert settings(trained / "model", "--lora-rank=2", "--bits=4").lora_alpha == 6
 

@@ -44,7 +44,7 @@ def without_block_scales(tensors: dict[str, Any], load_config: Any) -> dict[str,
 
     transformers would leave out those that the class does not load, and takes a partial block at the edge for a whole.
     """
-    block = getattr(getattr(load_config.hf_quantizer, "quantization_config", None), "weight_block_size", None)
+    block: Any = getattr(getattr(load_config.hf_quantizer, "quantization_config", None), "weight_block_size", None)
 
     def scaled(weight: Any, scales: Tensor) -> Tensor:
         weight, scales = weight[...].float(), scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)

@@ -66,9 +66,10 @@ def parse(kind: type[S], argv: list[str], prog: str | None = None) -> S:
     require_text(*(str(value) for value in vars(found).values() if isinstance(value, str | Path)))
     for name, value in fixed.items():
         if getattr(found, name) != value:
+            own = "--no-double-quant" if value is False else flag(name) + f" {value}" * (value is not True)
+            how = f"without {flag(name)}" if value is None else f"with {own}"
             raise InputError(
-                f"--model {found.model} is an adapter that was trained with {flag(name)} {value}, and goes on so. "
-                f"Leave {flag(name)} {getattr(found, name)} out."
+                f"--model {found.model} is an adapter that was trained {how}, and goes on so. Leave the flag out."
             )
     given |= {flag(f"no_{name}" if value is False else name) for name, value in stored.items()}
     for name, needs in found.unused().items():
