@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from wholebatch.training import run
+from wholebatch.training import origin, run
 
 ROWS = chats.conversations(random.Random(0), 6)
 END = chats.IDS["<end>"]
@@ -118,9 +118,9 @@ def test_token_rows_and_experts_train_alike_when_sharded(engine, sft, tmp_path):
 
 def test_a_run_keeps_the_tensors_that_it_began_with(sft, tmp_path, monkeypatch):
     with_twins(tmp_path / "base", "mixtral")
-    pin, record = run.Run._pin, tmp_path / "out/run.json"
+    pin, record = origin.pin, tmp_path / "out/run.json"
     with monkeypatch.context() as patch:  # As a release did that left the choice to PEFT.
-        patch.setattr(run.Run, "_pin", lambda self: pin(self) | {"all_linear": True, "token_rows": []})
+        patch.setattr(origin, "pin", lambda *both: pin(*both) | {"all_linear": True, "token_rows": []})
         assert sft(*LORA) == 0
     stored = json.loads(record.read_text())
     del stored["pinned"]["all_linear"], stored["pinned"]["token_rows"]

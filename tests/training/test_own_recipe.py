@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from wholebatch.training.run import Run
+from wholebatch.training import origin
 
 GENERATOR = random.Random(0)
 ROWS = [{"text": tiny.text(GENERATOR), "label": GENERATOR.randrange(3)} for _ in range(11)]
@@ -110,7 +110,7 @@ def test_a_new_head_trains_beside_the_adapters(words, tmp_path, flags):
 def test_a_run_that_began_with_its_new_head_frozen_goes_on_so(words, tmp_path, monkeypatch):
     tiny.model(tmp_path / "base", head=AutoModelForMaskedLM)
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "_pin", lambda run, pin=Run._pin: pin(run) | {"trains_new_weights": False})
+        patch.setattr(origin, "pin", lambda *both, pin=origin.pin: pin(*both) | {"trains_new_weights": False})
         assert run(*words, "--lora-rank=2", "--steps=1") == 0
     record = json.loads((file := tmp_path / "out/run.json").read_text())
     del record["pinned"]["trains_new_weights"]

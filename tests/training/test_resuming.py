@@ -17,7 +17,7 @@ import transformers
 from runs import contents, signal_at
 from safetensors.torch import load_file, save_file
 
-from wholebatch.training import run
+from wholebatch.training import origin
 
 
 def edit(path, change):
@@ -132,7 +132,7 @@ def test_a_template_that_writes_the_date_keeps_that_of_the_first_day(start, tmp_
         file.write_text("{{ 'w' ~ strftime_now('%d') | int }} " + file.read_text())
 
     def on_day(day):
-        monkeypatch.setattr(run, "date", SimpleNamespace(today=lambda: date(2030, 1, day)))
+        monkeypatch.setattr(origin, "date", SimpleNamespace(today=lambda: date(2030, 1, day)))
 
     monkeypatch.setattr(chats, "model", dated)
     on_day(11)

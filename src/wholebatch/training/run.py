@@ -1,20 +1,18 @@
 """What a run keeps in its folder, and how it goes on from there. Every process makes the same calls."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, notice
-from wholebatch.models import adapters, hub, loading
+from wholebatch.models import adapters
 from wholebatch.models.carry import Carried
 from wholebatch.swaps import swapped
-from wholebatch.training import card, files, report
+from wholebatch.training import card, files, origin, report
 from wholebatch.training.checkpoints import MANIFEST, Checkpoint, Checkpoints
 from wholebatch.training.console import Console
 from wholebatch.training.fingerprint import RunFingerprint, is_about_rows
@@ -24,7 +22,6 @@ from wholebatch.training.run_folder import REPORT, RunFolder
 from wholebatch.training.settings import Settings
 from wholebatch.training.trackers import Trackers
 
-_FORMAT_1_LENGTH = 2048  # The default of runs that do not record theirs.
 _MOST_SKIPS = 3  # Steps in a row that may be skipped as not finite.
 
 
@@ -39,11 +36,11 @@ class Run(ExitStack):
         self._trackers = self.enter_context(Trackers())
         self._saved_step, self._needs_report = 0, True
         self._stored_timings: list[dict[str, Any]] = []
-        self._pinned = self._on_rank0(self._pin)
+        self._pinned = self._on_rank0(partial(origin.pin, settings, self._folder))
         for name in ("revision", "date", "default_length", "trains_new_weights", "all_linear", "token_rows"):
             setattr(settings, name, self._pinned[name])
         with comm.propagate_errors():
-            settings.source = self._source()
+            settings.source = origin.source(settings, self._pinned)
             comm.all_gather_or_raise(None)
 
     def claim_folder(self, recipe: Recipe) -> None:
@@ -174,42 +171,6 @@ class Run(ExitStack):
             self._folder.move_to(path)
             self._checkpoints = Checkpoints(path / "checkpoints", self._comm, self._folder.own)
             notice(f"--out has been renamed. The run goes on in {path}, which is the --out to resume it with.")
-
-    def _pin(self) -> dict[str, Any]:
-        """What would otherwise drift while a run rests: the commit behind a model's name, the date, and more."""
-        settings, record = self._settings, self._folder.record() or {}
-        asked = [settings.model, settings.revision]
-        pinned = record.get("pinned", {})
-        name, commit = hub.pin(settings.model, settings.revision, settings.default_owner)
-        found = {"asked": asked, "revision": commit, "name": name, "base": None}
-        if pinned.get("asked") == asked:
-            found |= pinned
-        elif adapter := adapters.find(name, commit):
-            found["base"] = hub.pin(adapter.base, adapter.revision)[1]
-        began = {
-            "date": date.today().isoformat(),
-            "default_length": _FORMAT_1_LENGTH if record and not pinned else None,
-            "trains_new_weights": not record,
-        }
-        # What trains must match the checkpoints.
-        has_trained = bool(record) and self._folder.metrics.path.exists()
-        all_linear = has_trained and pinned.get("all_linear", True)
-        rows = pinned.get("token_rows") if has_trained and not record.get("failed") else None
-        trains: dict[str, Any] = {"all_linear": all_linear, "token_rows": [] if all_linear else rows}
-        return began | pinned | found | trains
-
-    def _source(self) -> dict[str, Any]:
-        """The base that `--model` stands for, and the folder on this machine of the adapter that it may be."""
-        settings = self._settings
-        if not (adapter := adapters.find(settings.model, settings.revision)):
-            return {} if os.path.isdir(settings.model) else {"model": self._pinned["name"]}
-        if "bits" not in adapter.flags and not settings.bits:
-            notice(
-                f"{settings.model} does not record its base's quantisation. If it was trained in 4 bits, add --bits 4."
-            )
-        with loading.loading(settings.model):
-            folder = adapters.fetch(settings.model, settings.revision)
-        return {"model": adapter.base, "revision": self._pinned["base"], "adapter": folder}
 
     def _describe(self) -> dict[str, Any]:
         adapter = self._settings.model_config.adapter

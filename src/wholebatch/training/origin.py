@@ -1,0 +1,47 @@
+"""What a run began with, and keeps to when it resumes."""
+
+import os
+from datetime import date
+from typing import Any
+
+from wholebatch.errors import notice
+from wholebatch.models import adapters, hub, loading
+from wholebatch.training.run_folder import RunFolder
+from wholebatch.training.settings import Settings
+
+_FORMAT_1_LENGTH = 2048  # The default of runs that do not record theirs.
+
+
+def pin(settings: Settings, folder: RunFolder) -> dict[str, Any]:
+    """What would otherwise drift while a run rests: the commit behind a model's name, the date, and more."""
+    record = folder.record() or {}
+    has_trained = bool(record) and folder.metrics.path.exists()
+    asked = [settings.model, settings.revision]
+    pinned = record.get("pinned", {})
+    name, commit = hub.pin(settings.model, settings.revision, settings.default_owner)
+    found = {"asked": asked, "revision": commit, "name": name, "base": None}
+    if pinned.get("asked") == asked:
+        found |= pinned
+    elif adapter := adapters.find(name, commit):
+        found["base"] = hub.pin(adapter.base, adapter.revision)[1]
+    began = {
+        "date": date.today().isoformat(),
+        "default_length": _FORMAT_1_LENGTH if record and not pinned else None,
+        "trains_new_weights": not has_trained,
+    }
+    # What trains must match the checkpoints.
+    all_linear = has_trained and pinned.get("all_linear", True)
+    rows = pinned.get("token_rows") if has_trained and not record.get("failed") else None
+    trains: dict[str, Any] = {"all_linear": all_linear, "token_rows": [] if all_linear else rows}
+    return began | pinned | found | trains
+
+
+def source(settings: Settings, pinned: dict[str, Any]) -> dict[str, Any]:
+    """The base that `--model` stands for, and the folder on this machine of the adapter that it may be."""
+    if not (adapter := adapters.find(settings.model, settings.revision)):
+        return {} if os.path.isdir(settings.model) else {"model": pinned["name"]}
+    if "bits" not in adapter.flags and not settings.bits:
+        notice(f"{settings.model} does not record its base's quantisation. If it was trained in 4 bits, add --bits 4.")
+    with loading.loading(settings.model):
+        folder = adapters.fetch(settings.model, settings.revision)
+    return {"model": adapter.base, "revision": pinned["base"], "adapter": folder}
