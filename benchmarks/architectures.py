@@ -96,6 +96,8 @@ class Embed:
 TASKS = {"sft": Sft, "embed": Embed}
 
 
+# For the listed types, transformers would replace the tiny tokenizer by a class that reads no word of it.
+@patch("transformers.models.auto.tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set())
 def run_case(task, base, mode, folder):
     """The errors of one run of the command, and its fast paths."""
     found, errors, own_step = {}, {}, Learner.train_on

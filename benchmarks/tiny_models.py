@@ -62,6 +62,7 @@ _SPECIAL_CASES = {
     "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp", *["full_attention", "mlp"] * 2]}
     | {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
     "emu3": {"vocabulary_map": {"<image>": 63, "<|extra_200|>": 62}, "base_channels": 32, "codebook_size": 64},
+    "gemma3": {"mm_tokens_per_image": 4},
     "kolibri1_1": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"]}
     | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0], "index_topk": 32, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

@@ -51,6 +51,7 @@ def test_an_optimizer_takes_the_steps_of_trainers(ours, theirs, tmp_path):
         ("gpt_oss", {"num_local_experts": 4}, ["gate_up_proj", "down_proj", "router.weight"], ["_proj_bias"]),
         ("cohere", {"use_qk_norm": True}, ["embed_tokens.weight"], ["q_norm.weight", "k_norm.weight"]),
         ("rwkv", {}, ["key.weight"], ["time_mix_key", "time_mix_value", "time_mix_receptance"]),
+        ("roberta-prelayernorm", {"is_decoder": True}, ["query.weight", "word_embeddings.weight"], []),
         ("llama", None, ["lora_A.default.weight", "lora_B.default.weight"], []),
     ],
 )

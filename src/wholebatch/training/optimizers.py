@@ -13,8 +13,8 @@ from wholebatch.training.settings import Settings
 STATE_BYTES = {"adamw": 8, "sgd": 0, "adafactor": 0, "adamw-8bit": 2, "paged-adamw": 0, "paged-adamw-8bit": 0}
 """What each keeps on the device for a weight, at least. Paged state moves to the host when the device is full."""
 _BITSANDBYTES = {"adamw-8bit": "AdamW8bit", "paged-adamw": "PagedAdamW32bit", "paged-adamw-8bit": "PagedAdamW8bit"}
-_NO_MATRIX = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)|(^|\.)(a_log|d)$", re.IGNORECASE)
-"""What Trainer spares from decay, and the rates of a state-space layer."""
+_NO_MATRIX = re.compile(r"bias|norm(\.\w+)?$|(^|\.)(a_log|d|scale)$", re.IGNORECASE)
+"""In a parameter's name with its layer's: biases and norms, as in Trainer, and the rates of a state-space layer."""
 
 
 def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimizer:
@@ -54,7 +54,8 @@ def is_weight_matrix(model: nn.Module, name: str) -> bool:
     layer = model.get_submodule(owner)
     shape = getattr(layer, key).shape
     has_two_axes = len(shape) == 2 or sum(size > 1 for size in shape) >= 2
-    return has_two_axes and not _NO_MATRIX.search(name) and "Norm" not in type(layer).__name__
+    is_spared = _NO_MATRIX.search(".".join(name.split(".")[-2:])) or type(layer).__name__.endswith("Norm")
+    return has_two_axes and not is_spared
 
 
 def for_stored_state(optimizer: torch.optim.Optimizer, labels: Iterable[str]) -> torch.optim.Optimizer:
