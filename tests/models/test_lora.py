@@ -7,13 +7,13 @@ import language_models as lm
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from wholebatch.errors import InputError
 from wholebatch.fast import head
 from wholebatch.models import generation, lora, parts
 from wholebatch.models.config import ModelConfig
-from wholebatch.models.unlearnt import unlearnt_tokens
+from wholebatch.models.token_rows import unlearnt_tokens
 from wholebatch.training.trained import what_trains
 
 IDS = torch.arange(3, 23).view(2, 10)
@@ -117,6 +117,18 @@ def test_adapters_reach_every_stack_of_experts_and_no_router(kind, tmp_path):
     assert not [name for name in changed if ".router." in name or ".gate." in name]
     adapted.save_pretrained(tmp_path)
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(plain, tmp_path)), logits(adapted))
+
+
+@pytest.mark.filterwarnings("ignore::wholebatch.Notice")
+def test_a_layer_whose_adapter_would_not_load_again_gets_none(tmp_path):
+    if "laguna" not in CONFIG_MAPPING:
+        pytest.skip("This version of transformers lacks the architecture whose names PEFT misspells.")
+    sizes = FOUR | {"num_experts": 4, "num_attention_heads_per_layer": [4, 4]}
+    adapted = lora.add_lora(lm.build("laguna", **sizes), ModelConfig(**NEW))
+    lora.spare_unloadable(adapted)
+    moved(adapted).save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(lm.build("laguna", **sizes), tmp_path)
+    torch.testing.assert_close(logits(again), logits(adapted))
 
 
 @pytest.mark.parametrize("row", ["healthy", "zero", "mean", "twin", "near", "ordinary twin", "ordinary near"])

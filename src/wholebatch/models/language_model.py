@@ -23,7 +23,7 @@ from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
 from wholebatch.models import generation, loading, lora, parts, snippets
 from wholebatch.models.config import ModelConfig
-from wholebatch.models.unlearnt import unlearnt_tokens
+from wholebatch.models.token_rows import unlearnt_tokens
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNLIMITED = 2**30
@@ -98,6 +98,8 @@ class LanguageModel:
             shown = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
             notice(f"The base has never learnt {shown}, which the data needs. Those rows train beside the adapters.")
         self.module = self._adapted(self._core)
+        if self._config.lora_rank and not (adapter or self._config.all_linear):
+            lora.spare_unloadable(self.module)
         return self.module
 
     def save(self, folder: Path, merge: bool) -> None:

@@ -17,7 +17,7 @@ from wholebatch.distributed import weights
 from wholebatch.errors import InputError, notice
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import QuantisedLinear
-from wholebatch.models import parts
+from wholebatch.models import parts, token_rows
 from wholebatch.models.config import ModelConfig
 from wholebatch.swaps import Swap, swapped
 
@@ -45,7 +45,7 @@ def add_lora(
     settings = _stored_settings(config.adapter) if config.adapter else _new_settings(model, config, only_text, options)
     settings.revision, tables = config.revision, parts.tables(model) if tokens or config.adapter else {}
     if tokens:
-        _add_rows(settings, tables, tokens)
+        token_rows.train_rows(settings, tables, tokens)
     settings.lora_dropout = 0.0 if settings.target_parameters else config.lora_dropout
     try:
         with weights.joined(parameter for table in tables.values() for parameter in table.parameters()):
@@ -108,21 +108,23 @@ def _is_linear(module: nn.Module) -> bool:
     return kind.__name__ == "Conv1D" or (isinstance(module, nn.Linear) and not its_own)
 
 
-def _add_rows(settings: Any, tables: dict[str, Any], tokens: Sequence[int]) -> None:
-    """After the rows that a stored adapter has, unless it trains those layers in another way."""
-    from peft.tuners.tuners_utils import check_target_module_exists
+def spare_unloadable(adapted: Any) -> None:
+    """Take away new adapters that PEFT would save but not load again, because it misspells their names as it does."""
+    from peft import set_peft_model_state_dict
 
-    saved = tuple(settings.modules_to_save or ())
-    if any(name.endswith(saved) or check_target_module_exists(settings, name) for name in tables):
-        return
-    first, *_ = tables
-    rows = settings.trainable_token_indices or {}
-    rows = dict(rows) if isinstance(rows, dict) else {first: rows}
-    for name, table in tables.items():
-        own = rows.pop(next((key for key in rows if name.endswith(key)), None), [])
-        if name == first or table.weight is not tables[first].weight:  # PEFT ties the rows of a tied layer.
-            rows[name] = [*own, *(token for token in tokens if token not in own)]
-    settings.trainable_token_indices = rows
+    missing = set_peft_model_state_dict(adapted, _saved(adapted)).missing_keys
+    if lost := {name.partition(".lora_")[0] for name in missing if ".lora_" in name}:
+        for name in lost:
+            adapted.set_submodule(name, adapted.get_submodule(name).base_layer)
+        kept = {name for name in adapted.targeted_module_names if f"base_model.model.{name}" not in lost}
+        adapted.active_peft_config.target_modules = kept
+        notice(f"{len(lost)} layers such as {min(lost)} get no adapter, because PEFT could not load it again.")
+
+
+def _saved(adapted: Any) -> dict[str, Tensor]:
+    from peft import get_peft_model_state_dict
+
+    return get_peft_model_state_dict(adapted, save_embedding_layers=False)
 
 
 def _stored_settings(folder: str) -> Any:
@@ -158,10 +160,10 @@ def _load_stored(adapted: Any, folder: str) -> None:
         own = parameters[name]
         if not own.requires_grad and not torch.equal(stored.pop(name).to(own), own):
             raise ValueError(f"it has its own {name}. Merge it with PEFT's merge_and_unload(), and name the result.")
-    for name, rows in adapted.named_parameters():
-        if name.endswith(f"trainable_tokens_delta.{_NAME}"):  # More tokens may train than did before.
-            old = stored.get(key := name.removesuffix(f".{_NAME}"), rows[:0])
-            stored[key] = torch.cat([old.to(rows), rows.detach()[len(old) :]])
+    for name, rows in _saved(adapted).items():
+        if name.endswith("trainable_tokens_delta"):  # More tokens may train than did before.
+            old = stored.get(name, rows[:0])
+            stored[name] = torch.cat([old.to(rows), rows[len(old) :]])
     result = set_peft_model_state_dict(adapted, stored)
     trained = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
     if result.unexpected_keys:

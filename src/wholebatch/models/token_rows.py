@@ -1,6 +1,6 @@
 """Tokens that a base model never learnt. No adapter can make it tell such a token from its twins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -29,12 +29,32 @@ def unlearnt_tokens(model: Any, needed: Collection[int], added: Collection[int])
     for name, layer in layers.items():
         # PEFT runs torch's own layer in the place of one whose rows train, and repeats only that scale.
         usual = type(layer).forward in (nn.Embedding.forward, nn.Linear.forward)
-        if found and not (usual or any("embed_scale" in attribute for attribute in dir(layer))):
+        if usual or any("embed_scale" in attribute for attribute in dir(layer)):
+            continue
+        if special := found.intersection(added):
             raise InputError(
-                f"The model has never learnt token {min(found)}, which the data needs, and LoRA cannot train rows of "
+                f"The model has never learnt token {min(special)}, which the data needs, and LoRA cannot train rows of "
                 f"its {name}. Leave out --lora-rank, or use a model that knows the token, as an instruct model would."
             )
+        return []
     return sorted(found)
+
+
+def train_rows(settings: Any, tables: dict[str, Any], tokens: Sequence[int]) -> None:
+    """Add them to a `LoraConfig`, after any that it has, unless it trains those layers in another way."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    saved = tuple(settings.modules_to_save or ())
+    if any(name.endswith(saved) or check_target_module_exists(settings, name) for name in tables):
+        return
+    first, *_ = tables
+    rows = settings.trainable_token_indices or {}
+    rows = dict(rows) if isinstance(rows, dict) else {first: rows}
+    for name, table in tables.items():
+        own = rows.pop(next((key for key in rows if name.endswith(key)), None), [])
+        if name == first or table.weight is not tables[first].weight:  # PEFT ties the rows of a tied layer.
+            rows[name] = [*own, *(token for token in tokens if token not in own)]
+    settings.trainable_token_indices = rows
 
 
 def _blank(matrix: Tensor, tokens: list[int], added: Collection[int]) -> list[int]:
