@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from wholebatch.training import origin, run
 
@@ -70,9 +70,21 @@ def with_twins(folder, kind):
     model.save_pretrained(folder)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_card_quantises_the_base_as_training_did(bits, sft, tmp_path):
+def store_in_fp8(folder):
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        scales = torch.full([size // 16 for size in tensors[name].shape], 0.01)
+        tensors |= {name: (tensors[name] * 100).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+    save_file(tensors, folder / "model.safetensors")
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(("bits", "fp8"), [(4, False), (8, False), (4, True)])
+def test_the_card_quantises_the_base_as_training_did(bits, fp8, sft, tmp_path):
     chats.model(tmp_path / "base")
+    if fp8:
+        store_in_fp8(tmp_path / "base")
     assert sft(*LORA, "--bits", bits) == 0
     assert_round_trip(tmp_path / "out")
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from wholebatch.fast.cpu.products import linear
 from wholebatch.fast.fusion import Fused
+from wholebatch.fast.lora import as_linear
 from wholebatch.fast.passes import FastPath, On, Pass, select
 from wholebatch.fast.patch import Unsupported
 from wholebatch.fast.precision import compute_dtype, dtypes_of, random_like, require_same
@@ -68,7 +69,7 @@ class Head(FastPath):
 
     def _require_gradients(self, targets: Tensor) -> None:
         """On a narrow linear layer with random weights, in two chunks, and in both forms."""
-        if (found := _as_linear(self.module)) is None:
+        if (found := as_linear(self.module)) is None:
             return
         weight = found[0].weight
         generator, targets = torch.Generator().manual_seed(0), targets.to(weight.device)
@@ -144,7 +145,7 @@ class Head(FastPath):
     ) -> Tensor:
         size = max(1, CHUNK.get(hidden.device.type, CHUNK["other"]) // self.vocabulary)
         size -= size % _TILE if size > _TILE and not hidden.is_cpu else 0
-        if bare and (found := _as_linear(self.module)):
+        if bare and (found := as_linear(self.module)):
             layer, tokens, rows = found
             columns, offsets = None, None
             if rows is not None:
@@ -163,17 +164,6 @@ class Head(FastPath):
             return chunk(hidden, targets)
         pairs = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
-
-
-def _as_linear(module: Any) -> tuple[nn.Linear, list[int], Tensor | None] | None:
-    """The plain linear layer that `module` equals, with any tokens whose rows PEFT replaces, and those rows."""
-    if type(module) is nn.Linear:
-        return module, [], None
-    if type(module).__name__ == "TrainableTokensLayer" and type(module.base_layer) is nn.Linear:
-        names = [name for name in module.active_adapters if name in module.token_indices]
-        if len(names) == 1 and not (module.disable_adapters or module.merged or module.base_layer.weight.requires_grad):
-            return module.base_layer, module.token_indices[names[0]], module.trainable_tokens_delta[names[0]]
-    return None
 
 
 def _softmax(logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:

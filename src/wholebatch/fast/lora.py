@@ -49,6 +49,17 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def as_linear(module: Any) -> tuple[nn.Linear, list[int], Tensor | None] | None:
+    """The plain linear layer that `module` equals, with any tokens whose rows PEFT replaces, and those rows."""
+    if type(module) is nn.Linear:
+        return module, [], None
+    if type(module).__name__ == "TrainableTokensLayer" and type(module.base_layer) is nn.Linear:
+        names = [name for name in module.active_adapters if name in module.token_indices]
+        if len(names) == 1 and not (module.disable_adapters or module.merged or module.base_layer.weight.requires_grad):
+            return module.base_layer, module.token_indices[names[0]], module.trainable_tokens_delta[names[0]]
+    return None
+
+
 def _is_bare(module: nn.Module) -> bool:
     """Whether calling `module` is nothing but `F.linear` with its dense weight, so that nobody misses the call."""
     four_bits = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)

@@ -44,7 +44,7 @@ class EmbeddingModel:
         self.tokenizer = TextTokenizer(model)
         self._require_room()
         if config.lora_rank:
-            self._adapted = lora.add_lora(self._transformer, config)
+            self._adapted = lora.add_lora(self._transformer, config, only_text=True)
 
     def set_pooling(self, mode: str) -> None:
         pooling = next((module for module in self.model if isinstance(module, Pooling)), None)

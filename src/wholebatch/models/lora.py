@@ -165,10 +165,10 @@ def _load_stored(adapted: Any, folder: str) -> None:
             old = stored.get(name, rows[:0])
             stored[name] = torch.cat([old.to(rows), rows[len(old) :]])
     result = set_peft_model_state_dict(adapted, stored)
-    trained = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+    loaded = {parameters[name] for name in parameters.keys() - set(result.missing_keys)}  # Under any of its names.
     if result.unexpected_keys:
         raise ValueError(f"the base has no place for {result.unexpected_keys[0]}")
-    if missing := trained.intersection(result.missing_keys):
+    if missing := [name for name, x in parameters.items() if x.requires_grad and x not in loaded]:
         raise ValueError(f"it lacks {min(missing)}")
 
 

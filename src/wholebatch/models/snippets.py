@@ -11,11 +11,16 @@ _ADAPTER = """from peft import PeftConfig, PeftModel
 from transformers import {names}
 
 adapter = PeftConfig.from_pretrained(folder)
-options = {{"revision": adapter.revision, "dtype": "{dtype}"}}
-{quantisation}base = {kind}.from_pretrained(adapter.base_model_name_or_path, **options)
+source, options = adapter.base_model_name_or_path, {{"revision": adapter.revision, "dtype": "{dtype}"}}
+{steps}base = {kind}.from_pretrained(source, **options)
 base.generation_config = GenerationConfig.from_pretrained(folder)  # It stops where the answers end.
 model = PeftModel.from_pretrained(base, folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)"""
+_OPTION = 'options["quantization_config"] = {}({})\n'
+_BY_WAY_OF_FILES = """scratch = TemporaryDirectory()  # transformers quantises only what is stored unquantised.
+{}.from_pretrained(source, **options).save_pretrained(scratch.name, save_original_format=False)
+source = scratch.name
+"""
 _FOUR_BITS = """
     load_in_4bit=True, bnb_4bit_quant_type="{0.quant_type}", bnb_4bit_use_double_quant={0.double_quant}, \
 bnb_4bit_compute_dtype="{1}"
@@ -37,12 +42,15 @@ def adapter(kind: str, config: ModelConfig) -> str:
 def with_options(code: str, config: ModelConfig, *names: str) -> str:
     """Fills in the `{dtype}` and `{quantisation}` that load a base as training did, and the `{names}` to import."""
     dtype = str(DTYPES[config.precision or "fp32"]).removeprefix("torch.")
-    quantiser, arguments = _DEQUANTISERS.get(stored_quantisation(config).get("quant_method", ""), ""), "dequantize=True"
+    imports, steps, names = "", "", {kind, "AutoTokenizer", "GenerationConfig"}
+    if dequantiser := _DEQUANTISERS.get(stored_quantisation.get("quant_method", "")):
+        names.add(dequantiser)
+        steps = _OPTION.format(dequantiser, "dequantize=True")
+    if dequantiser and config.bits:
+        imports, steps = "from tempfile import TemporaryDirectory\n\n", steps + _BY_WAY_OF_FILES.format(kind)
     if config.bits:
-        quantiser, arguments = (
-            "BitsAndBytesConfig",
-            _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS,
+        names.add("BitsAndBytesConfig")
+        steps += _OPTION.format(
+            "BitsAndBytesConfig", _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS
         )
-    quantisation = f'options["quantization_config"] = {quantiser}({arguments})\n' if quantiser else ""
-    code = code.format(names=", ".join(sorted({*names, quantiser} - {""})), dtype=dtype, quantisation=quantisation)
-    return code.replace("from transformers import \n", "")
+    return imports + _ADAPTER.format(kind=kind, names=", ".join(sorted(names)), dtype=dtype, steps=steps)

@@ -190,7 +190,7 @@ class Recipe(ABC):
 
     def export(self, name: str, folder: Path) -> None:
         """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
-        with lora.merged(self.model):
+        with lora.merged(self.model, folder):
             self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
