@@ -12,15 +12,15 @@ from transformers import {names}
 
 adapter = PeftConfig.from_pretrained(folder)
 source, options = adapter.base_model_name_or_path, {{"revision": adapter.revision, "dtype": "{dtype}"}}
-{steps}base = {kind}.from_pretrained(source, **options)
+{quantisation}base = {kind}.from_pretrained(source, **options)
 base.generation_config = GenerationConfig.from_pretrained(folder)  # It stops where the answers end.
 model = PeftModel.from_pretrained(base, folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)"""
-_OPTION = 'options["quantization_config"] = {}({})\n'
 _BY_WAY_OF_FILES = """scratch = TemporaryDirectory()  # transformers quantises only what is stored unquantised.
-{}.from_pretrained(source, **options).save_pretrained(scratch.name, save_original_format=False)
+options["quantization_config"] = %s(dequantize=True)
+{kind}.from_pretrained(source, **options).save_pretrained(scratch.name, save_original_format=False)
 source = scratch.name
-"""
+{quantisation}"""
 _FOUR_BITS = """
     load_in_4bit=True, bnb_4bit_quant_type="{0.quant_type}", bnb_4bit_use_double_quant={0.double_quant}, \
 bnb_4bit_compute_dtype="{1}"
@@ -36,21 +36,26 @@ def whole(kind: str) -> str:
 
 
 def adapter(kind: str, config: ModelConfig) -> str:
-    return with_options(_ADAPTER.replace("{kind}", kind), config, kind, "AutoTokenizer", "GenerationConfig")
+    code, names = _ADAPTER, [kind, "AutoTokenizer", "GenerationConfig"]
+    if config.bits and (dequantiser := _dequantiser(config)):
+        code = code.replace("{quantisation}", _BY_WAY_OF_FILES % dequantiser)
+        code, names = f"from tempfile import TemporaryDirectory\n\n{code}", [*names, dequantiser]
+    return with_options(code.replace("{kind}", kind), config, *names)
+
+
+def _dequantiser(config: ModelConfig) -> str:
+    return _DEQUANTISERS.get(stored_quantisation(config).get("quant_method", ""), "")
 
 
 def with_options(code: str, config: ModelConfig, *names: str) -> str:
     """Fills in the `{dtype}` and `{quantisation}` that load a base as training did, and the `{names}` to import."""
     dtype = str(DTYPES[config.precision or "fp32"]).removeprefix("torch.")
-    imports, steps, names = "", "", {kind, "AutoTokenizer", "GenerationConfig"}
-    if dequantiser := _DEQUANTISERS.get(stored_quantisation.get("quant_method", "")):
-        names.add(dequantiser)
-        steps = _OPTION.format(dequantiser, "dequantize=True")
-    if dequantiser and config.bits:
-        imports, steps = "from tempfile import TemporaryDirectory\n\n", steps + _BY_WAY_OF_FILES.format(kind)
+    quantiser, arguments = _dequantiser(config), "dequantize=True"
     if config.bits:
-        names.add("BitsAndBytesConfig")
-        steps += _OPTION.format(
-            "BitsAndBytesConfig", _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS
+        quantiser, arguments = (
+            "BitsAndBytesConfig",
+            _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS,
         )
-    return imports + _ADAPTER.format(kind=kind, names=", ".join(sorted(names)), dtype=dtype, steps=steps)
+    quantisation = f'options["quantization_config"] = {quantiser}({arguments})\n' if quantiser else ""
+    code = code.format(names=", ".join(sorted({*names, quantiser} - {""})), dtype=dtype, quantisation=quantisation)
+    return code.replace("from transformers import \n", "")
