@@ -221,3 +221,23 @@ def test_the_card_and_the_scorer_cut_a_caption_as_prefer_did(tmp_path, monkeypat
     with pytest.warns(wb.Notice, match="longer than 6 tokens"):
         scored = wb.score(out / "model", caption, ["a.png", "b.png"])
     assert scored.probabilities == pytest.approx(scores.softmax(0).tolist(), abs=1e-5)
+
+
+def test_a_model_that_also_reads_images_trains_on_texts_and_keeps_its_other_parts(tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    text = transformers.LlamaConfig(**tiny.SIZES, vocab_size=64, initializer_range=0.2)
+    vision = transformers.CLIPVisionConfig(**tiny.SIZES, image_size=8, patch_size=4)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=44)
+    transformers.LlavaModel(config).save_pretrained(base)
+    template = "w1 {% for x in messages[0].content %}{{ x.text if x['type'] == 'text' else '<image>' }} {% endfor %}"
+    resizer = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+    words = tiny.tokenizer(extra_special_tokens={"image_token": "<image>"})
+    transformers.LlavaProcessor(resizer, words, 4, "default", template, num_additional_image_tokens=1).save_pretrained(
+        base
+    )
+    assert embed(base, out, "--lora-rank", 2, "--weight-decay", 0.1) == 0
+    saved = by_card(out / "model")
+    assert in_use(saved) == evaluated(out) and saved.supports("image")
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, out / "model"))
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert changed and all("language_model" in name for name in changed)
