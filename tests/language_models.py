@@ -1,5 +1,6 @@
 """Tiny random language models, batches for them, and the naive loss."""
 
+import random
 import warnings
 from contextlib import contextmanager
 
@@ -25,6 +26,12 @@ _LLAMA = _HEADS | {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim"
 _WINDOW = {"sliding_window": 16}
 _CHUNKS = {"attention_chunk_size": 16, "no_rope_layers": [1, 0]}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "output_router_logits": True}
+_DELTA_RULE = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 _QUIET = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "intermediate_size": 48}
 
 CONFIGS = {
@@ -41,6 +48,8 @@ CONFIGS = {
     "phi": _LLAMA,
     "bloom": _HEADS,
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": _LLAMA | _DELTA_RULE | {"layer_types": ["linear_attention", "full_attention"]},
+    "gpt_oss": _LLAMA | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mamba": _BASE | {"state_size": 4},
     "mixtral": _LLAMA | _EXPERTS,
     "bert": _HEADS | _QUIET | {"max_position_embeddings": 40},
@@ -77,6 +86,22 @@ def examples(lengths=(30, 9, 26, 2, 17, 25, 6)):
     return [{"input_ids": row, "labels": [-100] * n + row[n:]} for row, n in zip(ids, prompts, strict=True)]
 
 
+def tree(seed, rows=8, longest=38, vocabulary=VOCABULARY):
+    """Random rows, each of which goes on from a part of another. Some are equal, and some targets are common."""
+    generator, found = random.Random(seed), [[]]
+    for _ in range(rows):
+        other = generator.choice(found[-3:])
+        ids = other[: generator.randint(len(other) // 3, len(other) + 2)]
+        found.append(
+            (ids + generator.choices(range(3, vocabulary), k=generator.choice([0, 1, 2, 9, 20])) or [3, 4])[:longest]
+        )
+    return [{"input_ids": ids, "labels": [x if generator.random() < 0.7 else -100 for x in ids]} for ids in found[1:]]
+
+
+def distinct(rows):
+    return len({tuple(row["input_ids"][: end + 1]) for row in rows for end in range(len(row["input_ids"]))})
+
+
 def collate(rows, left=False, extra=0):
     width = max(len(row["input_ids"]) for row in rows) + extra
 
@@ -95,7 +120,7 @@ def per_row_loss(model, rows):
     """Every row alone, with no padding and no mask."""
     total = count = 0
     for row in rows:
-        ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:])
+        ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"])[1:]
         logits = model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] : -1]
         total = total + F.cross_entropy(logits.float(), labels, reduction="sum")
         count += int((labels != -100).sum())

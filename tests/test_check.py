@@ -16,7 +16,7 @@ from wholebatch import binding, schedule, terms
 from wholebatch.batching import microbatches
 from wholebatch.batching.outputs import PassOutputs
 from wholebatch.distributed.replicas import GradReducer
-from wholebatch.fast import head, lora, packing, rotary, tail
+from wholebatch.fast import carry, head, lora, rotary, tail
 from wholebatch.fast import rows as row_paths
 from wholebatch.fast.cpu import products
 
@@ -194,8 +194,8 @@ def steeper(function):
     return function, "backward", staticmethod(lambda *args: tuple(x if x is None else 1.1 * x for x in own(*args)))
 
 
-def narrower(own, self, micro, share):
-    micro = own(self, micro, share)
+def narrower(own, self, micro):
+    micro = own(self, micro)
     mask = micro.inputs["attention_mask"]
     return micro._replace(inputs=micro.inputs | {"attention_mask": mask * (torch.arange(mask.shape[1]) != 1)})
 
@@ -203,7 +203,7 @@ def narrower(own, self, micro, share):
 FAST_FAULTS = {
     "trim": wrapped(row_paths.Trim, "prepare", narrower),
     "pack": (row_paths.Packing, "apply", lambda *args: []),  # The rows see each other.
-    "share": (packing, "_owners", lambda aligned, valid: torch.arange(len(valid))[:, None] * (valid.cumsum(1) > 2)),
+    "share": wrapped(carry.Carry, "read", lambda own, self, key, _: own(self, key, False)),
     "tail": wrapped(tail.Tail, "_forward", lambda own, self, block, reads, states: own(self, block, reads[1:], states)),
     "head": steeper(head._LinearLogprobs),
     "lora": wrapped(lora._Adapted, "apply", lambda own, *args: own(*args[:6], 1.0, args[7])),
@@ -218,7 +218,8 @@ def test_a_fast_path_that_goes_wrong_after_its_trial_is_found(monkeypatch, path)
     monkeypatch.setattr(products, "_NARROWEST", 8)
     allowed = {path, *(["pack"] if path in ("share", "tail") else [])} - {"onednn"}
     step = wb.Step(lm.adapt(lm.build("llama")), wb.losses.causal_lm(fast=allowed))
-    batch = lm.collate(sorted(lm.examples(), key=lambda row: len(row["labels"])))
+    rows = lm.examples((30, 9, 26, 2, 17, 2) if path == "share" else (30, 9, 26, 2, 17, 25, 6))
+    batch = lm.collate(sorted(rows, key=lambda row: len(row["labels"])))
     assert step.check(batch).ok and step.optimizations[path] == "on"
     monkeypatch.setattr(*FAST_FAULTS[path])
     assert not step.check(batch).ok

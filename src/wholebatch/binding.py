@@ -162,12 +162,13 @@ class Binder:
             each = {name: batcher.passes(draft, lockstep=bool(hazards.rotary)) for name, draft in ready.items()}
             passes = [micro for micros in each.values() for micro in micros]
             from_rows = {name: isinstance(batch, Rows) or draft.from_rows for name, draft in ready.items()}
-            padding = {name: invariance.Padding.of(each[name], hazards, from_rows[name]) for name in each}
+            collated = {name: draft.collated or each[name] for name, draft in ready.items()}
+            padding = {name: invariance.Padding.of(collated[name], hazards, from_rows[name]) for name in each}
             with attempt:
                 counts = _counts(objective, passes) if isinstance(objective, Mean) else {}
             stale = tentative and (self._model_changed() or not drafts or counts is None)
-            keys = {key for micro in passes for key in micro.keys} if self._watching else set()
-            uses = {use for micro in passes for use in micro.lists}
+            keys = {key for micro in chain(*collated.values()) for key in micro.keys} if self._watching else set()
+            uses = {use for micro in chain(*collated.values()) for use in micro.lists}
             counts = counts or {}
             data = {name: share.source for name, share in streams.items() if isinstance(share, Rows) and share.source}
             random = (torch.initial_seed(), RandomState(devices).digest()) if comm.size > 1 else (0, None)

@@ -7,7 +7,7 @@ al., 2021).
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
+from wholebatch.batching.input_spec import CARRIED
 from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
 from wholebatch.state import Snapshot
@@ -24,6 +25,8 @@ from wholebatch.swaps import swapped
 Grads = Mapping[pytree.Path, Tensor | float]
 """The loss's gradient by some tensors of a nesting, without any loss scale. A number stands for every element, and a
 tensor may be padded on the right."""
+
+Call = Literal["forward", "backward", "idle"]
 
 _SKETCH = 1021  # A prime, so that the elements which are added up come from different rows and features.
 
@@ -52,8 +55,10 @@ class Node:
         return bool(self.graph) or self.state is not None
 
     def take(self) -> Any:
-        """Hand over `value`, so that it can be freed. Its gradient must then be given to `Tape.backward`."""
+        """Hand over `value`, less what it carries, so that it can be freed. `Tape.backward` then needs its gradient."""
         value, self.value = self.value, None
+        if isinstance(value, dict) and CARRIED in value:
+            self.value = {CARRIED: value.pop(CARRIED)}
         return value
 
 
@@ -103,6 +108,8 @@ class Tape:
         leaves = {path: tensor.detach() if keep else tensor.detach().clone() for path, tensor in tensors.items()}
         for path in node.graph or node.sketches:
             leaves[path].requires_grad_()
+            if path[:1] == (CARRIED,):  # Hundreds of passes may add to its gradient.
+                leaves[path].grad_dtype = _wide(leaves[path].dtype)
         node.value = pytree.fill(output, leaves)
         for parent in reads:
             parent.readers += 1
@@ -121,17 +128,24 @@ class Tape:
         if node.readers:
             raise RuntimeError("A pass's backward must come after that of every pass that read from it.")
         grads = dict(grads or {})
-        for path, leaf in pytree.tensors(node.take()).items():
+        for path, leaf in pytree.tensors(node.value).items():
             if leaf.grad is not None:
-                grads[path] = grads.get(path, 0) + self.unscaled(leaf.grad)
-        graph, state, node.graph, node.state = node.graph, node.state, None, None
+                grads[path], leaf.grad = grads.get(path, 0) + self.unscaled(leaf.grad), None
+        graph, state, node.graph, node.state, node.value = node.graph, node.state, None, None, None
         with self._layers.running(node.micro) as zeros, ExitStack() as replay:
             if state is not None and (grads or self._engine.lockstep):
                 replay.enter_context(state.replay())
                 graph = self._replay(node, grads)
-            self._backward(node, surrogate(graph or {}, grads), zeros, last)
+            if self._train:
+                self._backward(node, surrogate(graph or {}, grads), zeros, last)
+        self._budget.release(node.micro)
         for parent in node.reads:
             parent.readers -= 1
+
+    def idle(self, fn: Callable[..., Any], micro: MicroBatch) -> None:
+        """A forward pass that leaves no trace, for a process that must keep in step with the others."""
+        with self._layers.snapshot().replay():
+            self.forward(fn, micro)
 
     def unscaled(self, grad: Tensor) -> Tensor:
         """A `.grad` that the engine's backward left, as `Grads` has it."""
@@ -182,6 +196,28 @@ class Tape:
         return {
             path: x for path, x in outputs.items() if path in node.sketches and x.shape == node.sketches[path].shape
         }
+
+
+def depth_first(passes: Sequence[MicroBatch], engine: Engine) -> list[tuple[Call, MicroBatch]]:
+    """Each pass's forward, and its backward as soon as every pass that reads it has had its own.
+
+    A sharded engine runs a pass that others read without a graph, and again in its backward. So that its processes
+    build and differentiate graphs at the same times, they `idle` while others run such a forward.
+    """
+    last = {micro: at for at, micro in enumerate(passes)}
+    for micro in reversed(passes):
+        last |= {parent: max(last[parent], last[micro]) for parent in micro.reads}
+    # A round ends in a backward. The forward of a pass that nobody reads comes straight before its own.
+    rounds: list[list[tuple[Call, MicroBatch]]] = []
+    started = 0
+    for micro in sorted(passes[::-1], key=last.__getitem__):
+        rounds.append([*(("forward", x) for x in passes[started : last[micro] + 1]), ("backward", micro)])
+        started = last[micro] + 1
+    if engine.lockstep and torch.is_grad_enabled():
+        counts = [max(0, len(calls) - 2) for calls in rounds]
+        for calls, own, *everyone in zip(rounds, counts, *engine.comm.all_gather_or_raise(counts), strict=True):
+            calls[own:own] = [("idle", passes[0])] * (max(everyone) - own)
+    return [call for calls in rounds for call in calls]
 
 
 def surrogate(outputs: Mapping[pytree.Path, Tensor], grads: Grads) -> Tensor | None:

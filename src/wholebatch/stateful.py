@@ -77,6 +77,7 @@ class StatefulLayers:
         self._rewind: dict[str, Snapshot] = {}
         self._suspects: set[Cell] = set()
         self._normalising: set[str] = set()
+        self._inspected: set[str] = set()
 
     def expect(self, passes: Sequence[MicroBatch], specs: Mapping[str, InputSpec]) -> None:
         """After planning. All processes refuse together."""
@@ -131,7 +132,8 @@ class StatefulLayers:
 
     def inspect(self, micro: MicroBatch) -> None:
         """After a pass's forward: raise `Retry` if it did something that has not been seen."""
-        if first := self._first.get(micro.stream) is micro:
+        if first := self._first.get(micro.stream) is micro and micro.stream not in self._inspected:
+            self._inspected.add(micro.stream)
             close = micro.stream not in self._found.examined
             looks = [self._look if close else self._start, *self._met.values()]
             self._suspect(set().union(*(look.changed(by_value=close) for look in looks)))

@@ -12,7 +12,7 @@ from torch import nn
 
 from wholebatch import module_tree
 from wholebatch.batching import pytree
-from wholebatch.batching.budget import MemoryBudget
+from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.batching.gather import GlobalBatch, given_streams
 from wholebatch.batching.microbatches import MicroBatcher
 from wholebatch.batching.outputs import PassOutputs
@@ -24,7 +24,7 @@ from wholebatch.distributed.communicator import Retry
 from wholebatch.fast import general
 from wholebatch.objectives import Callback, Coupled, Mean, Objective, Summed
 from wholebatch.probes import Probes
-from wholebatch.schedule import Grads, Node, Tape, surrogate
+from wholebatch.schedule import Grads, Node, Tape, depth_first, surrogate
 from wholebatch.state import reseeded
 from wholebatch.stateful import StatefulLayers
 from wholebatch.swaps import swapped
@@ -195,22 +195,33 @@ class Step:
                 return self._map(fn, plan)
 
     def _mean(self, objective: Mean, plan: Plan) -> Result:
-        """Each pass's total over the global count is a part of the loss, so its backward can follow at once."""
-        tape = Tape(self._engine, self._budget, self._layers)
+        """Each pass's total over the global count is a part of the loss, so its backward waits only for its readers."""
+        tape, calls = Tape(self._engine, self._budget, self._layers), depth_first(plan.passes, self._engine)
         terms = Terms(objective.weights, plan.global_counts, divide=True)
+        read = {parent for micro in plan.passes for parent in micro.reads}
+        nodes: dict[MicroBatch, Node] = {}
+        grads: dict[MicroBatch, Grads] = {}
         with self._engine.reducing(overlap=not self._layers.communicates):
-            for micro in plan.passes:
-                node = tape.forward(objective.total, micro, keep=True)
-                counts = None if objective.finite else plan.counts.get(micro, {})
-                grads = terms.add(node.take(), counts, part=0 if micro.is_dummy else 1)
-                tape.backward(node, grads, last=micro is plan.passes[-1])
+            for left, (call, micro) in enumerate(calls, 1 - len(calls)):
+                if call == "forward":
+                    parents = [nodes[parent] for parent in micro.reads]
+                    nodes[micro] = tape.forward(objective.total, micro, reads=parents, keep=micro not in read)
+                    counts = None if objective.finite else plan.counts.get(micro, {})
+                    grads[micro] = terms.add(nodes[micro].take(), counts, part=0 if micro.is_dummy else 1)
+                elif call == "backward":
+                    tape.backward(nodes.pop(micro), grads.pop(micro), last=not left)
+                else:
+                    tape.idle(objective.total, micro)
+            tape.verify()
         return terms.result(self._comm, self._layers.look_again())
 
     def _summed(self, objective: Summed, plan: Plan) -> Result:
         """Add up all passes, differentiate the loss by those sums, then send that gradient through each pass."""
         tape = Tape(self._engine, self._budget, self._layers)
-        nodes = [tape.forward(objective.total, micro) for micro in plan.passes]
-        local = pytree.fetched(add_up(node.value for node in nodes if not node.micro.is_dummy))
+        nodes: dict[MicroBatch, Node] = {}
+        for micro in plan.passes:
+            nodes[micro] = tape.forward(objective.total, micro, reads=[nodes[parent] for parent in micro.reads])
+        local = pytree.fetched(add_up(node.take() for micro, node in nodes.items() if not micro.is_dummy))
         sums = add_up(self._comm.all_gather_or_raise(local))
         terms = Terms(objective.weights, read_counts(objective.count(sums)) if sums else {}, divide=False)
 
@@ -219,7 +230,8 @@ class Step:
         result = self._loss(objective.loss, sums, terms, plan, split=False)
 
         grads = {path: tape.unscaled(x.grad) * self._comm.size for path, x in leaves.items() if x.grad is not None}
-        self._backwards(tape, nodes if grads else [], lambda x: dict.fromkeys(grads, 0) if x.micro.is_dummy else grads)
+        zeros = dict.fromkeys(grads, 0)
+        self._backwards(tape, nodes.values() if grads else [], lambda node: zeros if node.micro.is_dummy else grads)
         return result
 
     def _coupled(self, objective: Coupled, plan: Plan) -> Result:
@@ -280,8 +292,9 @@ class Step:
         return terms.result(self._comm, verify)
 
     def _backwards(self, tape: Tape, nodes: Iterable[Node], grads_of: Callable[[Node], Grads]) -> None:
-        """The last passes of a step. Kept graphs come first, so that replays have their memory."""
-        nodes = sorted((node for node in nodes if node.differentiable), key=lambda node: node.graph is None)
+        """The last passes of a step. Kept graphs come first, so that replays have their memory, or else readers."""
+        nodes = [node for node in nodes if node.differentiable]
+        nodes = nodes[::-1] if any(x.reads for x in nodes) else sorted(nodes, key=lambda node: node.graph is None)
         with self._engine.reducing(overlap=not self._layers.communicates):
             for node in nodes:
                 tape.backward(node, grads_of(node), last=node is nodes[-1])

@@ -53,6 +53,18 @@ def a_head_that_backward_computes_again(engine):
         a_head_sharded_on_its_own(engine)
 
 
+def prefix_trees(engine):
+    """The processes have trees of other shapes, or none. Only the top of the second model trains."""
+    rows = [*lm.tree(1), *lm.tree(6, rows=3), *({"input_ids": [x] * 5, "labels": [x] * 5} for x in range(3, 9))]
+    for model in (lm.build("qwen3_5_text"), lm.build("llama")):
+        if model.config.model_type == "llama":
+            model.model.embed_tokens.requires_grad_(False), model.model.layers[0].requires_grad_(False)
+        held = engines.under(engine, model, units=layers, **({"zero_optimization": ROOMY} if engine != "fsdp" else {}))
+        cases = [(mine(rows, first), lambda model: lm.per_row_loss(model, rows)) for first in (0, 11, 8)]
+        step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=24)
+        assert step.optimizations["share"] == "on"
+
+
 def lora_with_checkpointing(engine):
     model = lm.build("llama")
     model.gradient_checkpointing_enable()
@@ -100,7 +112,14 @@ def info_nce(engine):
     engines.assert_exact(held, objective, cases, 1e-3, micro_rows=2)
 
 
-CASES = [tied_llama, a_head_sharded_on_its_own, lora_with_checkpointing, experts_with_a_balance_loss, info_nce]
+CASES = [
+    prefix_trees,
+    tied_llama,
+    a_head_sharded_on_its_own,
+    lora_with_checkpointing,
+    experts_with_a_balance_loss,
+    info_nce,
+]
 CASES += [a_head_that_backward_computes_again]
 
 
@@ -115,6 +134,11 @@ def _imported_before_the_ranks_fork():
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_cases(engine):
     engines.run_each(engine, CASES)
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero2"])
+def test_prefix_trees(engine):
+    engines.run(engine, prefix_trees)
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])

@@ -1,8 +1,5 @@
 """Packs and their attention, for decoders and encoders."""
 
-import itertools
-import random
-
 import pytest
 import torch
 import transformers
@@ -11,8 +8,10 @@ from hypothesis import strategies as st
 from language_models import build, collate, error, examples, outcome, probe_of
 
 from wholebatch.batching.memory import graph_bytes
-from wholebatch.fast import attention, passes
-from wholebatch.fast.packing import pack, packable
+from wholebatch.batching.tree import Branch, Cut
+from wholebatch.fast import masks, passes
+from wholebatch.fast.groups import grouped
+from wholebatch.fast.packing import Layout, pack, packable
 from wholebatch.fast.patch import Unsupported, rewritten
 from wholebatch.fast.paths import Choice
 
@@ -21,42 +20,21 @@ ATTENDED = BATCH["attention_mask"].bool()
 
 
 @given(st.lists(st.lists(st.integers(1, 2), max_size=9), min_size=1, max_size=8).filter(any), st.booleans())
-def test_indices(rows, share):
-    rows = [[3, 3, 3, *row] if row else row for row in rows]  # So rows with anything else in common have enough.
-    batch = collate([{"input_ids": row, "labels": row} for row in rows])
-    packed = pack(batch, share=share)
-    ids, positions = packed.inputs["input_ids"][0], packed.inputs["position_ids"][0]
-    prefixes = [tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)]
-    distinct = {(tuple(row[:4]), tuple(row[:end])) for row in rows for end in range(1, len(row) + 1)}
-    assert packed.size == len(distinct if share else prefixes)
-    tokens = packed.where[batch["attention_mask"].bool()]
-    assert ids[tokens].tolist() == [prefix[-1] for prefix in prefixes]
-    assert positions[tokens].tolist() == [len(prefix) - 1 for prefix in prefixes]
-    assert len(set(zip(tokens.tolist(), prefixes, strict=True))) == packed.size
-
-    stored = torch.arange(packed.size)
-    queries = stored.split(packed.bounds.queries.diff().tolist())
-    keys = (stored if packed.keys is None else packed.keys).split(packed.bounds.keys.diff().tolist())
-    for own, seen in zip(queries, keys, strict=True):
-        assert len(own) and torch.equal(seen[-len(own) :], own) and ids[seen].tolist() in rows
-    for skip in (False, True):
-        groups = packed.grouping.on(torch.device("cpu"), skip)
-        assert torch.equal(groups.queries[groups.homes], stored) and len(groups.keys) <= 1.25 * len(prefixes)
-        assert skip or torch.equal(groups.queries, groups.keys)
+def test_indices(rows, left):
+    batch = collate([{"input_ids": row, "labels": row} for row in rows], left=left)
+    packed, mask = pack(batch), batch["attention_mask"].bool()
+    assert packed.where[mask].tolist() == list(range(packed.size))
+    assert torch.equal(packed.inputs["input_ids"][0], batch["input_ids"][mask])
+    assert torch.equal(packed.inputs["position_ids"][0], mask.nonzero()[:, 1])
+    assert packed.bounds.queries.diff().tolist() == [len(row) for row in rows if row]
 
 
 def test_a_shared_prefix_is_queried_once():
-    rows = [[7] * 20 + [token] * 5 for token in (1, 2, 3)]
-    packed = pack(collate([{"input_ids": row, "labels": row} for row in rows]), share=True)
-    assert len(packed.grouping.on(torch.device("cpu"), skip_prefixes=True).queries) == 20 + 3 * 5
+    layout = Layout(Cut(0, [Branch(0, 25), Branch(20, 25), Branch(20, 25)], []))
+    assert len(grouped(layout, torch.device("cpu"), skip_prefixes=True).queries) == 20 + 3 * 5
 
 
-def test_a_common_first_token_alone_is_not_shared():
-    batch = collate([{"input_ids": row, "labels": row} for row in ([1, 5, 6], [1, 7], [1, 8, 9])])
-    assert pack(batch, share=True).keys is None
-
-
-@pytest.mark.parametrize(("mask", "expected"), [("110 011 000", True), ("101 111", False), ("00 00", False)])
+@pytest.mark.parametrize(("mask", "expected"), [("110 011 000", True), ("101 111", False)])
 def test_packable(mask, expected):
     assert packable(torch.tensor([[int(bit) for bit in row] for row in mask.split()])) == expected
 
@@ -71,7 +49,7 @@ def verified(model, *more):
 
 def packed_hidden(model, on, inputs):
     mask = inputs["attention_mask"].bool()
-    micro = passes.prepare(on, passes.Pass.of(inputs, mask, mask), "share" in on)
+    micro = passes.prepare(on, passes.Pass.of(inputs, mask, mask))
     with rewritten(model, passes.apply(on, micro)):
         return micro.pack.unpack(hidden(model, micro.inputs))
 
@@ -106,36 +84,15 @@ def test_a_changed_token_moves_only_its_own_row(implementation):
     ("name", "window"), [("mistral", {"sliding_window": 6}), ("modernbert", {"local_attention": 10})]
 )
 def test_long_rows_under_a_window_attend_in_tiles(monkeypatch, name, window, implementation):
-    monkeypatch.setattr(attention, "_TILE", 4)
+    monkeypatch.setattr(masks, "_TILE", 4)
     model = build(name, transformers.AutoModel, attn_implementation=implementation, **window)
     packing = verified(model, "share")
     got = outcome(model, score(packed_hidden(model, packing, BATCH)))
     assert error(got, outcome(model, score(hidden(model, BATCH)))) < 3e-5
 
 
-@pytest.mark.parametrize(
-    ("name", "implementation"),
-    [*itertools.product(["llama", "llama4_text", "mistral", "gpt2"], ["sdpa", "eager"]), ("gemma2", "eager")],
-)
-def test_rows_that_query_only_after_their_prefix(monkeypatch, name, implementation):
-    monkeypatch.setattr(attention, "_TILE", 4)
-    model = build(name, transformers.AutoModel, attn_implementation=implementation)
-    packing = verified(model, "share")
-    for seed in range(4):
-        generator = random.Random(seed)
-        rows = [generator.choices(range(3, 64), k=24)]
-        for _ in range(6):
-            prefix = generator.choice(rows)[: generator.choice([5, 12, 20, 28])]
-            rows.append(prefix + generator.choices(range(3, 64), k=generator.choice([1, 2, 9])))
-        batch = collate([{"input_ids": row, "labels": row} for row in rows])
-        del batch["labels"]
-        weights = torch.randn(*batch["input_ids"].shape, 32) * batch["attention_mask"][..., None]
-        got = outcome(model, (packed_hidden(model, packing, batch) * weights).square().sum())
-        assert error(got, outcome(model, (hidden(model, batch) * weights).square().sum())) < 3e-5
-
-
 def test_memory_under_a_window_is_linear_in_the_length(monkeypatch):
-    monkeypatch.setattr(attention, "_TILE", 64)
+    monkeypatch.setattr(masks, "_TILE", 64)
     model, sizes = build("mistral", transformers.AutoModel), []
     packing = verified(model)
     for length in (1000, 4000):

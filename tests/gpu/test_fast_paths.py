@@ -47,6 +47,20 @@ def check(model, exact, paths, rows=ROWS):
     assert lm.error(got, exact) < 2 * lm.error(plain, exact) < 0.2
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize(("memory", "checkpointing"), [(None, False), (1, False), (None, True)])
+def test_a_prefix_tree_across_passes(name, memory, checkpointing):
+    model, rows = build(name), lm.tree(5, rows=12)
+    exact = lm.outcome(model, lm.per_row_loss(model, rows))
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with bf16():
+        plain = stepped(model.to(DEVICE), wb.losses.causal_lm(fast=False), lm.collate(rows), micro_rows=len(rows))
+        got = stepped(model, wb.losses.causal_lm(), lm.collate(rows), micro_tokens=14, memory=memory)
+    assert "share" in got[2] and ("attention" in got[2]) == (name != "gemma2")
+    assert lm.error(got, exact) < 2 * lm.error(plain, exact) < 0.2
+
+
 @pytest.mark.parametrize(
     ("name", "paths"),
     [

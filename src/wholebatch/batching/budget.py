@@ -20,7 +20,7 @@ from wholebatch.swaps import Swap
 _PEAK = 1.5  # A pass's peak memory over what its graph holds: backward needs working space.
 _KEPT = 0.8  # The part of the room that kept graphs may take. The rest is for the loss and the backward passes.
 _CACHED_WEIGHTS = 256 << 20  # Each pass fetches a larger model from the host's main memory, so it pays to have fewer.
-_PREFIXES = 12  # A pass is this many times as long as the prefix that all rows share, so repeating that costs little.
+_LEAST_CUT = 128  # Tokens. An estimate of memory cuts no tree finer, since so small a graph is not what fills it.
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ class MicroBatch:
     tokens: int = 0
     longest: int = 0
     cuttable: bool = True
+    reads: Sequence["MicroBatch"] = ()
+    """In a tree, the earlier passes that hold its ancestors."""
+    held: float = 0
+    """The most bytes that passes of its tree carry at a time."""
+    divisible: bool = False
+    """Whether a smaller pass could end inside a row."""
     is_dummy: bool = False
     """Borrowed rows of no weight, which keep a process in step with the others."""
     keys: Collection[Any] = ()
@@ -84,6 +90,8 @@ class MemoryBudget:
         self._running: MicroBatch | None = None
         self._heap: heap.HeapMonitor | None = None
         self._fast, self._room, self._kept, self._keepable = _HOST, 0.0, 0.0, 0.0
+        self._graphs: dict[MicroBatch, float] = {}
+        self._most_kept = 0.0
         self.reserved = 0.0
         self.uncut: Collection[str] = ()
         """The streams that are cut only where memory or a given limit demands it."""
@@ -99,7 +107,7 @@ class MemoryBudget:
         self._room = memory.room(devices, self._memory) - gradients
         self._fast = _HOST if devices[0].type == "cpu" else _ACCELERATOR
         self._running, self._kept, self._keepable = None, 0.0, min(_KEPT * self._room, self._keep_ceiling)
-        self.reserved = 0.0
+        self.reserved, self._most_kept, self._graphs = 0.0, 0.0, {}
         self._heap = heap.HeapMonitor(self._room + gradients) if self._fast is _HOST else None
 
     def forget(self) -> None:
@@ -116,9 +124,9 @@ class MemoryBudget:
         finally:
             self._measured, self._ceilings, self._keep_ceiling = before
 
-    def fitting(self, stream: str) -> float:
-        """The most tokens that a pass has room for."""
-        fit = self._room / (_PEAK * max(self._token_bytes(stream), self._estimate / 32))
+    def fitting(self, stream: str, held: float = 0) -> float:
+        """The most tokens that a pass has room for, beside `held` bytes."""
+        fit = (self._room - held) / (_PEAK * max(self._token_bytes(stream), self._estimate / 32))
         return max(1, min(fit, self._ceilings.get(stream, math.inf)))
 
     def is_memory_bound(self, tokens: int) -> bool:
@@ -126,18 +134,22 @@ class MemoryBudget:
         longest = {stream: longest for stream, (longest, _) in self._measured.items()} or {"": 0}
         return any(self.fitting(stream) < max(tokens, row) for stream, row in longest.items())
 
-    def limits(self, stream: str, counted: bool, prefix: int = 0) -> Limits:
-        """`counted` says that the rows' lengths are real, not guessed. Each pass runs `prefix` tokens again."""
+    def limits(self, stream: str, counted: bool) -> Limits:
+        """`counted` says that the rows' lengths are real, not guessed."""
         ceiling = self._ceilings.get(stream, math.inf)
         if self.given.rows < math.inf or (counted and self.given.tokens < math.inf):
             return replace(self.given, tokens=min(self.given.tokens if counted else math.inf, ceiling))
         if stream in self.uncut:
             return Limits(tokens=self.fitting(stream))
-        token_bytes = self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32)
-        scale = max(2 if self._uncached else 1, torch.get_num_threads() // 2) if self._fast is _HOST else 1
-        least = self._fast.tokens * scale
-        fast = max(least, self._fast.graph_bytes // token_bytes, _PREFIXES * prefix)
+        fast = self._fast_tokens(self._estimate if counted else max(self._token_bytes(stream), self._estimate / 32))
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
+
+    def tree_limits(self, stream: str, size: int, depth: int, held: float) -> Limits:
+        """For a tree of `size` nodes, whose passes carry `held` bytes."""
+        least = min(_LEAST_CUT, self._ceilings.get(stream, math.inf))
+        most = min(self.given.tokens, size, max(1, int(max(least, self.fitting(stream, held)))))
+        tokens = min(most, self._fast_tokens(self._estimate)) if self.given == Limits() else most
+        return Limits(self.given.rows, tokens, row=min(most, depth))
 
     def reserve(self, size: float) -> None:
         """Leave at least this many bytes free of kept graphs, for the rest of the step."""
@@ -157,12 +169,17 @@ class MemoryBudget:
         if not self._fits(micro):
             return False
         graph = micro.tokens * self._token_bytes(micro.stream)
-        self._kept += graph
+        self._graphs[micro], self._kept = graph, self._kept + graph
+        self._most_kept = max(self._most_kept, self._kept)
         if graph and self._heap and self._heap.full(_PEAK * graph):
             self._keepable = 0.0
             if self._keep_ceiling == math.inf:  # Or each later step would keep one graph more before it noticed.
                 self._keep_ceiling = self._kept + (_PEAK - 1) * graph
         return True
+
+    def release(self, micro: MicroBatch) -> None:
+        """After a pass's backward, which frees its graph."""
+        self._kept -= self._graphs.pop(micro, 0)
 
     @contextmanager
     def watch(self, micro: MicroBatch) -> Iterator[None]:
@@ -179,13 +196,19 @@ class MemoryBudget:
     def shrink(self) -> bool:
         """Use less from now on, after running out of memory. False if there is nothing left to give up."""
         micro = self._running
-        if self._kept:
-            self._keep_ceiling = self._kept / 2 if self._keep_ceiling == math.inf else 0
+        if self._most_kept:
+            self._keep_ceiling = self._most_kept / 2 if self._keep_ceiling == math.inf else 0
             return True
-        if micro is None or len(micro.rows) < 2 or self._ceilings.get(micro.stream, math.inf) <= 1:
+        if micro is None or (len(micro.rows) < 2 and not micro.divisible):
+            return False
+        if self._ceilings.get(micro.stream, math.inf) <= 1:
             return False
         self._ceilings[micro.stream] = min(micro.tokens, self._ceilings.get(micro.stream, math.inf)) // 2
         return True
+
+    def _fast_tokens(self, token_bytes: float) -> float:
+        scale = max(2 if self._uncached else 1, torch.get_num_threads() // 2) if self._fast is _HOST else 1
+        return max(self._fast.tokens * scale, self._fast.graph_bytes // token_bytes)
 
     def _unmeasured(self, micro: MicroBatch) -> bool:
         return micro.longest > self._measured.get(micro.stream, (-1, 0))[0]
@@ -195,7 +218,8 @@ class MemoryBudget:
 
     def _fits(self, micro: MicroBatch) -> bool:
         graph = micro.tokens * self._token_bytes(micro.stream)
-        return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - self.reserved)
+        reserved = self.reserved + (micro.held and micro.held + graph)  # In a tree, a pass like it will read it.
+        return graph == 0 or self._kept + _PEAK * graph <= min(self._keepable, _KEPT * self._room - reserved)
 
 
 def _weight_bytes(model: nn.Module) -> int:

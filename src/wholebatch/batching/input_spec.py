@@ -4,6 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from wholebatch.batching.tree import Shared
+
+CARRIED = "<carried>"
+"""The entry of a pass's result that holds tensors for later passes of its tree."""
+
 
 @dataclass(frozen=True)
 class InputSpec:
@@ -28,10 +33,10 @@ class InputSpec:
     """Each run of that many rows stays in one pass, in order."""
     lockstep: bool = False
     """Every process gets equally many passes, for callbacks that communicate."""
-    sharing: Callable[[], Callable[[Any], Any] | None] = lambda: None
-    """Gives a `prepare` under which rows that begin alike run their common tokens once, if the model now allows it."""
-    width: Callable[[Any], int] = lambda prepared: 0
-    """The tokens of a pass that was prepared for sharing."""
+    sharing: Callable[[], Callable[[list[Any]], Shared | None] | None] = lambda: None
+    """For a `Mean` or a `Summed`: what makes a prefix tree of a share's collated batches, in the model's present mode.
+
+    A pass of the tree is `total(model, prepared, *earlier)`, with `CARRIED` of each pass that it reads."""
     after_collate: Callable[[Any], Any] = lambda micro: micro
     """Applied before `prepare` to what `Rows` has collated, to undo what depends on which rows met in the pass."""
     reads_padding: Callable[[Any], str | None] = lambda micro: None

@@ -1,4 +1,4 @@
-"""The lengths of a data set's examples, found without loading any."""
+"""The lengths and tokens of a data set's examples, found without loading any."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Subset
 
 from wholebatch.batching.shares import example_lengths
+from wholebatch.batching.tree import as_bytes
 
 Lookup = Callable[[Sequence[int]], list[int] | None]
 """The lengths of the examples at some indices, or None if they have none."""
@@ -53,3 +54,17 @@ def _arrow_lengths(dataset: Any) -> Lookup:
     if dataset._indices is not None:  # Shuffling, selecting and splitting leave the table as it is.
         lengths = lengths[dataset._indices.column(0).to_numpy()]
     return lambda indices: lengths[list(indices)].tolist()
+
+
+def stored_tokens(dataset: Any, indices: Sequence[int]) -> list[bytes] | None:
+    """The `input_ids` of examples that have `stored_lengths`, as a `PrefixTree` takes them, if they are plain rows."""
+    if isinstance(dataset, Subset):
+        return stored_tokens(dataset.dataset, [int(dataset.indices[index]) for index in indices])
+    try:
+        if isinstance(dataset, list | tuple):
+            return [as_bytes(dataset[index]["input_ids"]) for index in indices]
+        column = dataset.data.column("input_ids")
+        places = indices if dataset._indices is None else dataset._indices.column(0).take(list(indices)).to_pylist()
+        return [as_bytes(column[place].values.to_numpy()) for place in places]
+    except (TypeError, ValueError, AttributeError):  # Such as several rows in an example, or none.
+        return None

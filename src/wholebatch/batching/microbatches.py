@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from wholebatch.batching import pytree, shares
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.plan import Limits, cost, plan, runs
-from wholebatch.batching.prefixes import Prefixes
 from wholebatch.batching.shares import Collated, Part, Piece, Rows, Window
+from wholebatch.batching.tree import Shared
 from wholebatch.batching.widths import token_inputs
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import notice
@@ -25,12 +26,18 @@ class Draft:
     stream: str
     share: Any
     spec: InputSpec
-    sharing: Callable[[Any], Any] | None
+    sharing: Callable[[list[Any]], Shared | None] | None
     parts: list[Part] = field(default_factory=list)
     lengths: list[list[int]] = field(default_factory=list)
     micros: list[MicroBatch] = field(default_factory=list)
-    limits: dict[tuple[bool, int], Limits] = field(default_factory=dict)
-    """The budget's answers that the passes rest on, by its arguments."""
+    collated: list[MicroBatch] = field(default_factory=list)
+    """If the passes are those of a tree: the rows as they were collated for it."""
+    limits: list[tuple[Callable[[], Limits], Limits]] = field(default_factory=list)
+    """The questions to the budget that the passes rest on, with its answers."""
+
+    def ask(self, question: Callable[..., Limits], *args: Any) -> Limits:
+        self.limits.append((partial(question, *args), answer := question(*args)))
+        return answer
 
     @property
     def from_rows(self) -> bool:
@@ -56,7 +63,8 @@ class MicroBatcher:
             draft = self._draft(stream, streams[stream], specs[stream])
             if device.type == "cuda":
                 with torch.cuda.device(device):
-                    draft.micros = [replace(micro, batch=pytree.pinned(micro.batch)) for micro in draft.micros]
+                    for micro in draft.micros:
+                        micro.batch = pytree.pinned(micro.batch)
             self._drafts[stream, id(streams[stream])] = draft
 
     def draft(self, stream: str, share: Any, spec: InputSpec) -> Draft:
@@ -71,18 +79,8 @@ class MicroBatcher:
         wanted = max(len(micros), self._fewest(draft.stream)) if micros else 0
         if lockstep:
             wanted = max(self.comm.all_gather_or_raise(wanted))
-        cut = [(micro.part, micro.rows) for micro in micros]
-        while 0 < len(cut) < wanted:
-            at = max(range(len(cut)), key=lambda i: len(cut[i][1]) // draft.parts[cut[i][0]].group_size)
-            index, rows = cut[at]
-            if len(rows) == (group_size := draft.parts[index].group_size):
-                break
-            cut[at : at + 1] = [(index, rows[run.start : run.stop]) for run in runs(len(rows), 2, group_size)]
-        ready = {id(micro.rows): micro for micro in micros}
-        micros = [ready.get(id(rows)) or _micro(draft, index, rows) for index, rows in cut]
-        for micro in micros:
-            sizes = [draft.lengths[micro.part][row] for row in micro.rows]
-            self.comm.timer.counts.update(padded_tokens=cost(sizes, spec.padding == "packed"), tokens=sum(sizes))
+        micros = list(micros) if draft.collated else _split(draft, wanted)
+        self.comm.timer.counts.update(tokens=sum(map(sum, draft.lengths)), padded_tokens=sum(x.tokens for x in micros))
         if lockstep and wanted and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
             dummy = MicroBatch(draft.stream, spec.prepare(self.sample(draft.share, spec.group_size)), is_dummy=True)
             micros += [replace(dummy) for _ in range(wanted - len(micros))]
@@ -128,34 +126,42 @@ class MicroBatcher:
             share = pytree.fetched(share, lambda tensor: not tensor.is_floating_point())
         draft.parts = shares.parts(share, spec.group_size)
         for index, part in enumerate(draft.parts):
-            lengths, limits = self._measure(stream, part, spec, asked=draft.limits)
+            lengths, limits = self._measure(stream, part, spec, draft=draft)
             draft.lengths.append(lengths)
             cut = plan(lengths, limits, spec.padding == "packed", part.group_size)
-            shared = self._by_prefix(draft, index) if len(cut) > 1 and part.group_size == 1 else []
-            draft.micros += shared or [_micro(draft, index, rows) for rows in cut]
+            draft.micros += [_collated(draft, index, rows) for rows in cut]
+        if tree := self._as_tree(draft):
+            draft.collated, draft.micros = [replace(micro, batch=None) for micro in draft.micros], tree
+        else:
+            for micro in draft.micros:
+                micro.batch = spec.prepare(micro.batch)
         return draft
 
     def _holds(self, draft: Draft, spec: InputSpec) -> bool:
         """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
         same = draft.spec == spec and draft.sharing == spec.sharing()
-        return same and all(self.budget.limits(draft.stream, *asked) == got for asked, got in draft.limits.items())
+        return same and all(question() == answer for question, answer in draft.limits)
 
-    def _by_prefix(self, draft: Draft, index: int) -> list[MicroBatch]:
-        """A part's passes, if its rows share enough to be cut by that."""
-        ids = draft.parts[index].ids() if draft.sharing else None
-        if ids is None or [len(row) for row in ids] != draft.lengths[index]:
+    def _as_tree(self, draft: Draft) -> list[MicroBatch]:
+        """The passes of the share's prefix tree, if its rows have enough in common or one is too long for a pass."""
+        free = draft.parts and all(part.cuttable and part.group_size == 1 for part in draft.parts)
+        shared = draft.sharing([micro.batch for micro in draft.micros]) if draft.sharing and free else None
+        if not (shared and shared.tree.size):
             return []
-        if not (prefixes := Prefixes(ids)).worthwhile:
+        tree, held = shared.tree, shared.tree.depth * shared.token_bytes
+        limits = draft.ask(self.budget.tree_limits, draft.stream, tree.size, tree.depth, held)
+        if not tree.worthwhile and tree.depth <= limits.row:
+            for micro in draft.micros:
+                micro.divisible = True
             return []
-        micros = []
-        for rows, tokens in prefixes.plan(self._limits(draft.stream, True, prefixes.common, draft.limits)):
-            micros.append(replace(_micro(draft, index, rows), tokens=tokens))
-            if draft.spec.width(micros[-1].batch) > tokens:
-                return []  # Equal ids were not enough: positions differ, or it keeps its padding.
+        most = math.ceil(tree.size / self._fewest(draft.stream))
+        cuts = tree.cut(replace(limits, tokens=min(limits.tokens, most), row=min(limits.row, most)))
+        micros: list[MicroBatch] = []
+        for cut, batch in zip(cuts, shared.prepare(cuts), strict=True):
+            longest = min(cut.tokens, max(stop for _, stop in cut.branches))
+            links: dict[str, Any] = {"reads": [micros[index] for index, _ in cut.reads], "held": held}
+            micros.append(MicroBatch(draft.stream, batch, tokens=cut.tokens, longest=longest, divisible=True, **links))
         return micros
-
-    def _limits(self, stream: str, counted: bool, prefix: int, asked: dict[tuple[bool, int], Limits]) -> Limits:
-        return asked.setdefault((counted, prefix), self.budget.limits(stream, counted, prefix))
 
     def _collate(self, rows: Rows, specs: Mapping[str, InputSpec]) -> list[Any]:
         """Collate consecutive runs of examples, each short enough for all its streams to be one pass each.
@@ -186,15 +192,11 @@ class MicroBatcher:
         return mappings
 
     def _measure(
-        self,
-        stream: str,
-        part: Part,
-        spec: InputSpec,
-        tell: bool = True,
-        asked: dict[tuple[bool, int], Limits] | None = None,
+        self, stream: str, part: Part, spec: InputSpec, tell: bool = True, draft: Draft | None = None
     ) -> tuple[list[int], Limits]:
         lengths = part.lengths(spec.padding)
-        limits = self._limits(stream, lengths is not None, 0, {} if asked is None else asked)
+        question = partial(self.budget.limits, stream, lengths is not None)
+        limits = draft.ask(question) if draft else question()
         if lengths is None:
             lengths = [part.guess()] * part.size
             if tell and self.budget.given.tokens < math.inf:
@@ -208,7 +210,23 @@ class MicroBatcher:
         return lengths, limits
 
 
-def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
+def _split(draft: Draft, wanted: int) -> list[MicroBatch]:
+    """The draft's passes, with the largest halved until there are that many, as far as their rows allow."""
+    cut = [(micro.part, micro.rows) for micro in draft.micros]
+    while 0 < len(cut) < wanted:
+        at = max(range(len(cut)), key=lambda i: len(cut[i][1]) // draft.parts[cut[i][0]].group_size)
+        index, rows = cut[at]
+        if len(rows) == (group_size := draft.parts[index].group_size):
+            break
+        cut[at : at + 1] = [(index, rows[run.start : run.stop]) for run in runs(len(rows), 2, group_size)]
+    ready = {id(micro.rows): micro for micro in draft.micros}
+    new = {id(rows): _collated(draft, index, rows) for index, rows in cut if id(rows) not in ready}
+    ready |= {key: replace(micro, batch=draft.spec.prepare(micro.batch)) for key, micro in new.items()}
+    return [ready[id(rows)] for _, rows in cut]
+
+
+def _collated(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
+    """A pass whose batch has yet to be prepared."""
     part, sizes, stream = draft.parts[index], [draft.lengths[index][row] for row in rows], draft.stream
     collated, tokens = part.take(rows), cost(sizes, draft.spec.padding == "packed")
     collated = draft.spec.after_collate(collated) if isinstance(part, shares.Examples) else collated
@@ -217,8 +235,7 @@ def _micro(draft: Draft, index: int, rows: list[int]) -> MicroBatch:
     keys = [(stream, key, value if isinstance(value, bool | None) else True) for key, value in items]
     lists = part.lists.items() if isinstance(part, Collated) and part.cuttable else ()
     uses = [((stream, *path) if stream else path, cut) for path, cut in lists if not cut or len(rows) < part.size]
-    batch = (draft.sharing or draft.spec.prepare)(collated)
-    micro = MicroBatch(stream, batch, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)
+    micro = MicroBatch(stream, collated, rows, index, tokens, max(sizes), part.cuttable, keys=keys, lists=uses)
     if inputs := token_inputs(collated):
         if isinstance(part, Collated) and len(rows) < part.size:  # One row that was cut out is not a flattened batch.
             inputs.setdefault("attention_mask", inputs["input_ids"])

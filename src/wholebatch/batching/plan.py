@@ -14,6 +14,8 @@ class Limits:
     tokens: float = math.inf
     padding: float = math.inf
     """Padding tokens, beyond which starting another pass is the cheaper choice."""
+    row: float = 0
+    """In a tree, a branch of up to this many tokens runs whole, even if that is more than `tokens`."""
 
 
 def cost(lengths: Sequence[int], packed: bool) -> int:

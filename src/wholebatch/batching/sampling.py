@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from wholebatch.batching import contents
-from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths
+from wholebatch.batching.lengths import Lookup, given_lengths, stored_lengths, stored_tokens
 from wholebatch.batching.plan import divide, group_costs, rows_of, runs
 from wholebatch.batching.shares import Rows, Window, example_lengths, positive, require_groups
+from wholebatch.batching.tree import PrefixTree
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import notice
 
@@ -74,7 +75,8 @@ class Batches:
 
     A process loads only its own examples. It gets about as many tokens as the others if lengths are known beforehand:
     from `length`, a sequence with one for each example, or from the `input_ids` in a list or a Hugging Face `Dataset`.
-    Otherwise it gets a consecutive run. If `length` is a function, every process loads the whole batch to call it.
+    Rows of those `input_ids` that begin alike go to one process, and their common tokens count once. Without lengths
+    it gets a consecutive run. If `length` is a function, every process loads the whole batch to call it.
 
     A data set without a length must be the same on every process. Each reads all of it, and shuffles within a buffer.
     With `group_size`, each run of that many examples is shuffled, divided and cut as one.
@@ -181,6 +183,13 @@ class Batches:
         many = getattr(self._dataset, "__getitems__", None)
         return list(many(list(items))) if many else [self._dataset[index] for index in items]
 
+    def _tree(self, batch: list[Any], whole: list[Any] | None) -> PrefixTree | None:
+        """That of the examples' `input_ids`, if they have enough in common and no `length` says what they cost."""
+        if self._given or self._length:
+            return None
+        rows = stored_tokens(self._dataset, batch) if whole is None else stored_tokens(whole, range(len(whole)))
+        return tree if rows and (tree := PrefixTree(rows)).worthwhile else None
+
     def _share(self, batch: list[Any], comm: Communicator) -> Rows:
         whole = self._load(batch) if self._length is not None or not self._indexed else None
         lengths, run = None, require_groups(len(batch), self._group_size)
@@ -188,6 +197,8 @@ class Batches:
             lengths = (self._given or self._stored)(batch) if whole is None else example_lengths(whole, self._length)
         if lengths is None:
             places: Sequence[int] = runs(len(batch), comm.size, run)[comm.rank]
+        elif run == 1 and (tree := self._tree(batch, whole)):
+            places = tree.divide(comm.size)[comm.rank]
         else:
             places = rows_of(divide(group_costs(lengths, run, packed=True), comm.size)[comm.rank], run)
         mine = [batch[place] for place in places]

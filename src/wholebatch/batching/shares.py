@@ -121,10 +121,6 @@ class Part:
         """The tokens that each row costs, if the rows say."""
         raise NotImplementedError
 
-    def ids(self) -> list[list[int]] | None:
-        """Each row's attended `input_ids`, if it has one sequence of them."""
-        raise NotImplementedError
-
     def guess(self) -> int:
         """A stand-in for the length of rows that have none."""
         raise NotImplementedError
@@ -140,11 +136,6 @@ class Examples(Part):
 
     def lengths(self, padding: str) -> list[int] | None:
         return self._rows._lengths or example_lengths(self._rows.examples, self._rows.length)
-
-    def ids(self) -> list[list[int]] | None:
-        found: list[Any] = [row.get("input_ids") if isinstance(row, Mapping) else None for row in self._rows.examples]
-        rows = [row.tolist() if hasattr(row, "tolist") else row for row in found]
-        return rows if all(isinstance(row, list) and all(isinstance(x, int) for x in row[:1]) for row in rows) else None
 
     def guess(self) -> int:
         return _guess_tokens(pytree.leaves(self._rows.examples[0]).values())
@@ -176,12 +167,6 @@ class Collated(Part):
         if ids := self._named("input_ids"):
             return [sum(tensor[0].numel() for tensor in ids)] * self.size
         return None
-
-    def ids(self) -> list[list[int]] | None:
-        ids, mask = self._columns.get(("input_ids",)), self._columns.get(("attention_mask",))
-        if not (isinstance(ids, Tensor) and ids.ndim == 2 and isinstance(mask, Tensor) and mask.shape == ids.shape):
-            return ids.tolist() if isinstance(ids, Tensor) and ids.ndim == 2 and mask is None else None
-        return [row.tolist() for row in ids[mask != 0].cpu().split((mask != 0).sum(1).tolist())]
 
     def guess(self) -> int:
         return _guess_tokens(column[0] for column in self._columns.values() if len(column))

@@ -64,7 +64,7 @@ class RankProfile:
     tokens: float = 0.0
     """Real tokens; 0 where the input is not text."""
     padded_tokens: float = 0.0
-    """Tokens as the passes ran them: real ones and padding."""
+    """Tokens as the passes ran them: with padding, and with shared ones once."""
     collectives: float = 0.0
     bytes: float = 0.0
     """The size of the tensors in those collectives."""

@@ -33,7 +33,10 @@ class Summary:
             "passes": [number(r.passes) for r in self.ranks],
             "rows": [number(r.rows) for r in self.ranks],
             "tokens": [number(r.tokens) if r.padded_tokens else "-" for r in self.ranks],
-            "padding": [percent(1 - r.tokens / r.padded_tokens) if r.padded_tokens else "-" for r in self.ranks],
+            "tokens run": [number(r.padded_tokens) if r.padded_tokens else "-" for r in self.ranks],
+            "padding": [
+                percent(max(0, 1 - r.tokens / r.padded_tokens)) if r.padded_tokens else "-" for r in self.ranks
+            ],
             "collectives": [number(r.collectives) for r in self.ranks],
             "bytes": [size(r.bytes) for r in self.ranks],
             "peak memory": [size(r.peak_memory) for r in self.ranks],

@@ -1,4 +1,4 @@
-"""A pack's rows in padded groups of similar length, for attention that has no variable-length kernel."""
+"""A pack's branches with their ancestors, as padded rows in groups of similar length."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.batching import pytree
+from wholebatch.fast.packing import Layout
 
 # A row attends in a group whose longest row is at most this much longer. That bounds the wasted attention, and the
 # number of groups grows only with the logarithm of the longest row.
@@ -35,42 +36,38 @@ class Group(NamedTuple):
 class Groups(NamedTuple):
     members: tuple[Group, ...]
     queries: Tensor
-    """The stored token for each query of each group."""
+    """The pack's token for each query of each group."""
     keys: Tensor
-    """The same for each key."""
+    """The same for each key, in the numbers of its `Layout`."""
     homes: Tensor
-    """For each stored token, one place in `queries` that names it."""
+    """For each token of the pack, one place in `queries` that names it."""
 
 
-class Grouping:
-    """Stays on the host when its pack moves, and makes the groups only if a layer asks for them."""
-
-    def __init__(self, index: Tensor, valid: Tensor, stored: Tensor) -> None:
-        """For each position of each row: its stored token, whether it has one, and whether the row stores it."""
-        self._index, self._valid, self._stored = index, valid, stored
-
-    def on(self, device: torch.device, skip_prefixes: bool) -> Groups:
-        """With `skip_prefixes`, a group may have fewer queries than keys."""
-        groups, queries, keys = [], [], []
-        homes, filled = self._index.new_empty(int(self._stored.sum())), 0
-        sizes, borrowed = self._valid.sum(1).tolist(), ((self._valid & ~self._stored).sum(1) * skip_prefixes).tolist()
-        for members in _similar(sizes, borrowed):
-            lengths, start = tuple(sizes[row] for row in members), min(borrowed[row] for row in members)
-            attended, own, slot = (part[members, : lengths[0]] for part in (self._valid, self._stored, self._index))
-            groups.append(Group(lengths, start, None if attended.all() else attended))
-            # Padding repeats its row's first token, so that not even a NaN passes between rows.
-            slot = slot.where(attended, slot[:, :1])
-            keys.append(slot.flatten())
-            queries.append(slot[:, start:].flatten())
-            homes[slot[own]] = filled + own[:, start:].flatten().nonzero()[:, 0]
-            filled += len(queries[-1])
-        return pytree.fresh(Groups(tuple(groups), torch.cat(queries), torch.cat(keys), homes), device)
+def grouped(layout: Layout, device: torch.device, skip_prefixes: bool) -> Groups:
+    """With `skip_prefixes`, a group may have fewer queries than keys."""
+    starts, stops = torch.tensor(layout.branches, device="cpu").T[..., None]
+    offsets, sizes = stops.cumsum(0) - stops, stops[:, 0].tolist()
+    borrowed = (starts[:, 0] * skip_prefixes).tolist()
+    groups, queries, keys = [], [], []
+    homes, filled = starts.new_empty(int((stops - starts).sum())), 0
+    for members in similar(sizes, [count >= _LONG_PREFIX * size for count, size in zip(borrowed, sizes, strict=True)]):
+        lengths, start = tuple(sizes[row] for row in members), min(borrowed[row] for row in members)
+        columns = torch.arange(lengths[0], device="cpu")
+        attended = columns < stops[members]
+        groups.append(Group(lengths, start, None if attended.all() else attended))
+        # Padding repeats its row's first token, so that not even a NaN passes between rows.
+        slot, own = layout.keys[offsets[members] + columns * attended], attended & (columns >= starts[members])
+        keys.append(slot.flatten())
+        queries.append((slot[:, start:].flatten() - layout.past).clamp(min=0))
+        homes[slot[own] - layout.past] = filled + own[:, start:].flatten().nonzero()[:, 0]
+        filled += len(queries[-1])
+    return pytree.fresh(Groups(tuple(groups), torch.cat(queries), torch.cat(keys), homes), device)
 
 
-def _similar(lengths: list[int], borrowed: list[int]) -> list[list[int]]:
-    """The rows in groups of similar length, each with its longest first."""
+def similar(lengths: list[int], late: list[bool] | None = None) -> list[list[int]]:
+    """The rows in groups of similar length, each with its longest first. Those that are `late` stay apart."""
     groups: list[list[int]] = []
-    late = [count >= _LONG_PREFIX * length for count, length in zip(borrowed, lengths, strict=True)]
+    late = late or [False] * len(lengths)
     for row in sorted(range(len(lengths)), key=lambda row: (late[row], -lengths[row])):
         if groups and late[row] == late[groups[-1][0]] and lengths[row] * _SLACK >= lengths[groups[-1][0]]:
             groups[-1].append(row)

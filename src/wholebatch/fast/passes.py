@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wholebatch.fast.carry import Carry
 from wholebatch.fast.packing import Pack
 from wholebatch.swaps import Swap
 
@@ -20,6 +21,8 @@ class Pass(NamedTuple):
     pack: Pack | None = None
     distinct_reads: Tensor | None = None
     """Set where the last block may skip the other positions."""
+    repeats: Tensor | None = None
+    """In a tree, the rows that have each attended token."""
 
     @classmethod
     def of(cls, inputs: dict[str, Any], attended: Tensor, reads: Tensor) -> "Pass":
@@ -34,16 +37,21 @@ class Pass(NamedTuple):
         """With other `inputs`, in which `where` gives the new place of each position."""
         return Pass(inputs, where.flatten()[self.attended], where.flatten()[self.reads])
 
-    def mask(self) -> Tensor:
+    def mask(self, positions: Tensor | None = None) -> Tensor:
+        """Of the attended positions, or of others."""
         mask = torch.zeros_like(self.inputs["input_ids"], dtype=torch.bool)
-        return mask.flatten().index_fill(0, self.attended, True).view_as(mask)
+        return mask.flatten().index_fill(0, self.attended if positions is None else positions, True).view_as(mask)
+
+    def carrying(self, carry: Carry) -> "Pass":
+        assert self.pack
+        return self._replace(pack=self.pack._replace(carry=carry))
 
 
 class FastPath:
     """A way to do less work for the same result. A function `verify(trial, on)` makes one, or raises `Unsupported`."""
 
-    def prepare(self, micro: Pass, share: bool) -> Pass:
-        """Its index arithmetic, which runs on the host. `share` allows rows to run a common prefix once."""
+    def prepare(self, micro: Pass) -> Pass:
+        """Its index arithmetic, which runs on the host."""
         return micro
 
     def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
@@ -55,9 +63,9 @@ On = Mapping[str, FastPath]
 """The fast paths that are on, in the order in which they act."""
 
 
-def prepare(on: On, micro: Pass, share: bool = False) -> Pass:
+def prepare(on: On, micro: Pass) -> Pass:
     for path in on.values():
-        micro = path.prepare(micro, share)
+        micro = path.prepare(micro)
     return micro
 
 

@@ -1,21 +1,25 @@
 """The fast paths that rearrange a pass's rows: `trim`, `pack`, `share` and `attention`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wholebatch.fast import attention, passes
+from wholebatch.fast import attention, passes, recurrent
+from wholebatch.fast.masks import Kernels
 from wholebatch.fast.packing import pack, packable
 from wholebatch.fast.passes import FastPath, On, Pass
 from wholebatch.fast.patch import Unsupported
+from wholebatch.fast.tree import TokenTree
 from wholebatch.fast.trial import Trial
 from wholebatch.swaps import Swap
 
 # These depend on the rest of the packed row, but only after thousands of tokens or after particular ones.
 _UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens", "token_dropout")
+_COPIES = 32  # Bytes for each feature of one layer's keys, while its attention gathers and differentiates them.
 
 
 class Trim(FastPath):
@@ -26,7 +30,9 @@ class Trim(FastPath):
         _require_all_keys(trial)
         return cls()
 
-    def prepare(self, micro: Pass, share: bool) -> Pass:
+    def prepare(self, micro: Pass) -> Pass:
+        if micro.pack:
+            return micro
         width = int((micro.attended % micro.width).max()) + 1
         where = torch.arange(micro.inputs["input_ids"].numel(), device=micro.attended.device)
         inputs = {key: value[:, :width] for key, value in micro.inputs.items()}
@@ -38,12 +44,13 @@ class Packing(FastPath):
     """Runs the rows as one, without padding."""
 
     configs: list[Any]
+    mixers: list[nn.Module]
     first_position: int | None = None
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Packing":
         _require_all_keys(trial)
-        packing = cls(attention.configs(trial.model))
+        packing = cls(attention.configs(trial.model), recurrent.mixers(trial.model))
         adapters = getattr(trial.core, "peft_config", {}).values()
         for setting in _UNSEEN:
             if any(getattr(config, setting, None) for config in (*packing.configs, *adapters)):
@@ -51,14 +58,17 @@ class Packing(FastPath):
         packing._require_isolation(trial)
         return packing._numbered(trial)
 
-    def prepare(self, micro: Pass, share: bool) -> Pass:
-        if not packable(mask := micro.mask()):
+    def prepare(self, micro: Pass) -> Pass:
+        if micro.pack or not packable(mask := micro.mask()):
             return micro
-        packed = pack(micro.inputs | {"attention_mask": mask}, first_position=self.first_position, share=share)
+        packed = pack(micro.inputs | {"attention_mask": mask}, self.first_position)
+        assert packed.where is not None
         return micro.moved(packed.inputs, packed.where)._replace(pack=packed)
 
     def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
-        return attention.swaps(self.configs, micro.pack) if micro.pack else []
+        return (
+            attention.swaps(self.configs, micro.pack) + recurrent.swaps(self.mixers, micro.pack) if micro.pack else []
+        )
 
     def _require_isolation(self, trial: Trial) -> None:
         """Fill one row with NaN. It crosses a leak of any weight, even 0, where a comparison would see rounding."""
@@ -90,26 +100,35 @@ class Packing(FastPath):
         return next(rule for rule, error in zip(rules, errors, strict=True) if error <= 2 * min(errors) + 1e-5)
 
 
+@dataclass(frozen=True)
 class Share(FastPath):
-    """Lets `pack` store once the tokens that rows begin with in common."""
+    """Runs rows as the tree of their common prefixes, in packs that may end anywhere in a row."""
+
+    first_position: int | None
+    token_bytes: float = 0
+    """What a token's keys and values take while later passes read them, with their gradient and a layer's copies."""
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Share":
-        packing(on)
-        return cls()
+        path = cls(packing(on).first_position)
+        sizes = trial.carried({"pack": packing(on), "share": path})
+        return replace(path, token_bytes=sum(n * (size + 4) for n, size in sizes) + _COPIES * max(sizes)[0])
+
+    def tree(self, batches: Sequence[Pass], share: bool = True) -> TokenTree:
+        return TokenTree(batches, self.first_position, share)
 
 
 @dataclass(frozen=True)
 class Attention(FastPath):
-    """Runs a pack's plain attention in FlashAttention on a GPU, and in `cpu.blocks` on a CPU."""
+    """Runs a pack's plain attention in FlashAttention on a GPU, and in `cpu.blocks` or `cpu.subtrees` on a CPU."""
 
     configs: list[Any]
-    kernels: attention.Kernels = field(default_factory=attention.Kernels)
+    kernels: Kernels = field(default_factory=Kernels)
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Attention":
         path = cls(packing(on).configs)
-        trial.run({"pack": packing(on), "attention": path})
+        trial.run({**on, "attention": path})
         if not path.kernels.used:
             raise Unsupported("no kernel takes its kind of attention on this device and in this precision")
         return path

@@ -34,7 +34,7 @@ class Tail(FastPath):
         trial.require_outputs(trial.run({"pack": packing(on), "tail": cls(blocks[-1], math.nan)}))
         return cls(blocks[-1])
 
-    def prepare(self, micro: Pass, share: bool) -> Pass:
+    def prepare(self, micro: Pass) -> Pass:
         reads = micro.reads.unique()
         worthwhile = micro.pack and 0 < len(reads) <= _WORTH_SKIPPING * micro.pack.size
         return micro._replace(distinct_reads=reads) if worthwhile else micro

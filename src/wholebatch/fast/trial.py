@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from wholebatch.batching.tree import Branch, Cut
 from wholebatch.check import tolerance
 from wholebatch.fast import passes
+from wholebatch.fast.carry import Carry, State
 from wholebatch.fast.passes import On, Pass
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.precision import dtypes_of, random_like
@@ -45,10 +48,35 @@ def made_up_rows(core: Any) -> Pass:
     # Special tokens sit at either end of a vocabulary.
     low, high = config.vocab_size // 4, config.vocab_size // 2 + 1
     ids = torch.randint(low, high, mask.shape, generator=torch.Generator().manual_seed(0))
-    ids[2, :_COMMON] = ids[0, :_COMMON]
+    ids[:, 0] = low + torch.tensor([0, 1, 0, 0])
+    ids[2, :_COMMON], ids[2, _COMMON] = ids[0, :_COMMON], ids[0, _COMMON] + 1
+    ids[3, _SPANS[3][0]] = low + 2
     pad = getattr(config, "pad_token_id", None) or 0
     inputs = {"input_ids": ids.where(mask, pad if 0 <= pad < config.vocab_size else 0)}
     return Pass.of(inputs | {"attention_mask": mask.long()}, mask, mask & (columns % 4 != 2))
+
+
+class _Prepared(NamedTuple):
+    passes: list[Pass]
+    reads: list[list[int]]
+    """The earlier passes that each one reads."""
+    order: Tensor | None = None
+    """Of the outputs of a tree."""
+
+
+def _prepared(on: On, rows: Pass) -> _Prepared:
+    """Under `share`, two passes that meet inside a branch. A further branch in the second leaves it in the first."""
+    share: Any = on.get("share")
+    if share is None:
+        return _Prepared([passes.prepare(on, rows)], [[]])
+    tree = share.tree([rows])
+    branches = tree.prefixes.branches
+    at = next(at for at, branch in enumerate(branches) if branch.start >= _COMMON) - 1
+    (start, stop), fork = branches[at], branches[at + 1].start
+    first = Cut(0, [*branches[:at], Branch(start, fork + 1)], [], forks={fork, fork + 1})
+    second = Cut(first.tokens, [Branch(fork + 1, stop), *branches[at + 1 :]], [(0, fork + 1)])
+    micros, places, _ = zip(*tree.passes([first, second], torch.arange(len(rows.reads))), strict=True)
+    return _Prepared([passes.prepare(on, micro) for micro in micros], [[], [0]], torch.cat(places).argsort())
 
 
 class Trial:
@@ -74,12 +102,14 @@ class Trial:
 
     def run(self, on: On, rows: Pass | None = None, training: bool = False) -> Tensor:
         """The outputs that are read, without gradients."""
+        return self.context.run(partial(self._outputs, on), _prepared(on, rows or self.rows), training=training)
 
-        def call(model: nn.Module, micro: Pass) -> Tensor:
-            with swapped(passes.apply(on, micro)):
-                return passes.select(self.forward(model, micro.inputs), micro.width, micro.reads)
-
-        return self.context.run(call, passes.prepare(on, rows or self.rows, "share" in on), training=training)
+    def carried(self, on: On) -> list[tuple[int, int]]:
+        """The features of a token, and their bytes each, in every layer's keys and in its values."""
+        states: list[State] = []
+        self.context.run(partial(self._outputs, on, states=states), _prepared(on, self.rows))
+        found = {key: x for state in states for key, x in state.items() if isinstance(key[1], str)}
+        return [(x[0].numel(), x.element_size()) for x in found.values()]
 
     @staticmethod
     def error(got: Tensor, expected: Tensor) -> float:
@@ -106,6 +136,16 @@ class Trial:
             if error > _BACKWARD * self.tolerance:
                 raise Unsupported(f"its gradient would change by {error:.1e} of its size")
 
+    def _outputs(self, on: On, model: nn.Module, prepared: _Prepared, states: list[State] | None = None) -> Tensor:
+        """The passes of a tree share one graph here."""
+        outputs, states = [], [] if states is None else states
+        for micro, reads in zip(prepared.passes, prepared.reads, strict=True):
+            carry = Carry([states[index] for index in reads])
+            with swapped(passes.apply(on, micro.carrying(carry) if "share" in on else micro)):
+                outputs.append(passes.select(self.forward(model, micro.inputs), micro.width, micro.reads))
+            states.append(carry.close())
+        return outputs[0] if prepared.order is None else torch.cat(outputs)[prepared.order.to(outputs[0].device)]
+
     def _differentiated(self, on: On, wanted: bool) -> tuple[Tensor, Tensor | None]:
         offsets: list[Tensor] = []
 
@@ -115,14 +155,17 @@ class Trial:
             if not wanted:
                 return embeddings
             torch.set_grad_enabled(True)  # The graph starts here.
-            offsets.append(embeddings.new_zeros(_OFFSETS, embeddings.shape[-1], dtype=torch.float32).requires_grad_())
+            if not offsets:
+                offsets.append(
+                    embeddings.new_zeros(_OFFSETS, embeddings.shape[-1], dtype=torch.float32).requires_grad_()
+                )
             rows = next(iter((*args, *kwargs.values()))).cpu() % _OFFSETS
-            return embeddings.detach() + offsets[-1][rows.to(embeddings.device)].to(embeddings.dtype)
+            return embeddings.detach() + offsets[0][rows.to(embeddings.device)].to(embeddings.dtype)
 
-        def call(model: nn.Module, micro: Pass) -> tuple[Tensor, Tensor | None]:
+        def call(model: nn.Module, prepared: _Prepared) -> tuple[Tensor, Tensor | None]:
             hook = self.core.get_input_embeddings().register_forward_hook(torch.compiler.disable(tap), with_kwargs=True)
-            with hook, swapped(passes.apply(on, micro)), torch.no_grad():
-                output = passes.select(self.forward(model, micro.inputs), micro.width, micro.reads)
+            with hook, torch.no_grad():
+                output = self._outputs(on, model, prepared)
                 # Small enough for fp16. Under re-entrant checkpointing, or without a graph, there is no gradient.
                 upstream = random_like(output, torch.Generator().manual_seed(0)) / math.sqrt(output.shape[1])
                 with suppress(RuntimeError), torch.autocast(output.device.type, enabled=False):
@@ -130,4 +173,4 @@ class Trial:
                     return output.detach(), gradient if gradient is not None and gradient.isfinite().all() else None
                 return output.detach(), None
 
-        return self.context.run(call, passes.prepare(on, self.rows, "share" in on))
+        return self.context.run(call, _prepared(on, self.rows))

@@ -54,14 +54,18 @@ class LoadBalancingLoss:
         rows, logits = len(micro.inputs["input_ids"]), output["router_logits"]
         layers = [select(layer.view(rows, -1, layer.shape[-1]), micro.width, micro.attended) for layer in logits]
         probabilities = torch.cat([layer.to(layers[0].device) for layer in layers]).softmax(-1)
-        chosen = probabilities.topk(self.top).indices.flatten()
+        chosen = probabilities.topk(self.top).indices
+        repeats = torch.ones_like(micro.attended) if micro.repeats is None else micro.repeats
+        repeats = repeats.to(chosen.device).repeat(len(layers))[:, None]
+        routed = chosen.new_zeros(probabilities.shape[1])
         return {
-            "routed": chosen.new_zeros(probabilities.shape[1]).scatter_add_(0, chosen, torch.ones_like(chosen)),
-            "probability": probabilities.sum(0, dtype=torch.promote_types(probabilities.dtype, torch.float32)),
+            "tokens": repeats.sum() // len(layers),
+            "routed": routed.scatter_add_(0, chosen.flatten(), repeats.expand_as(chosen).flatten()),
+            "probability": (probabilities.to(torch.promote_types(probabilities.dtype, torch.float32)) * repeats).sum(0),
         }
 
     def loss(self, sums: Mapping[str, Any]) -> Tensor:
-        """From the `sums` of the global batch, and its number of `tokens`."""
+        """From the `sums` of the global batch."""
         routed, probability = sums["routed"], sums["probability"]
         decisions = (routed.sum() // self.top).clamp(min=1)
         return len(routed) * (routed.to(probability.dtype) / decisions * probability / decisions).sum()
