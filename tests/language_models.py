@@ -50,6 +50,7 @@ CONFIGS = {
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "qwen3_5_text": _LLAMA | _DELTA_RULE | {"layer_types": ["linear_attention", "full_attention"]},
     "gpt_oss": _LLAMA | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "bamba": _LLAMA | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
     "mamba": _BASE | {"state_size": 4},
     "mixtral": _LLAMA | _EXPERTS,
     "bert": _HEADS | _QUIET | {"max_position_embeddings": 40},

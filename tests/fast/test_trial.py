@@ -19,7 +19,7 @@ from language_models import (
 )
 
 import wholebatch as wb
-from wholebatch.fast import attention, head, lora, rotary
+from wholebatch.fast import attention, head, lora, recurrent, rotary
 from wholebatch.fast.cpu import blocks
 from wholebatch.fast.paths import PATHS, Choice
 
@@ -36,7 +36,8 @@ def paths(model):
         return stepped(model, collate(ROWS))[2], said
 
 
-def test_leak_whose_weights_are_still_zero():
+def test_leak_whose_weights_are_still_zero(monkeypatch):
+    monkeypatch.setattr(recurrent, "mixers", lambda model: [])  # As a convolution that is not known.
     model = build("lfm2")
     torch.nn.init.zeros_(model.model.layers[0].conv.conv.weight)
     found, said = paths(model)
@@ -173,7 +174,7 @@ def test_the_trials_leave_weights_gradients_and_generators_alone():
 
 
 def test_each_path_that_is_off_says_why():
-    step = wb.Step(build("lfm2"), wb.losses.causal_lm(fast=PATHS.keys() - {"head"}))
+    step = wb.Step(build("bamba"), wb.losses.causal_lm(fast=PATHS.keys() - {"head"}))
     with notices():
         step.evaluate(collate(ROWS))
     reasons = {"trim": "on", "pack": "outside attention", "share": "not packed", "head": "fast=", "gate": "GPU"}

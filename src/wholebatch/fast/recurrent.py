@@ -56,7 +56,7 @@ def _file(module: nn.Module) -> Any:
 
 def _forward(scan: "_Scan", module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     file, run = _file(module), partial(scan.run, ((module, call) for call in count()))
-    stand_ins = {_CONVOLUTION: _convolve, _DELTA_RULE: _delta_rule}
+    stand_ins: dict[str, Any] = {_CONVOLUTION: _convolve, _DELTA_RULE: _delta_rule}
     with swapped([(file, x, partial(f, run, getattr(file, x))) for x, f in stand_ins.items() if hasattr(file, x)]):
         return own(*args, **kwargs)
 

@@ -14,10 +14,9 @@ from wholebatch.check import tolerance
 from wholebatch.fast import passes
 from wholebatch.fast.carry import Carry, State
 from wholebatch.fast.passes import On, Pass
-from wholebatch.fast.patch import Unsupported, as_unsupported
+from wholebatch.fast.patch import Unsupported, as_unsupported, rewritten
 from wholebatch.fast.precision import dtypes_of, random_like
 from wholebatch.objectives import ModelContext
-from wholebatch.swaps import swapped
 
 Forward = Callable[[Any, dict[str, Tensor]], Tensor]
 """`forward(model, inputs)`: an output of shape (rows, tokens, features)."""
@@ -137,14 +136,15 @@ class Trial:
                 raise Unsupported(f"its gradient would change by {error:.1e} of its size")
 
     def _outputs(self, on: On, model: nn.Module, prepared: _Prepared, states: list[State] | None = None) -> Tensor:
-        """The passes of a tree share one graph here."""
+        """A hook on the embeddings may start a graph, which the passes of a tree then share."""
         outputs, states = [], [] if states is None else states
         for micro, reads in zip(prepared.passes, prepared.reads, strict=True):
             carry = Carry([states[index] for index in reads])
-            with swapped(passes.apply(on, micro.carrying(carry) if "share" in on else micro)):
+            with torch.no_grad(), rewritten(model, passes.apply(on, micro.carrying(carry) if "share" in on else micro)):
                 outputs.append(passes.select(self.forward(model, micro.inputs), micro.width, micro.reads))
             states.append(carry.close())
-        return outputs[0] if prepared.order is None else torch.cat(outputs)[prepared.order.to(outputs[0].device)]
+        with torch.enable_grad():
+            return outputs[0] if prepared.order is None else torch.cat(outputs)[prepared.order.to(outputs[0].device)]
 
     def _differentiated(self, on: On, wanted: bool) -> tuple[Tensor, Tensor | None]:
         offsets: list[Tensor] = []
@@ -164,7 +164,7 @@ class Trial:
 
         def call(model: nn.Module, prepared: _Prepared) -> tuple[Tensor, Tensor | None]:
             hook = self.core.get_input_embeddings().register_forward_hook(torch.compiler.disable(tap), with_kwargs=True)
-            with hook, torch.no_grad():
+            with hook:
                 output = self._outputs(on, model, prepared)
                 # Small enough for fp16. Under re-entrant checkpointing, or without a graph, there is no gradient.
                 upstream = random_like(output, torch.Generator().manual_seed(0)) / math.sqrt(output.shape[1])
