@@ -41,6 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"out of {', '.join(CASES)}; default: all")
     parser.add_argument("--other", nargs=3, metavar=("MODEL", "PROCESSES", "FLAGS"), help="a case of your own")
+    parser.add_argument("--row-tokens", type=int, default=ROW_TOKENS, help="for the longest row that a case can take")
     parser.add_argument("--read", action="store_true", help="read the files, for the host's peak; minutes for 70B")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -48,7 +49,7 @@ def main():
         return measure(options.child, int(options.other[1]), options.other[2].split(), options.read)
     print(f"| {' | '.join(HEADINGS)} |\n" + "| --- " * len(HEADINGS) + "|")
     for shape, processes, flags in [options.other] if options.other else map(CASES.get, options.cases or CASES):
-        found = run(shape, processes, flags, options.read)
+        found = run(shape, processes, flags, options.read, options.row_tokens)
         print(f"| {shape} | {processes} | `{flags}` | {' | '.join(cells(found))} |", flush=True)
 
 
@@ -60,13 +61,13 @@ def cells(found):
     return [f"{found['peak'] / 1e9:.1f} GB", host, str(found["passes"]), checkpointing, f"{found['sent'] / 1e9:.0f} GB"]
 
 
-def run(shape, processes, flags, read=False):
+def run(shape, processes, flags, read=False, row_tokens=ROW_TOKENS):
     """What `measure` finds, in a new process that has the simulated device."""
     root = Path(__file__).parents[1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = write_model(folder / "model", shape)
-        write_rows(folder / "rows.jsonl", 128)
+        write_rows(folder / "rows.jsonl", max(2, 128 * ROW_TOKENS // row_tokens), row_tokens)
         child = [sys.executable, "-m", "benchmarks.large_models", "--child", name, "--other", shape, str(processes)]
         command = [sys.executable, "tests/simulated_cuda", *child, f" {flags}", *["--read"] * read]
         done = subprocess.run(command, cwd=root, capture_output=True, text=True)
@@ -87,7 +88,7 @@ def write_model(folder, shape):
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(folder)
     sizes = dict(zip(_FIELDS, SHAPES[shape], strict=True)) | {"vocab_size": VOCABULARY, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(**sizes, max_position_embeddings=8192, eos_token_id=0)
+    config = transformers.LlamaConfig(**sizes, max_position_embeddings=2**22, eos_token_id=0)
     config.save_pretrained(folder)
     with torch.device("meta"):
         tensors = transformers.LlamaForCausalLM(config).state_dict()
@@ -101,26 +102,21 @@ def write_model(folder, shape):
     return end
 
 
-def write_rows(file, count):
-    """Each has `ROW_TOKENS` with its end token. No two begin alike, so they share nothing."""
+def write_rows(file, count, tokens):
+    """Each has that many `tokens` with its end token. No two begin alike, so they share nothing."""
     generator, words = random.Random(0), [f"w{number}" for number in range(1, 1000)]
-    texts = (" ".join([words[row], *generator.choices(words, k=ROW_TOKENS - 2)]) for row in range(count))
+    texts = (" ".join([words[row], *generator.choices(words, k=tokens - 2)]) for row in range(count))
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def pass_the_trials():
     """Without arithmetic, the trials of the fast paths cannot compare. A Llama passes them with real numbers."""
-    import contextlib
-    import math
-
-    from wholebatch.fast import flash, fusion, paths, precision, rows, trial
+    from wholebatch.fast import flash, fusion, precision, rows, trial
 
     fusion.agree = precision.agree = flash._passes = lambda *_: True
     trial.Trial.error = staticmethod(lambda *_: 0.0)
     rows.Packing._require_isolation = lambda *_: None
     rows.Packing._numbered = lambda self, trial: self
-    paths.stable_length = lambda trial: math.inf
-    paths.perturbed = contextlib.nullcontext
     mock.patch("torch.allclose", lambda *_, **__: True).start()
 
 

@@ -106,10 +106,12 @@ class Tape:
 
         # A copy, since a slice such as the first token's state would keep the whole sequence alive.
         leaves = {path: tensor.detach() if keep else tensor.detach().clone() for path, tensor in tensors.items()}
+        carried = [path for path in leaves if path[:1] == (CARRIED,)]
+        leaves |= {path: leaves[path].cpu() for path in carried if micro.on_host}
         for path in node.graph or node.sketches:
             leaves[path].requires_grad_()
-            if path[:1] == (CARRIED,):  # Hundreds of passes may add to its gradient.
-                leaves[path].grad_dtype = _wide(leaves[path].dtype)
+        for path in carried:  # Hundreds of passes may add to its gradient.
+            leaves[path].grad_dtype = _wide(leaves[path].dtype)
         node.value = pytree.fill(output, leaves)
         for parent in reads:
             parent.readers += 1
@@ -210,7 +212,7 @@ def depth_first(passes: Sequence[MicroBatch], engine: Engine) -> list[tuple[Call
     # A round ends in a backward. The forward of a pass that nobody reads comes straight before its own.
     rounds: list[list[tuple[Call, MicroBatch]]] = []
     started = 0
-    for micro in sorted(passes[::-1], key=last.__getitem__):
+    for _, micro in sorted(enumerate(passes), key=lambda item: (last[item[1]], -item[0])):
         rounds.append([*(("forward", x) for x in passes[started : last[micro] + 1]), ("backward", micro)])
         started = last[micro] + 1
     if engine.lockstep and torch.is_grad_enabled():

@@ -8,6 +8,7 @@ from unittest import mock
 
 import language_models as lm
 import pytest
+import simulated_cuda
 import torch
 import torch.nn.functional as F
 import transformers
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
+from wholebatch.batching.budget import MemoryBudget
 from wholebatch.fast import flash, fusion, gate, lora, norm
 
 DEVICE, ROWS = torch.device("cuda"), lm.examples()
@@ -47,9 +49,17 @@ def check(model, exact, paths, rows=ROWS):
     assert lm.error(got, exact) < 2 * lm.error(plain, exact) < 0.2
 
 
+def depthwise(states, weight, bias=None, padding=0, **_):
+    return (F.pad(states, (padding, padding)).unfold(2, weight.shape[-1], 1) * weight).sum(-1)
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "qwen3_5_text"])
 @pytest.mark.parametrize(("memory", "checkpointing"), [(None, False), (1, False), (None, True)])
-def test_a_prefix_tree_across_passes(name, memory, checkpointing):
+def test_a_prefix_tree_across_passes(monkeypatch, name, memory, checkpointing):
+    """Without memory, passes are replayed, and what they carry waits on the host."""
+    monkeypatch.setattr(MemoryBudget, "offloads", lambda *_: bool(memory))
+    if simulated_cuda.ACTIVE:  # It has no depthwise convolution.
+        monkeypatch.setattr(F, "conv1d", depthwise)
     model, rows = build(name), lm.tree(5, rows=12)
     exact = lm.outcome(model, lm.per_row_loss(model, rows))
     if checkpointing:

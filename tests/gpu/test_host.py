@@ -60,8 +60,8 @@ def case(name):
 
 
 CASES = {
-    "sft": 1,
-    "sft, on the device": 2,
+    "sft": 2,  # One is for the replays of passes that others read.
+    "sft, on the device": 3,
     "embed": 3,
     "embed, related": 2,
     "clip, related": 2,

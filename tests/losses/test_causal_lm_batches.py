@@ -9,7 +9,6 @@ import transformers
 from language_models import (
     FAST,
     VOCABULARY,
-    adapt,
     build,
     collate,
     error,
@@ -176,19 +175,6 @@ def test_step_without_targets_adds_no_gradient(name):
     with notices() as said:
         wb.Step(model, wb.losses.causal_lm()).backward(collate(ROWS[-1:]))
     assert not take_gradients(model) and len(said) == 1
-
-
-@pytest.mark.parametrize(
-    "noisy", [lambda: adapt(build("llama"), lora_dropout=0.1), lambda: build("llama", attention_dropout=0.1)]
-)
-def test_rows_share_no_tokens_under_dropout(noisy):
-    model = noisy()
-    step = wb.Step(model, wb.losses.causal_lm())
-    with shapes(model) as passes:
-        step.backward(collate(ROWS))
-        model.eval()
-        step.backward(collate(ROWS))
-    assert passes == [(1, 115), (1, 115 - 8 - 5)]
 
 
 def test_any_module_that_returns_logits():

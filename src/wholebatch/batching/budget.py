@@ -54,7 +54,9 @@ class MicroBatch:
     reads: Sequence["MicroBatch"] = ()
     """In a tree, the earlier passes that hold its ancestors."""
     held: float = 0
-    """The most bytes that passes of its tree carry at a time."""
+    """The most bytes that passes of its tree carry on the device at a time."""
+    on_host: bool = False
+    """Whether what it carries waits in the host's memory."""
     divisible: bool = False
     """Whether a smaller pass could end inside a row."""
     is_dummy: bool = False
@@ -145,11 +147,15 @@ class MemoryBudget:
         return Limits(tokens=min(fast, self.fitting(stream)), padding=fast * self._fast.padding)
 
     def tree_limits(self, stream: str, size: int, depth: int, held: float) -> Limits:
-        """For a tree of `size` nodes, whose passes carry `held` bytes."""
+        """For a tree of rows with `size` tokens in all, whose passes carry `held` bytes."""
         least = min(_LEAST_CUT, self._ceilings.get(stream, math.inf))
         most = min(self.given.tokens, size, max(1, int(max(least, self.fitting(stream, held)))))
         tokens = min(most, self._fast_tokens(self._estimate)) if self.given == Limits() else most
         return Limits(self.given.rows, tokens, row=min(most, depth))
+
+    def offloads(self, held: float) -> bool:
+        """Whether passes that carry that many bytes would leave an accelerator too little room to run."""
+        return self._fast is not _HOST and held > max(_KEPT * self._room, _LEAST_CUT * self._estimate)
 
     def reserve(self, size: float) -> None:
         """Leave at least this many bytes free of kept graphs, for the rest of the step."""

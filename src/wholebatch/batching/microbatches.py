@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from wholebatch.batching.tree import Shared
 from wholebatch.batching.widths import token_inputs
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import notice
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -32,11 +34,11 @@ class Draft:
     micros: list[MicroBatch] = field(default_factory=list)
     collated: list[MicroBatch] = field(default_factory=list)
     """If the passes are those of a tree: the rows as they were collated for it."""
-    limits: list[tuple[Callable[[], Limits], Limits]] = field(default_factory=list)
+    answers: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
     """The questions to the budget that the passes rest on, with its answers."""
 
-    def ask(self, question: Callable[..., Limits], *args: Any) -> Limits:
-        self.limits.append((partial(question, *args), answer := question(*args)))
+    def ask(self, question: Callable[..., T], *args: Any) -> T:
+        self.answers.append((partial(question, *args), answer := question(*args)))
         return answer
 
     @property
@@ -140,7 +142,7 @@ class MicroBatcher:
     def _holds(self, draft: Draft, spec: InputSpec) -> bool:
         """Whether drafting now would give the same passes, so that they do not depend on how the threads were timed."""
         same = draft.spec == spec and draft.sharing == spec.sharing()
-        return same and all(question() == answer for question, answer in draft.limits)
+        return same and all(question() == answer for question, answer in draft.answers)
 
     def _as_tree(self, draft: Draft) -> list[MicroBatch]:
         """The passes of the share's prefix tree, if its rows have enough in common or one is too long for a pass."""
@@ -148,19 +150,24 @@ class MicroBatcher:
         shared = draft.sharing([micro.batch for micro in draft.micros]) if draft.sharing and free else None
         if not (shared and shared.tree.size):
             return []
-        tree, held = shared.tree, shared.tree.depth * shared.token_bytes
-        limits = draft.ask(self.budget.tree_limits, draft.stream, tree.size, tree.depth, held)
+        tree, carried, working = shared.tree, shared.tree.depth * shared.carried, shared.tree.depth * shared.working
+        on_host = draft.ask(self.budget.offloads, carried + working)
+        held = working + carried * (not on_host)
+        limits = draft.ask(self.budget.tree_limits, draft.stream, tree.given, tree.depth, held)
         if not tree.worthwhile and tree.depth <= limits.row:
             for micro in draft.micros:
                 micro.divisible = True
             return []
-        most = math.ceil(tree.size / self._fewest(draft.stream))
-        cuts = tree.cut(replace(limits, tokens=min(limits.tokens, most), row=min(limits.row, most)))
+        if (fewest := self._fewest(draft.stream)) > 1:
+            most = math.ceil(tree.size / fewest)
+            limits = replace(limits, tokens=min(limits.tokens, most), row=min(limits.row, most))
+        cuts = tree.cut(limits)
         micros: list[MicroBatch] = []
         for cut, batch in zip(cuts, shared.prepare(cuts), strict=True):
-            longest = min(cut.tokens, max(stop for _, stop in cut.branches))
-            links: dict[str, Any] = {"reads": [micros[index] for index, _ in cut.reads], "held": held}
-            micros.append(MicroBatch(draft.stream, batch, tokens=cut.tokens, longest=longest, divisible=True, **links))
+            micro = MicroBatch(draft.stream, batch, tokens=cut.tokens, held=held, on_host=on_host, divisible=True)
+            micro.longest = min(cut.tokens, max(stop for _, stop in cut.branches))
+            micro.reads = [micros[index] for index, _ in cut.reads]
+            micros.append(micro)
         return micros
 
     def _collate(self, rows: Rows, specs: Mapping[str, InputSpec]) -> list[Any]:

@@ -157,8 +157,10 @@ class Shared(NamedTuple):
     """A share as an objective would run it as a tree."""
 
     tree: PrefixTree
-    token_bytes: float
-    """What each ancestor takes while later passes read it."""
+    carried: float
+    """The bytes that an ancestor takes, with its gradient, while later passes read it."""
+    working: float
+    """Those that it takes besides, while a layer attends to it."""
     prepare: Callable[[list[Cut]], list[Any]]
     """What the callback gets for each of these passes."""
 

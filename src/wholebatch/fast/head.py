@@ -121,18 +121,26 @@ class Head(FastPath):
         return logits
 
     def logprobs(
-        self, run: Callable[[], tuple[Tensor, Any]], width: int, reads: Tensor, targets: Tensor, *, summed: bool = False
+        self,
+        run: Callable[[], tuple[Tensor, Any]],
+        width: int,
+        reads: Tensor,
+        targets: Tensor,
+        *,
+        summed: bool = False,
+        repeats: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """For `logits, rest = run()`, equals `log_probabilities(select(logits, width, reads), targets), rest`.
 
-        `summed` promises that only their sum is differentiated, which spares a linear layer one product in four.
+        `summed` promises that only their sum is differentiated, with each taken `repeats` times. That spares a linear
+        layer one product in four.
         """
         forward, found = self.module.forward, []
         # A sharded weight is whole only inside its module's call, so the whole loop runs there.
         bare = "forward" not in vars(self.module)
 
         def loop(hidden: Tensor) -> Tensor:
-            found.append(self._loop(forward, bare, select(hidden, width, reads), targets, summed))
+            found.append(self._loop(forward, bare, select(hidden, width, reads), targets, summed, repeats))
             return found[0].sum() * hidden.new_zeros(len(hidden), 0, self.vocabulary, device=found[0].device)
 
         with swapped([(self.module, "forward", loop)]):
@@ -141,7 +149,13 @@ class Head(FastPath):
         return found[0] + nothing.sum().to(found[0].device), rest
 
     def _loop(
-        self, forward: Callable[..., Tensor], bare: bool, hidden: Tensor, targets: Tensor, summed: bool
+        self,
+        forward: Callable[..., Tensor],
+        bare: bool,
+        hidden: Tensor,
+        targets: Tensor,
+        summed: bool,
+        repeats: Tensor | None,
     ) -> Tensor:
         size = max(1, CHUNK.get(hidden.device.type, CHUNK["other"]) // self.vocabulary)
         size -= size % _TILE if size > _TILE and not hidden.is_cpu else 0
@@ -154,7 +168,8 @@ class Head(FastPath):
             dtype = compute_dtype(hidden)
             # Gradients taken early do not know the loss scale, and would underflow in fp16.
             early = summed and torch.is_grad_enabled() and dtype != torch.float16
-            chunks = _Chunks(self, targets.to(hidden.device), size, dtype, columns)
+            repeats = None if repeats is None else repeats.to(hidden.device)
+            chunks = _Chunks(self, targets.to(hidden.device), size, dtype, columns, repeats)
             return _LinearLogprobs.apply(hidden, layer.weight, layer.bias, offsets, chunks, early)
 
         def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -194,6 +209,7 @@ class _Chunks:
     dtype: torch.dtype
     columns: Tensor | None
     """Of the logits, to which the offsets are added."""
+    repeats: Tensor | None = None
 
     def run(
         self, inputs: Sequence[Any], needed: Sequence[bool], factors: Tensor | None = None
@@ -254,7 +270,7 @@ class _LinearLogprobs(torch.autograd.Function):
         early: bool,
     ) -> Tensor:
         inputs = hidden, weight, bias, offsets
-        logprobs, grads = chunks.run(inputs, [early and needed for needed in ctx.needs_input_grad[:4]])
+        logprobs, grads = chunks.run(inputs, [early and needed for needed in ctx.needs_input_grad[:4]], chunks.repeats)
         ctx.save_for_backward(*(grads if early else inputs))
         ctx.chunks, ctx.early = chunks, early
         return logprobs
@@ -263,7 +279,7 @@ class _LinearLogprobs(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.early:
-            scale = -grad_output[:1].sum()
+            scale = -(grad_output if ctx.chunks.repeats is None else grad_output / ctx.chunks.repeats)[:1].sum()
             return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
         with torch.autocast(grad_output.device.type, enabled=False):
             return *ctx.chunks.run(ctx.saved_tensors, ctx.needs_input_grad[:4], -grad_output)[1], None, None

@@ -95,7 +95,7 @@ class _Scan:
         for parent in (parent for parent in parents if _ROOT < parent < self._layout.past):
             assert carry
             # A pass before the last that has one had it on another branch.
-            states[parent] = carry.read((name, parent + 1), differentiable)[-1]
+            states[parent] = carry.read((name, parent + 1), differentiable)[-1].to(inputs[0].device)
         padded, outputs = [torch.cat([x[0], torch.zeros_like(x[0, :1])]) for x in inputs], []
         for segments, slots in batches:
             before = None if segments[0].parent == _ROOT else torch.stack([states[x.parent] for x in segments])

@@ -105,14 +105,14 @@ class Share(FastPath):
     """Runs rows as the tree of their common prefixes, in packs that may end anywhere in a row."""
 
     first_position: int | None
-    token_bytes: float = 0
-    """What a token's keys and values take while later passes read them, with their gradient and a layer's copies."""
+    token_bytes: tuple[int, int] = (0, 0)
+    """A token's keys and values in all layers with their gradient in fp32, and one layer's copies of them."""
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Share":
         path = cls(packing(on).first_position)
         sizes = trial.carried({"pack": packing(on), "share": path})
-        return replace(path, token_bytes=sum(n * (size + 4) for n, size in sizes) + _COPIES * max(sizes)[0])
+        return replace(path, token_bytes=(sum(n * (size + 4) for n, size in sizes), _COPIES * max(sizes)[0]))
 
     def tree(self, batches: Sequence[Pass], share: bool = True) -> TokenTree:
         return TokenTree(batches, self.first_position, share)

@@ -152,7 +152,7 @@ class _Runner:
         call = partial(self._call, model, tokens.inputs)
         with rewritten(model, swaps) if swaps else nullcontext():
             if isinstance(head := self._on.get("head"), Head):
-                logprobs, output = head.logprobs(call, width, reads, targets, summed=repeats is None)
+                logprobs, output = head.logprobs(call, width, reads, targets, summed=True, repeats=repeats)
             else:
                 logits, output = call()
                 logprobs = log_probabilities(passes.select(logits, width, reads), targets)
@@ -184,7 +184,7 @@ class _Runner:
                 )
             return found
 
-        return Shared(tree.prefixes, share.token_bytes, prepare)
+        return Shared(tree.prefixes, *share.token_bytes, prepare)
 
     def _prepare(self, batch: Any) -> _Prepared:
         tokens = read(batch, self._accepted)

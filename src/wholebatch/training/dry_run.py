@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.text import Text
 
 from wholebatch.batching.budget import MemoryBudget
-from wholebatch.batching.plan import divide, plan
+from wholebatch.batching.plan import cost, plan
+from wholebatch.batching.sampling import permutation
+from wholebatch.batching.tree import PrefixTree, as_bytes
 from wholebatch.data.chat import batches
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.data.chat.targets import IGNORED
@@ -46,7 +48,7 @@ def show(settings: Settings, model: LanguageModel, sets: Sequence[tuple[Table, T
                 block(title, _marked(one, model.tokenizer))
     for table, tokenised in sets:
         block(table.source, *_statistics(tokenised, model.max_length))
-    block("Plan", *_plan(settings, model.without_weights(), batches.lengths(data.dataset), processes))
+    block("Plan", *_plan(settings, model.without_weights(), data.dataset, processes))
     console.print("This was a dry run: no weights were loaded, and nothing was written.")
 
 
@@ -75,8 +77,8 @@ def _statistics(data: Tokenised, max_length: int) -> Iterator[str]:
     yield f"  cut      {counts.cut_rows:,} of the rows" + cut * bool(counts.cut_rows)
 
 
-def _plan(settings: Settings, model: Any, lengths: np.ndarray, processes: int) -> Iterator[str]:
-    per_epoch = math.ceil(len(lengths) / settings.batch_size)
+def _plan(settings: Settings, model: Any, dataset: Any, processes: int) -> Iterator[str]:
+    per_epoch = math.ceil(len(dataset) / settings.batch_size)
     steps = settings.total_steps(per_epoch)
     method = f"LoRA of rank {settings.lora_rank}" if settings.lora_rank else "full fine-tuning"
     base = {None: "", 4: f" on a base in 4 bits ({settings.quant_type})", 8: " on a base in 8 bits"}[settings.bits]
@@ -84,17 +86,26 @@ def _plan(settings: Settings, model: Any, lengths: np.ndarray, processes: int) -
     yield f"  trains   {what_trains(model)}" + "; and the rows of any unlearnt tokens" * bool(settings.lora_rank)
     yield f"  steps    {steps:,}, of {settings.batch_size:,} rows each; an epoch has {per_epoch:,}"
     yield f"  updates  {settings.optimizer}, rate {settings.lr:g}, {settings.schedule}, {settings.warmup} warm-up steps"
+    yield from _first_step(settings, model, dataset, processes)
 
-    # Evenly spaced ranks of all the lengths make a typical batch.
-    size = min(settings.batch_size, len(lengths))
-    batch = np.sort(lengths)[(2 * np.arange(size) + 1) * len(lengths) // (2 * size)].tolist()
-    local = [batch[row] for row in divide(batch, processes)[0]]
+
+def _first_step(settings: Settings, model: Any, dataset: Any, processes: int) -> Iterator[str]:
+    order = permutation(settings.seed, 0, len(dataset)) if settings.shuffle else iter(range(len(dataset)))
+    examples = batches.arrays(dataset).__getitems__(list(islice(order, settings.batch_size)))
     budget = MemoryBudget(model, None, settings.micro_tokens, None)
     budget.begin([torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")])
-    limits = budget.limits("", counted=True)
-    passes = len(plan(local, limits, packed=settings.fast))
-    yield f"  a step   about {sum(batch):,} tokens, on {processes} process{'es' * (processes > 1)} ({settings.engine})"
+    given, run, passes, limits = 0, 0, 0, budget.limits("", counted=True)
+    for share in PrefixTree([as_bytes(example["input_ids"]) for example in examples]).divide(processes):
+        tree = PrefixTree([as_bytes(one["input_ids"]) for row in share for one in batches.sequences(examples[row])])
+        if settings.fast and tree.worthwhile:
+            sizes = [cut.tokens for cut in tree.cut(budget.tree_limits("", tree.given, tree.depth, 0))]
+        else:
+            lengths = [stop for _, stop in tree.branches]
+            sizes = [cost([lengths[x] for x in rows], settings.fast) for rows in plan(lengths, limits, settings.fast)]
+        given, run, passes = given + tree.given, run + sum(sizes), max(passes, len(sizes))
+    on = f"on {processes} process{'es' * (processes > 1)} ({settings.engine})"
+    yield f"  a step   the first has {given:,} tokens and runs about {run:,}, {on}"
     yield (
-        f"  passes   about {passes} per process and step, of at most {limits.tokens:,.0f} tokens"
+        f"  passes   about {passes} per process and step, of about {limits.tokens:,.0f} tokens"
         + ("; more if the model cannot be packed or memory is short" if settings.fast else ", padded")
     )

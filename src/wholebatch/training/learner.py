@@ -118,12 +118,13 @@ class Learner:
         if good := math.isfinite(norm + result.loss):
             with self._timer("optimizer"), capacity.explained(self._settings, "the optimizer's state", SettingsFailed):
                 self.strategy.update(lr, norm, self._settings.max_grad_norm)
+        run = sum(comm.all_gather_or_raise(self._timer.counts["padded_tokens"]))
         self.timings.add(*self._timer.take(), rows=len(item.examples))
         if faulty := counted and not good:
             notice(f"Step {number} is skipped: its loss or gradient is not finite, because of {self._blame(item)}.")
         self.steps_done, self._position, self.skips = number, item.after, self.skips + 1 if faulty else 0
         line = {"step": number, "loss": result.loss if counted else math.nan, "grad_norm": norm, "lr": lr}
-        line |= {"rows": rows, "tokens": tokens, "seconds": time.perf_counter() - self._began}
+        line |= {"rows": rows, "tokens": tokens, "tokens_run": run, "seconds": time.perf_counter() - self._began}
         return line | ({"terms": result.terms} if len(result.terms) > 1 and good else {} if good else {"skipped": True})
 
     @contextmanager

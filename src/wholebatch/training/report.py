@@ -78,6 +78,7 @@ def write(
         flags={flag(name): value for name, value in settings.public().items() if value is not None},
         steps=steps,
         totals={name: sum(line[name] for line in steps) for name in ("rows", "tokens", "seconds")},
+        tokens_run=sum(line.get("tokens_run", line["tokens"]) for line in steps),
         curves=curves,
         evaluations=evaluations,
         metrics=metrics,
