@@ -143,7 +143,7 @@ def measure(folder, processes, flags, read):
         found["host"] = peak_bytes() - before
         return model
 
-    def unread(reader, name, stored):
+    def unread(reader, device, name, stored):
         reader._hashes[name] = name
         return torch.empty(stored.get_shape(), dtype=torch.bfloat16, device="cuda")
 

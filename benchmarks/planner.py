@@ -53,22 +53,15 @@ def main():
         slowest(divide(lengths, ranks), lengths, True)
         print(f"\n65,536 rows divided and planned for {ranks:,} processes: {time.process_time() - began:.2f} s")
 
-    system = [generator.randrange(1000) for _ in range(256)]
-    rows = [
-        [*system, row // 8 % 100, row // 800, *ids]
-        for row, ids in enumerate(generator.choices(tokens["input_ids"], k=65_536))
-    ]
-    rows = list(map(as_bytes, rows))
+    system, texts = generator.choices(range(1000), k=256), generator.choices(tokens["input_ids"], k=65_536)
+    rows = [as_bytes([*system, row // 8, *ids]) for row, ids in enumerate(texts)]
     began = time.process_time()
     tree = PrefixTree(rows)
-    cuts = tree.cut(Limits(tokens=16_384))
-    print(
-        f"\nAs a tree of {tree.given:,} tokens, in groups of 8 behind a system prompt: {time.process_time() - began:.2f} s"
-    )
-    print(f"{tree.size:,} are distinct, and {len(cuts):,} passes run {sum(cut.tokens for cut in cuts):,}.")
-    began = time.process_time()
+    cuts, planned = tree.cut(Limits(tokens=16_384)), time.process_time()
     tree.divide(1024)
-    print(f"Dividing that tree among 1,024 processes: {time.process_time() - began:.2f} s")
+    print(f"\nAs a tree, in groups of 8 behind a system prompt: {planned - began:.2f} s")
+    print(f"Of {tree.given:,} tokens {tree.size:,} are distinct, and {sum(cut.tokens for cut in cuts):,} run.")
+    print(f"Dividing that tree among 1,024 processes: {time.process_time() - planned:.2f} s")
 
 
 if __name__ == "__main__":

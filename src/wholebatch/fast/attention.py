@@ -89,19 +89,19 @@ def _attend(
             return subtrees.attention(query.to(dtype).contiguous(), key, value, scale, masks.calls)[None], None
 
     own = registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
-    attend, groups, outputs = partial(_tile, partial(own, module, **options), masks), masks.groups, []
+    attend, outputs = partial(_tile, partial(own, module, **options), masks), []
     if masks.recomputed:
-        outputs = list(_recomputed(attend, masks, query, seen))
-    for group, *states in () if outputs else _cut_out(groups, [query, *(join(x) for join, x in seen)]):
-        if on_host and blocked and group.width <= blocks.LONGEST:
-            on_host.used = True
-            outputs.append(blocks.attention(states[0], states[1], states[2], scale, group.lengths))
-        else:
-            tiles = masks.tiles(group)
-            parts = states[0].split([queries.stop - queries.start for queries, _ in tiles], 1)
-            each = [attend(group, *x, y, *(z[:, x[1]] for z in states[1:])) for x, y in zip(tiles, parts, strict=True)]
-            outputs.append(torch.cat(each, 1) if len(each) > 1 else each[0])
-    return torch.cat([x.flatten(0, 1) for x in outputs]).index_select(0, groups.homes.to(query.device))[None], None
+        outputs += _recomputed(attend, masks, query, seen)
+    else:
+        for group, queries, keys, values in _cut_out(masks.groups, [query, *(join(x) for join, x in seen)]):
+            if on_host and blocked and group.width <= blocks.LONGEST:
+                on_host.used = True
+                outputs.append(blocks.attention(queries, keys, values, scale, group.lengths))
+            else:
+                tiles = _tiles(masks, group, queries)
+                outputs.append(_joined([attend(group, x, y, z, keys[:, y], values[:, y]) for x, y, z in tiles]))
+    homes = masks.groups.homes.to(query.device)
+    return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, homes)[None], None
 
 
 def _after_past(pack: Pack, name: Key, own: Tensor, dtype: torch.dtype) -> Make:
@@ -134,6 +134,17 @@ def _cut_out(groups: Groups, states: list[Tensor]) -> Iterator[tuple[Group, Tens
         yield group, *(state.unflatten(0, (group.rows, -1)) for state in piece)
 
 
+def _tiles(masks: Masks, group: Group, query: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile's range of queries and of keys, with those queries."""
+    tiles = masks.tiles(group)
+    parts = query.split([queries.stop - queries.start for queries, _ in tiles], 1)
+    return ((*tile, part) for tile, part in zip(tiles, parts, strict=True))
+
+
+def _joined(tiles: list[Tensor]) -> Tensor:
+    return torch.cat(tiles, 1) if len(tiles) > 1 else tiles[0]
+
+
 def _tile(own: Callable[..., Any], masks: Masks, group: Group, queries: slice, keys: slice, *states: Tensor) -> Tensor:
     mask = masks.of(group, queries, keys)
     return own(*(x.transpose(1, 2) for x in states), None if mask is None else mask.to(states[0].device))[0]
@@ -143,23 +154,16 @@ def _recomputed(
     attend: Callable[..., Tensor], masks: Masks, query: Tensor, seen: list[tuple[Make, Tensor]]
 ) -> Iterator[Tensor]:
     """Each group's result, from tiles that gather their own keys and save nothing."""
-    groups, joins = masks.groups, [join for join, _ in seen]
+    groups, (query_sizes, key_sizes), (joins, own) = masks.groups, _sizes(masks.groups), zip(*seen, strict=True)
 
-    def tile(group: Group, ranges: tuple[slice, slice], slots: Tensor, query: Tensor, *own: Tensor) -> Tensor:
-        states = (
-            _gathered(join, slots.flatten(), x).unflatten(0, slots.shape) for join, x in zip(joins, own, strict=True)
-        )
-        return attend(group, *ranges, query, *states)
+    def tile(group: Group, slots: Tensor, queries: slice, keys: slice, query: Tensor, *own: Tensor) -> Tensor:
+        states = map(_gathered, joins, [slots[:, keys].flatten()] * 2, own)
+        return attend(group, queries, keys, query, *(x.unflatten(0, (group.rows, -1)) for x in states))
 
-    query_sizes, key_sizes = _sizes(groups)
-    queries = _Repeated.apply(query, groups.queries.to(query.device)).split(query_sizes)
-    for group, own, keys in zip(groups.members, queries, groups.keys.split(key_sizes), strict=True):
-        tiles, slots = masks.tiles(group), keys.view(group.rows, -1)
-        parts = own.unflatten(0, (group.rows, -1)).split([x.stop - x.start for x, _ in tiles], 1)
-        each = (partial(tile, group, ranges, slots[:, ranges[1]]) for ranges in tiles)
-        yield torch.cat(
-            [checkpoint(x, y, seen[0][1], seen[1][1], use_reentrant=False) for x, y in zip(each, parts, strict=True)], 1
-        )
+    parts = _Repeated.apply(query, groups.queries.to(query.device)).split(query_sizes)
+    for group, part, slots in zip(groups.members, parts, groups.keys.split(key_sizes), strict=True):
+        run = partial(checkpoint, partial(tile, group, slots.view(group.rows, -1)), use_reentrant=False)
+        yield _joined([run(*x, *own) for x in _tiles(masks, group, part.unflatten(0, (group.rows, -1)))])
 
 
 def _is_plain(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
