@@ -15,6 +15,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -41,7 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"out of {', '.join(CASES)}; default: all")
     parser.add_argument("--other", nargs=3, metavar=("MODEL", "PROCESSES", "FLAGS"), help="a case of your own")
-    parser.add_argument("--row-tokens", type=int, default=ROW_TOKENS, help="for the longest row that a case can take")
+    parser.add_argument("--long-row", type=int, help="the data is a usual row, and then one of this many tokens")
     parser.add_argument("--read", action="store_true", help="read the files, for the host's peak; minutes for 70B")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -49,7 +50,7 @@ def main():
         return measure(options.child, int(options.other[1]), options.other[2].split(), options.read)
     print(f"| {' | '.join(HEADINGS)} |\n" + "| --- " * len(HEADINGS) + "|")
     for shape, processes, flags in [options.other] if options.other else map(CASES.get, options.cases or CASES):
-        found = run(shape, processes, flags, options.read, options.row_tokens)
+        found = run(shape, processes, flags, options.read, options.long_row)
         print(f"| {shape} | {processes} | `{flags}` | {' | '.join(cells(found))} |", flush=True)
 
 
@@ -61,13 +62,13 @@ def cells(found):
     return [f"{found['peak'] / 1e9:.1f} GB", host, str(found["passes"]), checkpointing, f"{found['sent'] / 1e9:.0f} GB"]
 
 
-def run(shape, processes, flags, read=False, row_tokens=ROW_TOKENS):
+def run(shape, processes, flags, read=False, long_row=None):
     """What `measure` finds, in a new process that has the simulated device."""
     root = Path(__file__).parents[1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = write_model(folder / "model", shape)
-        write_rows(folder / "rows.jsonl", max(2, 128 * ROW_TOKENS // row_tokens), row_tokens)
+        write_rows(folder / "rows.jsonl", [ROW_TOKENS, long_row] if long_row else [ROW_TOKENS] * 128)
         child = [sys.executable, "-m", "benchmarks.large_models", "--child", name, "--other", shape, str(processes)]
         command = [sys.executable, "tests/simulated_cuda", *child, f" {flags}", *["--read"] * read]
         done = subprocess.run(command, cwd=root, capture_output=True, text=True)
@@ -102,11 +103,28 @@ def write_model(folder, shape):
     return end
 
 
-def write_rows(file, count, tokens):
-    """Each has that many `tokens` with its end token. No two begin alike, so they share nothing."""
+def write_rows(file, lengths):
+    """Each has that many tokens with its end token. No two begin alike, so they share nothing."""
     generator, words = random.Random(0), [f"w{number}" for number in range(1, 1000)]
-    texts = (" ".join([words[row], *generator.choices(words, k=tokens - 2)]) for row in range(count))
+    texts = (" ".join([words[row], *generator.choices(words, k=length - 2)]) for row, length in enumerate(lengths))
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def without_host_arithmetic():
+    """Keys and values that wait on the host get addresses there, but no pages. Their gradients neither."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            kwargs, first = kwargs or {}, args[0] if args else None
+            carried = torch.is_tensor(first) and first.is_cpu and first.shape[1:] == (8, 128)
+            if not carried or op.is_view or kwargs.get("device", first.device) != first.device:
+                return op(*args, **kwargs)
+            shape = args[1] if op is torch.ops.aten.slice_backward.default else first.shape
+            return first if op._schema.is_mutable else torch.empty(shape, dtype=kwargs.get("dtype") or first.dtype)
+
+    return Mode()
 
 
 def pass_the_trials():
@@ -150,7 +168,12 @@ def measure(folder, processes, flags, read):
     def step(learner, batch, plain=Learner.train_on):
         counts.sent.clear()
         passes.clear()
-        line = plain(learner, batch)
+        with (
+            without_host_arithmetic()
+            if max(row["input_ids"].size for row in batch.examples) > ROW_TOKENS
+            else nullcontext()
+        ):
+            line = plain(learner, batch)
         assert not line.get("skipped"), "A skipped step would leave the optimizer's state out."
         return line
 

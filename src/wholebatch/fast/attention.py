@@ -110,8 +110,9 @@ def _after_past(pack: Pack, name: Key, own: Tensor, dtype: torch.dtype) -> Make:
         return lambda own: own
     if pack.carried is not None:
         pack.carry.write(name, own.index_select(0, pack.carried.to(own.device)).to(dtype))
-    past = list(zip(pack.carry.read(name, own.requires_grad), pack.layout.reads, strict=True))
-    return lambda own: torch.cat([*(x[:count].to(own) for x, count in past), own]) if past else own
+    parts = zip(pack.carry.read(name, own.requires_grad), pack.layout.reads, strict=True)
+    past = [part if count == len(part) else part[:count] for part, count in parts]
+    return lambda own: torch.cat([*(part.to(own) for part in past), own]) if past else own
 
 
 def _gathered(join: Make, index: Tensor | None, own: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class Trial:
         self.rows = made_up_rows(self.core)
         self._sizes = (self.rows.reads // self.rows.width).bincount().tolist()
         self.expected, self._gradient = self._differentiated({}, not context.lockstep)
-        if not self.expected.isfinite().all():
+        if math.isinf(self.error(self.expected, self.expected)):
             raise Unsupported("its own outputs for padded rows are not finite")
         self.by_mode = {False: self.expected}
         """The model's own outputs in evaluation mode, and in training mode if it runs in that."""
