@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import wholebatch as wb
 from wholebatch.fast.head import Head
+from wholebatch.schedule import Tape
 
 TOLERANCE = 1e-4  # fp32
 
@@ -61,8 +62,9 @@ def prefix_trees(engine):
             model.model.embed_tokens.requires_grad_(False), model.model.layers[0].requires_grad_(False)
         held = engines.under(engine, model, units=layers, **({"zero_optimization": ROOMY} if engine != "fsdp" else {}))
         cases = [(mine(rows, first), lambda model: lm.per_row_loss(model, rows)) for first in (0, 11, 8)]
-        step = engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=24)
-        assert step.optimizations["share"] == "on"
+        with mock.patch.object(Tape, "_call", autospec=True, side_effect=Tape._call) as call:
+            engines.assert_exact(held, wb.losses.causal_lm(), cases, TOLERANCE, micro_tokens=24)
+        assert max(args[1].micro.batch.width for args, _ in call.call_args_list) <= 24  # Dummy passes too.
 
 
 def lora_with_checkpointing(engine):

@@ -30,7 +30,7 @@ def test_indices(rows, left):
 
 
 def test_a_shared_prefix_is_queried_once():
-    layout = Layout(Cut(0, [Branch(0, 25), Branch(20, 25), Branch(20, 25)], []))
+    layout = Layout(Cut([Branch(0, 25), Branch(20, 25), Branch(20, 25)]))
     assert len(grouped(layout, torch.device("cpu"), skip_prefixes=True).queries) == 20 + 3 * 5
 
 

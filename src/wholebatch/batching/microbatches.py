@@ -13,7 +13,7 @@ from wholebatch.batching.budget import MemoryBudget, MicroBatch
 from wholebatch.batching.input_spec import InputSpec
 from wholebatch.batching.plan import Limits, cost, plan, runs
 from wholebatch.batching.shares import Collated, Part, Piece, Rows, Window
-from wholebatch.batching.tree import Shared
+from wholebatch.batching.tree import Branch, Cut, Shared
 from wholebatch.batching.widths import token_inputs
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import notice
@@ -84,7 +84,7 @@ class MicroBatcher:
         micros = list(micros) if draft.collated else _split(draft, wanted)
         self.comm.timer.counts.update(tokens=sum(map(sum, draft.lengths)), padded_tokens=sum(x.tokens for x in micros))
         if lockstep and wanted and any(self.comm.all_gather_or_raise(len(micros) < wanted)):
-            dummy = MicroBatch(draft.stream, spec.prepare(self.sample(draft.share, spec.group_size)), is_dummy=True)
+            dummy = MicroBatch(draft.stream, _least(draft, self.sample(draft.share, spec.group_size)), is_dummy=True)
             micros += [replace(dummy) for _ in range(wanted - len(micros))]
         return micros
 
@@ -215,6 +215,15 @@ class MicroBatcher:
                         "Use micro_rows, or Rows(..., length=)."
                     )
         return lengths, limits
+
+
+def _least(draft: Draft, rows: Any) -> Any:
+    """Some collated rows, prepared. Where rows can be cut, two tokens are enough, and whole ones might not fit."""
+    shared = draft.sharing([rows]) if draft.sharing else None
+    if not (shared and shared.tree.size):
+        return draft.spec.prepare(rows)
+    first = next(stop for _, stop in shared.tree.branches if stop)
+    return shared.prepare([Cut([Branch(0, min(2, first))])])[0]
 
 
 def _split(draft: Draft, wanted: int) -> list[MicroBatch]:

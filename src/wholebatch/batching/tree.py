@@ -31,10 +31,8 @@ class Branch(NamedTuple):
 class Cut:
     """One pass: consecutive nodes in depth-first order."""
 
-    node: int
-    """The first one."""
     branches: list[Branch]
-    reads: list[tuple[int, int]]
+    reads: list[tuple[int, int]] = field(default_factory=list)
     """The earlier passes that hold its first node's ancestors, each with how many."""
     again: int = 0
     """Ancestors that it runs again instead, at the start of its first branch."""
@@ -80,12 +78,12 @@ class PrefixTree:
         usual = min(limits.tokens, self.size * min(1, limits.rows / max(1, len(branches))))
         cuts: list[Cut] = []
         path: list[tuple[int, int]] = []  # The passes that hold the present node's ancestors, each from which depth.
-        at = node = depth = 0
+        at = depth = 0
         while at < len(branches):
             again = depth if depth <= _AGAIN * usual else 0
             path = [(index, first) for index, first in path if first < depth - again]
             bounds = pairwise([*(first for _, first in path), depth])
-            cut = Cut(node, [], [(index, b - a) for (index, _), (a, b) in zip(path, bounds, strict=False)], again)
+            cut = Cut([], [(index, b - a) for (index, _), (a, b) in zip(path, bounds, strict=False)], again)
             room, lowest = float(limits.tokens - again), depth
             while at < len(branches) and len(cut.branches) < limits.rows:
                 stop, lowest = branches[at].stop, min(lowest, depth)
@@ -102,7 +100,7 @@ class PrefixTree:
                 if stop - depth > max(room, limits.row - again):
                     stop = depth + max(1, int(room))
                 cut.branches.append(Branch(depth if cut.branches else depth - again, stop))
-                room, node = room - (stop - depth), node + stop - depth
+                room -= stop - depth
                 if stop < branches[at].stop:
                     depth = stop
                     break

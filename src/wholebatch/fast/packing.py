@@ -96,5 +96,5 @@ def pack(inputs: Mapping[str, Tensor], first_position: int | None = None) -> Pac
     mask = inputs["attention_mask"].bool()
     lengths = mask.sum(1, keepdim=True)
     where = (lengths.cumsum(0) - lengths + (mask.cumsum(1) - 1).clamp(min=0)).clamp(max=int(lengths.sum()) - 1)
-    cut = Cut(0, [Branch(0, length) for length in lengths[:, 0].tolist() if length], [])
+    cut = Cut([Branch(0, length) for length in lengths[:, 0].tolist() if length])
     return Pack.of(attended(inputs, first_position), cut)._replace(where=where)

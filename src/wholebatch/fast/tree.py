@@ -1,7 +1,7 @@
 """The rows of a share as the passes of their prefix tree. It is index arithmetic, meant to run on the host."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class TokenTree:
         kinds, repeats = int(targets.max()) + 1 if len(targets) else 1, nodes.bincount()
         pairs, counts = (nodes[self._is_read] * kinds + targets).unique(return_counts=True)
         reads, targets = pairs // kinds, pairs % kinds
-        firsts = [*(cut.node for cut in cuts), size]
+        firsts = [0, *accumulate(cut.tokens - cut.again for cut in cuts)]
         spans = pairwise(torch.searchsorted(reads, reads.new_tensor(firsts)).tolist())
         ancestors = nodes[:0]
         for cut, (first, end), (low, high) in zip(cuts, pairwise(firsts), spans, strict=True):

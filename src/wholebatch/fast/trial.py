@@ -72,8 +72,8 @@ def _prepared(on: On, rows: Pass) -> _Prepared:
     branches = tree.prefixes.branches
     at = next(at for at, branch in enumerate(branches) if branch.start >= _COMMON) - 1
     (start, stop), fork = branches[at], branches[at + 1].start
-    first = Cut(0, [*branches[:at], Branch(start, fork + 1)], [], forks={fork, fork + 1})
-    second = Cut(first.tokens, [Branch(fork + 1, stop), *branches[at + 1 :]], [(0, fork + 1)])
+    first = Cut([*branches[:at], Branch(start, fork + 1)], forks={fork, fork + 1})
+    second = Cut([Branch(fork + 1, stop), *branches[at + 1 :]], [(0, fork + 1)])
     micros, places, _ = zip(*tree.passes([first, second], torch.arange(len(rows.reads))), strict=True)
     return _Prepared([passes.prepare(on, micro) for micro in micros], [[], [0]], torch.cat(places).argsort())
 
