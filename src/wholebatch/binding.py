@@ -116,6 +116,7 @@ class Binder:
         """After the model has run. The attributes that it changes by itself, such as counters, are not settings."""
         self._settings.changes()
 
+    @torch.inference_mode(False)  # A binding serves training too, and its trials need gradients.
     def _bind(self, batch: Any) -> Bound:
         context = model_context(self._engine, self._batcher, batch, self._fast)
         if self._fn is not None:

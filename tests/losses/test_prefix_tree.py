@@ -105,6 +105,29 @@ def test_each_distinct_token_runs_once(tokens):
     assert distinct(rows) <= sum(size for _, size in passes) <= 1.05 * distinct(rows)
 
 
+@pytest.mark.parametrize("options", [{"group_size": 2}, {"collate": lambda rows: collate(rows, left=True)}])
+def test_rows_in_groups_or_padded_on_the_left_are_one_tree(options):
+    model, rows = build("llama"), [row | {"labels": row["input_ids"]} for row in tree(3)]
+    step = wb.Step(model, wb.losses.causal_lm(), micro_tokens=20)
+    loss = step.backward(wb.Rows(rows, **{"collate": collate} | options)).loss
+    assert error((loss, take_gradients(model)), each_alone(model, rows)) < ROUNDING
+    assert step.timer.counts["padded_tokens"] == distinct(rows)
+
+
+def test_a_first_call_in_inference_mode_loses_no_fast_path():
+    step = wb.Step(build("llama"), wb.losses.causal_lm())
+    with torch.inference_mode():
+        step.evaluate(collate(tree(3)))
+    assert step.optimizations["head"] == step.optimizations["share"] == "on"
+
+
+def test_a_model_that_attends_twice_runs_its_rows_whole_and_says_so():
+    model, rows = build("diffllama"), tree(3)
+    with notices() as said:
+        got = stepped(model, collate(rows), micro_tokens=20)
+    assert error(got, each_alone(model, rows)) < ROUNDING and "runs every row whole" in said[0]
+
+
 def test_equal_ids_at_other_positions_are_not_shared():
     model, batch = build("gpt2"), collate(tree(2), left=True)
     batch["labels"][batch["attention_mask"].cumsum(1) < 2] = -100

@@ -146,7 +146,7 @@ class MicroBatcher:
 
     def _as_tree(self, draft: Draft) -> list[MicroBatch]:
         """The passes of the share's prefix tree, if its rows have enough in common or one is too long for a pass."""
-        free = draft.parts and all(part.cuttable and part.group_size == 1 for part in draft.parts)
+        free = draft.parts and all(part.cuttable for part in draft.parts)
         shared = draft.sharing([micro.batch for micro in draft.micros]) if draft.sharing and free else None
         if not (shared and shared.tree.size):
             return []

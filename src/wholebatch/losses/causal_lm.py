@@ -24,7 +24,12 @@ from wholebatch.losses.own_loss import own_loss, require_plain_loss, signature
 from wholebatch.losses.tokens import IGNORE, first_labels, padded_right, read
 from wholebatch.objectives import Mean, ModelContext, Objective, Summed
 
-_COSTS = {"trim": "keeps all padding", "pack": "runs padded rows", "head": "computes full logits"}
+_COSTS = {
+    "trim": "keeps all padding",
+    "pack": "runs padded rows",
+    "share": "runs every row whole",
+    "head": "computes full logits",
+}
 _SKIPS = "the model skips layers at random. Set its layerdrop or drop path rate to 0 (--dropout 0)."
 _NOISY = "shared dropout or jitter would change the expected balance loss. Set those rates to 0 (--dropout 0)."
 
@@ -112,14 +117,16 @@ class _Runner:
         )
 
         off = dict.fromkeys(PATHS.keys() - allowed, "fast= leaves it out" if allowed else "fast=False")
-        if sample is not None and (reason := read(sample, self._accepted).irregular()):
+        if sample is not None and (reason := read(padded_right(sample), self._accepted).irregular()):
             off = dict.fromkeys(["trim", "pack"], reason) | off
         self._choice = Choice(context, lambda *call: self._call(*call)[0], PATHS.keys() - off)
         self._on, off = self._choice.on, off | self._choice.off
         self.optimizations = {name: off.get(name, "on") for name in PATHS}
 
         costs: dict[str, list[str]] = {}
-        for name in (name for name in _COSTS if name in allowed and name in off):
+        for name in (
+            name for name in _COSTS if name in allowed and name in off and (name != "share" or "pack" in self._on)
+        ):
             costs.setdefault(off[name], []).append(_COSTS[name])
         if said := [f"{' and '.join(effects)}, because {reason}" for reason, effects in costs.items()]:
             notice(f"This model {'; and it '.join(said)}. That costs time or memory, not accuracy.")
