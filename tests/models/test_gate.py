@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from wholebatch.errors import InputError, Notice
-from wholebatch.models import loading, lora, pretrained
-from wholebatch.models.carry import Carried
+from wholebatch.models import loading, lora, merging, pretrained
 from wholebatch.models.config import ModelConfig
+from wholebatch.models.inheritance import Inheritance
 
 CPU, IDS = torch.device("cpu"), torch.arange(4, 12)[None]
 
@@ -35,7 +35,7 @@ def rewrite(folder, change=dict, **config):
 
 
 def exported(model, base, folder):
-    with Carried(ModelConfig(base)).into(folder), lora.merged(model):
+    with Inheritance(ModelConfig(base)).into(folder), merging.merged(model):
         model.save_pretrained(folder)
     return load_file(folder / "model.safetensors")
 

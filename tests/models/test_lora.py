@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from wholebatch.errors import InputError
 from wholebatch.fast import head
-from wholebatch.models import generation, lora, parts
+from wholebatch.models import generation, lora, merging, parts
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.token_rows import unlearnt_tokens
 from wholebatch.training.trained import what_trains
@@ -75,8 +75,8 @@ def test_a_stored_adapter_trains_on_and_merges_unrounded_from_half_precision(cas
     second = lora.add_lora(base, ModelConfig("base", adapter=str(tmp_path / "adapter")))
     torch.testing.assert_close(trained(second), trained(first), rtol=0, atol=0)
     before = dict(second.named_parameters())
-    monkeypatch.setattr(lora, "room", lambda *_: 0 if "rows" in case else 2**30)
-    with lora.merged(base, tmp_path):
+    monkeypatch.setattr(merging, "room", lambda *_: 0 if "rows" in case else 2**30)
+    with merging.merged(base, tmp_path):
         base.save_pretrained(tmp_path / "merged")
     assert all(x is before[name] for name, x in second.named_parameters())
     again = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
@@ -111,7 +111,7 @@ def test_adapters_reach_every_stack_of_experts_and_no_router(kind, tmp_path):
     adapted = moved(lora.add_lora(base, ModelConfig(**NEW, lora_dropout=0.1)))
     dropouts = [x for x in base.modules() if isinstance(x, torch.nn.Dropout) and x.p == 0.1]
     assert len(dropouts) == len(adapted.targeted_module_names)
-    with lora.merged(base):
+    with merging.merged(base):
         changed = {name for name, x in plain.named_parameters() if not torch.equal(x, base.get_parameter(name))}
     assert len(changed & parts.stacks(plain).keys()) == 4
     assert not [name for name in changed if ".router." in name or ".gate." in name]

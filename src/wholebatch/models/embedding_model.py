@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from wholebatch.errors import InputError, notice
-from wholebatch.models import embedding_files, loading, lora
+from wholebatch.models import embedding_files, loading, lora, merging
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.shortening import shortened
 from wholebatch.models.text_tokenizer import TextTokenizer
@@ -72,7 +72,7 @@ class EmbeddingModel:
         )
 
     def save(self, folder: Path) -> None:
-        with lora.merged(self._transformer, folder):
+        with merging.merged(self._transformer, folder):
             self.model.save(str(folder), create_model_card=False)
 
     def save_adapter(self, folder: Path) -> None:

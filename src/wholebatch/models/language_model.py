@@ -21,7 +21,7 @@ from transformers import (
 from wholebatch.data.chat.batches import distinct_tokens
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
-from wholebatch.models import generation, loading, lora, parts, snippets
+from wholebatch.models import generation, loading, lora, merging, parts, snippets
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.token_rows import unlearnt_tokens
 
@@ -108,7 +108,7 @@ class LanguageModel:
             lora.save(self.module, folder, self._config)
             self._core.generation_config.save_pretrained(folder)
         else:
-            with lora.merged(self._core, folder):
+            with merging.merged(self._core, folder):
                 self._core.save_pretrained(folder, max_shard_size=_FILE_SIZE)
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.chat_template = tokenizer.chat_template or self._template

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from wholebatch.errors import InputError
 from wholebatch.fast.trimming import trim
 from wholebatch.losses.towers import image_features, text_features
-from wholebatch.models import hub, loading, lora
+from wholebatch.models import hub, loading, lora, merging
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.shortening import shortened
 from wholebatch.swaps import swapped
@@ -128,7 +128,7 @@ class Towers:
 
     def save(self, folder: Path) -> None:
         limit = [(self.model.config, "max_caption_length", self.max_length)]
-        with lora.merged(self.model, folder), swapped(limit), _quiet():
+        with merging.merged(self.model, folder), swapped(limit), _quiet():
             self.model.save_pretrained(folder)
         with self._tokenising:
             self.processor.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """The training loop that all recipes share. Every process makes the same calls, and only the first one writes."""
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -19,6 +20,7 @@ from wholebatch.training.strategies import prepare_engine
 
 def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]) -> int:
     """Run a recipe to its end, or to a signal, and return the exit code."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It misses a kernel that we never use.
     device = init()
     prepare_engine(settings.engine, device)
     settings.precision = settings.precision or _default_precision(device)

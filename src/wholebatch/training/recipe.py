@@ -24,7 +24,7 @@ from wholebatch.data.tables.digests import rows_hash
 from wholebatch.data.tables.roles import ALL_NAMES
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, RunError, notice
-from wholebatch.models import loading, lora, pretrained
+from wholebatch.models import loading, lora, merging, pretrained
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
@@ -190,7 +190,7 @@ class Recipe(ABC):
 
     def export(self, name: str, folder: Path) -> None:
         """Write the model for the ecosystem's own loader, and leave it unchanged. Only the first process does this."""
-        with lora.merged(self.model, folder):
+        with merging.merged(self.model, folder):
             self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 

@@ -10,7 +10,7 @@ from typing import Any
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import InputError, notice
 from wholebatch.models import adapters
-from wholebatch.models.carry import Carried
+from wholebatch.models.inheritance import Inheritance
 from wholebatch.swaps import swapped
 from wholebatch.training import card, files, origin, report
 from wholebatch.training.checkpoints import MANIFEST, Checkpoint, Checkpoints
@@ -137,7 +137,11 @@ class Run(ExitStack):
         text = card.text(self._settings, usage, len(recipe.dataset), learner.steps_done, recipe.evaluations)
 
         def write() -> None:
-            with self._folder.exporting(name, text) as draft, swapped(learner.stored_rates), self._carried.into(draft):
+            with (
+                self._folder.exporting(name, text) as draft,
+                swapped(learner.stored_rates),
+                self._inheritance.into(draft),
+            ):
                 recipe.export(name, draft)
 
         with learner.strategy.whole(frozen=usage.library != "peft"):  # An adapter is saved without its base.
@@ -177,7 +181,7 @@ class Run(ExitStack):
         return self._learner.description | self._recipe.inputs() | (adapters.describe(adapter) if adapter else {})
 
     def _read_base(self) -> None:
-        self._carried = Carried(self._settings.model_config)
+        self._inheritance = Inheritance(self._settings.model_config)
 
     def _start_again_after_failure(self) -> dict[str, Any] | None:
         """The record of the run to go on with. One that failed makes way for a run with other settings."""

@@ -22,7 +22,7 @@ _SIDE_FILES = (
 )
 
 
-class Carried:
+class Inheritance:
     """It reads the base's files at once, so that an export needs neither the hub nor the base's folder."""
 
     def __init__(self, config: ModelConfig) -> None:
