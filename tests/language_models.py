@@ -38,7 +38,7 @@ CONFIGS = {
     "llama": _LLAMA,
     "gemma2": _LLAMA | _WINDOW | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 1.0},
     "gemma3_text": _LLAMA | _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
-    "llama4_text": _LLAMA | _CHUNKS | {"intermediate_size_mlp": 48, "moe_layers": [], "attn_temperature_tuning": False},
+    "llama4_text": _LLAMA | _CHUNKS | {"intermediate_size_mlp": 48, "moe_layers": [], "floor_scale": 4},
     "qwen3": _LLAMA,
     "cohere": _LLAMA | {"logit_scale": 0.25},
     "granite": _LLAMA | {"logits_scaling": 4.0},

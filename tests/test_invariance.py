@@ -165,8 +165,6 @@ def mean_of_all(model, micro):
     ("make", "encoder", "collate", "cause"),
     [
         (partial(lm.build, "llama"), None, labelled_padding, "padding has labels"),
-        (mixing, None, lm.collate, "model's outputs depend"),
-        (partial(lm.build, "bert", transformers.AutoModel), mean_of_all, tokens, "ignore padding"),
         (partial(lm.build, "gpt2", transformers.AutoModel), encode, partial(tokens, left=True), "Pad on the right"),
     ],
 )
@@ -186,6 +184,18 @@ def test_rows_whose_padding_matters_are_refused_unless_it_is_fixed(make, encoder
     with lm.notices():
         got = step.backward(batch(fixed)).loss, lm.take_gradients(model)
         assert lm.error(got, lm.stepped(model, batch(collate), objective, fast=False, micro_rows=7)) < 1e-4
+
+
+@pytest.mark.parametrize("encoder", [None, mean_of_all])
+def test_rows_run_alone_where_any_padding_changes_the_result(encoder):
+    model = lm.build("bert", transformers.AutoModel) if encoder else mixing()
+    objective = wb.losses.info_nce(encoder) if encoder else wb.losses.causal_lm()
+    pairs = {"query": wb.Rows(ROWS, tokens), "positive": wb.Rows(ROWS[::-1], tokens)}
+    batch = pairs if encoder else wb.Rows(ROWS, lm.collate)
+    with lm.notices():
+        alone = lm.stepped(model, batch, objective, fast=False, micro_rows=1)
+        for fast in (False, True):
+            assert lm.error(lm.stepped(model, batch, objective, fast=fast, micro_rows=3), alone) < 1e-4
 
 
 def test_an_encoder_that_pools_the_last_column_takes_rows_padded_on_the_left():

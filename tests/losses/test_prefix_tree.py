@@ -54,6 +54,13 @@ def test_random_trees(name):
     trees_match(build(name), range(4))
 
 
+def test_llama_4_scales_queries_by_column_whatever_the_positions():
+    model, batch = build("llama4_text"), collate(tree(0))
+    batch["position_ids"] = torch.arange(batch["input_ids"].shape[1]).expand_as(batch["input_ids"]) + 7
+    expected = outcome(model, model(**batch).loss)
+    assert error(stepped(model, batch, micro_tokens=50), expected) < ROUNDING
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "llama4_text"])
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_as_rows_of_thousands_of_tokens_attend(monkeypatch, name, implementation):

@@ -44,3 +44,5 @@ class InputSpec:
     step then refuses `Rows` whose passes differ in width."""
     mixes_rows: bool = False
     """A row's result depends on the other rows of its pass. The step then refuses any batch of several passes."""
+    alone: bool = False
+    """Any padding changes a row's result, so `Rows` gives each row a pass of its own."""

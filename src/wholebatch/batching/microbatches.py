@@ -204,6 +204,9 @@ class MicroBatcher:
         lengths = part.lengths(spec.padding)
         question = partial(self.budget.limits, stream, lengths is not None)
         limits = draft.ask(question) if draft else question()
+        if spec.alone and isinstance(part, shares.Examples):
+            limits = replace(limits, rows=1)
+            notice("Each row has a pass of its own, because padding would change its result.", once=True)
         if lengths is None:
             lengths = [part.guess()] * part.size
             if tell and self.budget.given.tokens < math.inf:

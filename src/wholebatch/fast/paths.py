@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from torch import nn
 
 from wholebatch.fast import gate, lora, norm, rotary
+from wholebatch.fast.attention import picks_keys
 from wholebatch.fast.head import Head
 from wholebatch.fast.isolation import mixes_rows
 from wholebatch.fast.layers import Rewrite
@@ -39,8 +40,8 @@ class Choice:
         self.on: dict[str, FastPath] = {}
         self.off: dict[str, str] = {}
         """Why each other allowed path is off."""
-        self.reads_padding = False
-        """Whether the outputs depend on the padding on the right, by far more than any rounding."""
+        self.reads_padding = picks_keys(context.model)
+        """Whether the outputs depend on the padding on the right, by far more than any rounding, or may."""
         self.mixes_rows = False
         names = [name for name in PATHS if name in allowed]
         with self._attempt(*names), context.perturbed():

@@ -1,7 +1,7 @@
 """The fast paths that rearrange a pass's rows: `trim`, `pack`, `share` and `attention`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from wholebatch.fast.trial import Trial
 from wholebatch.swaps import Swap
 
 # These depend on the rest of the packed row, but only after thousands of tokens or after particular ones.
-_UNSEEN = ("attn_temperature_tuning", "alora_invocation_tokens", "token_dropout")
+_UNSEEN = ("log_scaling_n_floor", "alora_invocation_tokens", "token_dropout")
 _COPIES = 32  # Bytes for each feature of one layer's keys, while its attention gathers and differentiates them.
 
 
@@ -45,12 +45,17 @@ class Packing(FastPath):
 
     configs: list[Any]
     mixers: list[nn.Module]
+    tuned: list[Any]
+    """Llama 4's layers that scale a query by its column."""
     first_position: int | None = None
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Packing":
         _require_all_keys(trial)
-        packing = cls(attention.configs(trial.model), recurrent.mixers(trial.model))
+        tuned = [module for module in trial.model.modules() if vars(module).get("attn_temperature_tuning")]
+        if any(type(module).__name__ != "Llama4TextAttention" for module in tuned):
+            raise Unsupported("it uses attn_temperature_tuning")
+        packing = cls(attention.configs(trial.model), recurrent.mixers(trial.model), tuned)
         adapters = getattr(trial.core, "peft_config", {}).values()
         for setting in _UNSEEN:
             if any(getattr(config, setting, None) for config in (*packing.configs, *adapters)):
@@ -58,17 +63,26 @@ class Packing(FastPath):
         packing._require_isolation(trial)
         return packing._numbered(trial)
 
+    def takes(self, inputs: Mapping[str, Tensor], mask: Tensor) -> bool:
+        """A pack keeps a token's position, and not its column."""
+        given = inputs.get("position_ids") if self.tuned else None
+        same = given is None or bool((given == torch.arange(mask.shape[1], device=mask.device))[mask].all())
+        return same and packable(mask)
+
     def prepare(self, micro: Pass) -> Pass:
-        if micro.pack or not packable(mask := micro.mask()):
+        if micro.pack or not self.takes(micro.inputs, mask := micro.mask()):
             return micro
         packed = pack(micro.inputs | {"attention_mask": mask}, self.first_position)
         assert packed.where is not None
         return micro.moved(packed.inputs, packed.where)._replace(pack=packed)
 
     def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
-        return (
-            attention.swaps(self.configs, micro.pack) + recurrent.swaps(self.mixers, micro.pack) if micro.pack else []
-        )
+        if not micro.pack:
+            return []
+        swaps = attention.swaps(self.configs, micro.pack) + recurrent.swaps(self.mixers, micro.pack)
+        return swaps + [
+            (x, "floor_scale", _divisors(micro.inputs["position_ids"][0], x.floor_scale)) for x in self.tuned
+        ]
 
     def _require_isolation(self, trial: Trial) -> None:
         """Fill one row with NaN. It crosses a leak of any weight, even 0, where a comparison would see rounding."""
@@ -135,6 +149,11 @@ class Attention(FastPath):
 
     def apply(self, micro: Pass, earlier: list[Swap]) -> list[Swap]:
         return attention.swaps(self.configs, micro.pack, self.kernels) if micro.pack else []
+
+
+def _divisors(positions: Tensor, scale: int) -> Tensor:
+    """One for each token, with which floor((index + 1) / divisor) is floor((position + 1) / scale)."""
+    return torch.arange(1, len(positions) + 1, device=positions.device) / ((positions + 1) // scale + 0.5)
 
 
 def _require_all_keys(trial: Trial) -> None:

@@ -85,7 +85,7 @@ def spec(context: ModelContext, stream: str, encode: Callback) -> InputSpec:
         return replace(kept, padding="trimmed", prepare=trim, reads_padding=reads_padding)
     if context.fast:
         notice(f"The encoder of {stream!r} depends on how far its rows are padded, so their padding is not trimmed.")
-    return replace(kept, reads_padding=reads_padding)
+    return replace(kept, reads_padding=reads_padding, alone=-1 in sides or picks_keys(context.model))
 
 
 def _compared(

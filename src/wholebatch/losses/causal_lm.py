@@ -14,11 +14,10 @@ from wholebatch.errors import notice
 from wholebatch.fast import noise, passes
 from wholebatch.fast.carry import Carry
 from wholebatch.fast.head import Head, log_probabilities
-from wholebatch.fast.packing import packable
 from wholebatch.fast.passes import Pass
 from wholebatch.fast.patch import rewritten
 from wholebatch.fast.paths import PATHS, Choice
-from wholebatch.fast.rows import Share
+from wholebatch.fast.rows import Share, packing
 from wholebatch.losses.balance import LoadBalancingLoss
 from wholebatch.losses.own_loss import own_loss, require_plain_loss, signature
 from wholebatch.losses.tokens import IGNORE, first_labels, padded_right, read
@@ -147,6 +146,7 @@ class _Runner:
             sharing=sharing,
             after_collate=padded_right,
             reads_padding=self._reads_padding,
+            alone=self._choice.reads_padding,
             mixes_rows=self._choice.mixes_rows,
         )
 
@@ -169,7 +169,7 @@ class _Runner:
     def _tree(self, obstacle: str, batches: list[Any]) -> Shared | None:
         share, each = self._on["share"], [read(batch, self._accepted) for batch in batches]
         assert isinstance(share, Share)
-        if any(tokens.irregular() or not packable(tokens.mask) for tokens in each):
+        if any(tokens.irregular() or not packing(self._on).takes(tokens.inputs, tokens.mask) for tokens in each):
             return None
         rows = [Pass.of(tokens.inputs, tokens.mask, tokens.targets != IGNORE) for tokens in each]
         tree = share.tree(rows)
@@ -216,8 +216,6 @@ class _Runner:
             return None
         if labels is not None and (labels[mask == 0] != IGNORE).any():
             return f"Some padding has labels, which count as targets. Set them to {IGNORE}."
-        if self._choice.reads_padding and not mask.all():
-            return "The model's outputs depend on how far a row is padded. With micro_rows=1 no row is."
         return None
 
     def _call(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
