@@ -8,6 +8,7 @@ step's raw gradient is that of plain passes over one row each, and the code in e
 """
 
 import argparse
+import gc
 import importlib
 import json
 import multiprocessing
@@ -21,7 +22,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -44,10 +45,10 @@ MODES = {"full": {}, "lora": {"lora_rank": 4}, "4-bit": {"lora_rank": 4, "bits":
 ARCHITECTURES = [f"sft:{kind}" for kind in tiny_models.CAUSAL] + [f"embed:{kind}" for kind in tiny_models.ENCODERS]
 TABLE = Path(__file__).parents[1] / "docs/figures/architectures.md"
 _GRADIENT_TOLERANCE, _LOSS_TOLERANCE = 1e-3, 1e-4
-_PASS_TOKENS = 64
+_PASS_TOKENS = 24  # Three rows are longer.
 _MOST_BYTES = 4 << 30  # Beyond what the imports have taken.
 _FLAGS = {"steps": 1, "optimizer": "sgd", "lr": 0.05, "dropout": 0.0, "precision": "fp32", "save_every": 0}
-_IMPORTS = ("wholebatch.recipes.sft", "wholebatch.recipes.embed", "peft", "bitsandbytes", "deepspeed")
+_IMPORTS = ("wholebatch.recipes.sft", "wholebatch.recipes.embed", "peft.tuners.lora.bnb", "deepspeed")
 
 
 def texts():
@@ -60,7 +61,11 @@ def texts():
 
 class Sft:
     settings, recipe = SftSettings, "wholebatch.recipes.sft:SftRecipe"
-    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    @staticmethod
+    def load(folder):
+        [name] = json.loads(Path(folder, "config.json").read_text())["architectures"]
+        return getattr(transformers, name).from_pretrained(folder)
 
     @staticmethod
     def row(first, second):
@@ -95,9 +100,11 @@ class Embed:
 
 TASKS = {"sft": Sft, "embed": Embed}
 
-
 # For the listed types, transformers would replace the tiny tokenizer by a class that reads no word of it.
-@patch("transformers.models.auto.tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set())
+_OWN_TOKENIZER = patch("transformers.models.auto.tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set())
+
+
+@_OWN_TOKENIZER
 def run_case(task, base, mode, folder):
     """The errors of one run of the command, and its fast paths."""
     found, errors, own_step = {}, {}, Learner.train_on
@@ -203,6 +210,8 @@ def run_architecture(name, modes=tuple(MODES), seconds=120):
             resource.setrlimit(resource.RLIMIT_AS, (most, most))
         datasets.config.HF_DATASETS_CACHE = folder / "cache"
         tiny_models.save(kind, folder / "base", causal=command == "sft")
+        with _OWN_TOKENIZER, torch.no_grad():
+            TASKS[command].plain_loss(TASKS[command].load(str(folder / "base")))
         signal.alarm(0)
         case = partial(run_case, TASKS[command], folder / "base", folder=folder)
         return {"cases": {mode: isolated(partial(case, mode), seconds) for mode in modes}}
@@ -215,7 +224,7 @@ def run_architecture(name, modes=tuple(MODES), seconds=120):
 def table(results):
     """Architectures whose results are the same share a row."""
     rows, reasons, unbuilt, counts = {}, {}, [], Counter()
-    for name, result in results.items():
+    for name, result in sorted(results.items()):
         command, kind = name.split(":")
         if "cases" not in result:
             unbuilt.append(f"{kind} (`{command}`)")
@@ -261,11 +270,12 @@ def main():
     torch.set_num_threads(1)  # A fork hangs in any OpenMP pool that its parent has started.
     for module in _IMPORTS:
         importlib.import_module(module)
+    gc.freeze()  # Or a collection in each child would copy every page of the imports.
     results = json.loads(options.json.read_text()) if options.only and options.json and options.json.exists() else {}
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         run = partial(run_architecture, modes=options.modes, seconds=options.seconds)
-        for name, result in zip(names, pool.map(run, names), strict=True):
-            results[name] = result
+        for job in as_completed(jobs := {pool.submit(run, name): name for name in names}):
+            results[name := jobs[job]] = result = job.result()
             for mode, case in result.get("cases", {"": result}).items():
                 print(f"{name:36} {mode:6} {case['outcome']:10} {case['seconds']:5.1f} s {case['message'][:300]}")
             sys.stdout.flush()

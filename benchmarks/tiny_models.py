@@ -12,8 +12,9 @@ from transformers.models.auto import modeling_auto
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<system>", "<user>", "<assistant>"]
 WORDS = [f"w{number}" for number in range(40)]
-CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+CAUSAL = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3"})
 _MASKED = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+_MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 ENCODERS = sorted({*_MASKED, *modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES})
 
 _TEMPLATE = (
@@ -39,6 +40,7 @@ _SIZES = {
     r"\w*(per_tok(en)?|top_?k|moe_k)": 2,
     r"\w*experts": 4,
     r"\w*(window|window_size|chunk_size|local_attention)": 16,  # Shorter than the sweep's rows.
+    r"floor_scale|\w*n_floor|original_max_position_embeddings": 16,  # Queries are scaled from here on.
     r"\w*(intermediate|ffn|inner|d_ssm|d_ff|dff|mlp|feed_?forward|ff_dim)\w*": 2 * _WIDTH,
     r"\w*(hidden_size|hidden_dim|d_model|embd|embed|embedding_size|_dim|_width)\w*|dim": _WIDTH,
     r"\w*(position_embeddings|positions|n_ctx|seq_len|context_length)": 128,
@@ -61,8 +63,12 @@ _SPECIAL_CASES = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp", *["full_attention", "mlp"] * 2]}
     | {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
+    "dots3_note": {"num_key_value_heads": _HEADS},
+    "dots3_note_text": {"num_key_value_heads": _HEADS},
     "emu3": {"vocabulary_map": {"<image>": 63, "<|extra_200|>": 62}, "base_channels": 32, "codebook_size": 64},
+    "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
     "gemma3": {"mm_tokens_per_image": 4},
+    "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 2, "L_cycles": 1, "num_hidden_layers": 4},
     "kolibri1_1": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"]}
     | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0], "index_topk": 32, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -83,15 +89,9 @@ def save(kind, folder, causal):
     """Write a model that transformers can load and train, with its tokenizer, or raise the reason why not."""
     head = transformers.AutoModelForMaskedLM if kind in _MASKED else transformers.AutoModelForTextEncoding
     head, errors = transformers.AutoModelForCausalLM if causal else head, []
-    default = transformers.AutoConfig.for_model(kind)
-    # A multimodal model is published with all its towers.
-    whole = [transformers.AutoModelForImageTextToText] * (
-        kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    )
-    for stored, variant in product([*whole, head], _VARIANTS):
+    for stored, variant in product([None, head] if kind in _MULTIMODAL else [head], _VARIANTS):
         try:
-            changes = {"is_decoder": causal} | variant | _SPECIAL_CASES.get(kind, {})
-            _build(stored, type(default).from_dict(_shrunk(default.to_dict(), changes))).save_pretrained(folder)
+            build(kind, stored, is_decoder=causal, **variant).save_pretrained(folder)
             ids = torch.randint(len(SPECIAL), len(SPECIAL + WORDS), (1, 37))
             model = head.from_pretrained(folder).train()
             output = model(input_ids=ids, **{"use_cache": False} if causal else {})[0]
@@ -106,7 +106,13 @@ def save(kind, folder, causal):
     raise errors[0]
 
 
-def _build(head, config):
+def build(kind, head=None, **changes):
+    """By default a causal model. A multimodal one has all its towers, as it is published."""
+    head = head or (
+        transformers.AutoModelForImageTextToText if kind in _MULTIMODAL else transformers.AutoModelForCausalLM
+    )
+    default = transformers.AutoConfig.for_model(kind)
+    config = type(default).from_dict(_shrunk(default.to_dict(), changes | _SPECIAL_CASES.get(kind, {})))
     with torch.device("meta"):
         if (count := head.from_config(deepcopy(config)).num_parameters()) > _MOST_WEIGHTS:
             raise ValueError(f"It still has {count:,} weights.")

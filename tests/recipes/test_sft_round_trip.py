@@ -89,6 +89,14 @@ def test_the_card_quantises_the_base_as_training_did(bits, fp8, sft, tmp_path):
     assert_round_trip(tmp_path / "out")
 
 
+def test_the_card_rounds_only_the_weights_of_a_base_stored_in_8_bits(sft, tmp_path):
+    base, config = chats.model(tmp_path / "base"), transformers.BitsAndBytesConfig(load_in_8bit=True)
+    transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=config).save_pretrained(base)
+    assert sft("--lora-rank", 2) == 0
+    loss = lm.per_row_loss(from_card(tmp_path / "out/model").eval(), map(chats.tokens, ROWS)).item()
+    assert loss == pytest.approx(tiny.lines(tmp_path / "out/eval.jsonl")[-1]["loss"], rel=1e-5)
+
+
 @pytest.mark.parametrize(("kind", "flags"), [("mistral3", LORA), ("gemma3", LORA), ("qwen3_5", LORA), ("qwen3_5", [])])
 def test_a_multimodal_base_keeps_its_tower_and_its_fast_paths(kind, flags, sft, tmp_path, monkeypatch):
     base, paths = multimodal(tmp_path / "base", kind, *MULTIMODAL[kind]), set()

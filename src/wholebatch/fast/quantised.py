@@ -14,11 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_READ_DIRECTLY = {("MambaMixer", "dt_proj"), ("LongcatFlashTopkRouter", "classifier")}
+_READ_DIRECTLY = {
+    ("ErgoAttention", "o_proj"),
+    ("Gemma3nTextAltUp", "correction_coefs"),
+    ("Gemma3nTextAltUp", "prediction_coefs"),
+    ("LongcatFlashTopkRouter", "classifier"),
+    ("MambaMixer", "dt_proj"),
+}
 
 
 def is_read_directly(parent: nn.Module, name: str) -> bool:
-    """Whether `parent` multiplies by that layer's weight without calling the layer, so that it must stay dense."""
+    """Whether the model uses that layer's weight or its type without calling the layer, so that it must stay dense."""
     kind = type(parent).__name__
     if kind.endswith("Mixer") and name in ("x_proj", "dt_proj", "out_proj") and find_spec("mamba_ssm"):
         return True  # Its fused kernel takes all three.

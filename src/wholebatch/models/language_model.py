@@ -117,7 +117,7 @@ class LanguageModel:
     def loading_code(self, adapter: bool) -> str:
         """For a card: it loads the `folder` that `save` wrote as the model that was evaluated."""
         kind = self._auto.__name__
-        return snippets.adapter(kind, self._config) if adapter else snippets.whole(kind)
+        return snippets.adapter(kind, self._config, self._core) if adapter else snippets.whole(kind)
 
     def _adapted(self, core: Any) -> Any:
         if self._config.lora_rank:

@@ -89,6 +89,10 @@ def _new_settings(model: nn.Module, config: ModelConfig, only_text: bool, option
         places = {name: module for name, module in model.named_modules() if module not in spared}
         stacks = [name for name in parts.stacks(model) if name.rpartition(".")[0] in places]
         layers = [name for name, module in places.items() if _is_linear(module) and name not in uncalled]
+        if not stacks and all("pooler" in name for name in layers):
+            raise InputError(
+                f"{config.model} has no linear layers of a kind that LoRA can adapt. Leave out --lora-rank."
+            )
         options = {"target_modules": layers, "target_parameters": stacks or None, **options}
     options["fan_in_fan_out"] = any(type(module).__name__ == "Conv1D" for module in model.modules())
     return LoraConfig(**options, r=config.lora_rank, lora_alpha=config.lora_alpha)

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -38,6 +39,7 @@ _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary(
 _loaded: WeakSet[nn.Module] = WeakSet()
 _unused: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 _new: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_dense: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Destination:
     parts: torch.device | None = None
     """For a model that will be sharded, where each process keeps its part of a weight until then."""
     train_new: bool = False
-    """Weights that the files lack, such as a new head's, stay in fp32 and unquantised, so that they can train."""
+    """Weights that the files lack, such as a new head's, stay in fp32, so that they can train. None is quantised."""
 
 
 def load(build: Callable[..., nn.Module], destination: Destination, **options: Any) -> Any:
@@ -64,6 +66,11 @@ def load(build: Callable[..., nn.Module], destination: Destination, **options: A
 def new_parameters(model: nn.Module) -> list[nn.Parameter]:
     """Those that `load` set apart under `train_new`."""
     return [x for module in model.modules() for name, x in module.named_parameters() if name in _new.get(module, ())]
+
+
+def dense_layers(model: nn.Module) -> list[str]:
+    """As transformers' `llm_int8_skip_modules`, if `load` quantised fewer layers than transformers would by itself."""
+    return sorted({name for module in model.modules() for name in _dense.get(module, ())})
 
 
 def unused_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -196,15 +203,19 @@ class _Reader:
             )
         if self._destination.train_new:
             _new[model] = new
-            for name, parameter in model.named_parameters():
-                if name in new:
-                    self._to_quantise.discard(model.get_submodule(name.rpartition(".")[0]))
-                    parameter.data = parameter.data.float()
+        for name, parameter in model.named_parameters():
+            if name in new:
+                self._spare(model, name.rpartition(".")[0])
+                parameter.data = parameter.data.float() if self._destination.train_new else parameter.data
+
+    def _spare(self, model: nn.Module, name: str) -> None:
+        if (layer := model.get_submodule(name)) in self._to_quantise:
+            self._to_quantise.remove(layer)
+            _dense.setdefault(model, set(_usually_dense(model))).add(re.sub(r"\b\d+\b", "[0-9]+", name))
 
     def _note_layers(self, model: Any) -> None:
         """Note the tied weights, and the layers that transformers would hand to bitsandbytes."""
         from transformers.pytorch_utils import Conv1D
-        from transformers.quantizers import HfQuantizer
         from transformers.quantizers.quantizers_utils import should_convert_module
 
         if model in self._models:
@@ -214,12 +225,13 @@ class _Reader:
             owner, _, key = name.rpartition(".")
             self._tied.add((model.get_submodule(owner), key))
         if self._destination.quantiser:
-            spared = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+            spared = _usually_dense(model)
             for name, layer in model.named_modules():
-                owner, _, key = name.rpartition(".")
-                wanted = should_convert_module(name, spared) and not is_read_directly(model.get_submodule(owner), key)
-                if wanted and (type(layer) is nn.Linear or isinstance(layer, Conv1D)):
+                if should_convert_module(name, spared) and (type(layer) is nn.Linear or isinstance(layer, Conv1D)):
                     self._to_quantise.add(layer)
+                    owner, _, key = name.rpartition(".")
+                    if is_read_directly(model.get_submodule(owner), key):
+                        self._spare(model, name)
             for config in configs(model):
                 config._is_quantized = True  # Some models then call a layer instead of reading its weight.
 
@@ -252,6 +264,12 @@ class _Reader:
     def _keep_part(self, parameter: Tensor) -> None:
         if self._destination.parts:
             weights.keep_part(parameter, self._comm, self._destination.parts)
+
+
+def _usually_dense(model: Any) -> list[str]:
+    from transformers.quantizers import HfQuantizer
+
+    return HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
 
 
 def _hash(name: str, tensor: Tensor) -> str:

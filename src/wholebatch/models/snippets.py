@@ -1,7 +1,12 @@
 """The code by which a model's card loads it. `kind` is the name of an Auto class of transformers."""
 
+import json
+
+from torch import nn
+
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.loading import DTYPES, stored_quantisation
+from wholebatch.models.pretrained import dense_layers
 
 _WHOLE = """from transformers import {kind}, AutoTokenizer
 
@@ -28,6 +33,10 @@ bnb_4bit_compute_dtype="{1}"
 _EIGHT_BITS = """
     load_in_8bit=True, llm_int8_threshold=1e-6  # Every input is then an outlier, so only the weights are rounded.
 """
+_STORED_IN_EIGHT_BITS = """
+for layer in model.modules():
+    if hasattr(layer, "init_8bit_state"):
+        layer.state.threshold = 1e-6  # Every input is then an outlier, so only the weights are rounded."""
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
@@ -35,27 +44,29 @@ def whole(kind: str) -> str:
     return _WHOLE.format(kind=kind)
 
 
-def adapter(kind: str, config: ModelConfig) -> str:
+def adapter(kind: str, config: ModelConfig, model: nn.Module) -> str:
     code, names = _ADAPTER, [kind, "AutoTokenizer", "GenerationConfig"]
     if config.bits and (dequantiser := _dequantiser(config)):
         code = code.replace("{quantisation}", _BY_WAY_OF_FILES % dequantiser)
         code, names = f"from tempfile import TemporaryDirectory\n\n{code}", [*names, dequantiser]
-    return with_options(code.replace("{kind}", kind), config, *names)
+    return with_options(code.replace("{kind}", kind), config, model, *names)
 
 
 def _dequantiser(config: ModelConfig) -> str:
     return _DEQUANTISERS.get(stored_quantisation(config).get("quant_method", ""), "")
 
 
-def with_options(code: str, config: ModelConfig, *names: str) -> str:
-    """Fills in the `{dtype}` and `{quantisation}` that load a base as training did, and the `{names}` to import."""
+def with_options(code: str, config: ModelConfig, model: nn.Module, *names: str) -> str:
+    """Fills in the `{dtype}` and `{quantisation}` that load `model` as training did, and the `{names}` to import."""
     dtype = str(DTYPES[config.precision or "fp32"]).removeprefix("torch.")
     quantiser, arguments = _dequantiser(config), "dequantize=True"
     if config.bits:
-        quantiser, arguments = (
-            "BitsAndBytesConfig",
-            _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS,
-        )
+        quantiser = "BitsAndBytesConfig"
+        arguments = _FOUR_BITS.format(config, dtype) if config.bits == 4 else _EIGHT_BITS
+        if dense := dense_layers(model):
+            arguments = f"\n    llm_int8_skip_modules={json.dumps(dense)},{arguments}"
+    elif stored_quantisation(config).get("load_in_8bit"):
+        code += _STORED_IN_EIGHT_BITS
     quantisation = f'options["quantization_config"] = {quantiser}({arguments})\n' if quantiser else ""
     code = code.format(names=", ".join(sorted({*names, quantiser} - {""})), dtype=dtype, quantisation=quantisation)
     return code.replace("from transformers import \n", "")

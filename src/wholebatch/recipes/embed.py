@@ -185,7 +185,9 @@ class EmbedRecipe(Recipe):
 
     def usage(self, name: str) -> Usage:
         if name == "adapter":
-            return Usage("peft", "sentence-similarity", with_options(_ADAPTER, self.settings.model_config))
+            return Usage(
+                "peft", "sentence-similarity", with_options(_ADAPTER, self.settings.model_config, self._embedder.model)
+            )
         return Usage("sentence-transformers", "sentence-similarity", _LOADING)
 
     def _loss_options(self) -> dict[str, Any]:

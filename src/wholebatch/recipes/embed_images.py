@@ -94,7 +94,8 @@ class EmbedImagesRecipe(ImageTextRecipe):
     def usage(self, name: str) -> Usage:
         if name != "adapter":
             return super().usage(name)
-        return Usage("peft", None, with_options(_ADAPTER, self.settings.model_config, "AutoModel", "AutoProcessor"))
+        code = with_options(_ADAPTER, self.settings.model_config, self.towers.model, "AutoModel", "AutoProcessor")
+        return Usage("peft", None, code)
 
     def export(self, name: str, folder: Path) -> None:
         if name == "adapter":
