@@ -124,7 +124,7 @@ class Binder:
             bound: Bound = Mapped(fn, spec)
             self._watching |= fn is not self._fn
         elif isinstance(bound := self._objective.bind(context), Mean | Summed | Coupled):
-            self._watching = type(self._objective).bind is not Bound.bind
+            self._watching = self._objective.is_tuned
         else:
             raise TypeError(f"bind must return a Mean, a Summed or a Coupled, not {bound!r}.")
         if self._watching:

@@ -1,5 +1,6 @@
 """The kinds of loss whose whole-batch gradient can be put together from passes, and how one is tuned to a model."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,6 +87,14 @@ def model_context(engine: Engine, batcher: MicroBatcher, batch: Any, fast: bool 
     return ModelContext(engine.module, devices[0], fast, engine.lockstep, run, sample)
 
 
+class TunedCallback:
+    """A callback that has fast paths of its own, in `Step.map` and as an encoder of a `Coupled`."""
+
+    def bind(self, context: ModelContext, stream: str) -> tuple[Callback, InputSpec, Mapping[str, str]]:
+        """What to run in its place on that stream, with the `InputSpec` and the `optimizations` of that."""
+        raise NotImplementedError
+
+
 class Objective:
     """Anything that a step can optimise. Subclass it for a loss that adapts itself to the model.
 
@@ -109,9 +118,14 @@ class Objective:
         """
         raise NotImplementedError
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its binding depends on the model."""
+        return True
+
     def bind_map(self, fn: Callback, context: ModelContext) -> tuple[Callback, InputSpec]:
         """What `Step.map` runs for `fn`. An objective that has fast paths for that callback offers them here."""
-        return fn, InputSpec()
+        return fn.bind(context, "")[:2] if isinstance(fn, TunedCallback) else (fn, InputSpec())
 
 
 class Bound(Objective):
@@ -131,6 +145,10 @@ class Bound(Objective):
 
     def bind(self, context: ModelContext) -> "Bound":
         return self
+
+    @property
+    def is_tuned(self) -> bool:
+        return type(self).bind is not Bound.bind
 
 
 class Mean(Bound):
@@ -246,3 +264,17 @@ class Coupled(Bound):
         super().__init__({name: (specs or {}).get(name, InputSpec()) for name in encoders}, weights, optimizations)
         self.encoders, self.loss, self.count, self.split = dict(encoders), loss, count, split
         self.optional, self.on_host, self.callbacks = frozenset(optional), frozenset(on_host), self.encoders
+
+    @property
+    def is_tuned(self) -> bool:
+        return type(self).bind is not Coupled.bind or any(isinstance(x, TunedCallback) for x in self.encoders.values())
+
+    def bind(self, context: ModelContext) -> Bound:
+        tuned = {name: x.bind(context, name) for name, x in self.encoders.items() if isinstance(x, TunedCallback)}
+        if not tuned:
+            return self
+        bound = copy.copy(self)
+        bound.encoders = bound.callbacks = self.encoders | {name: encode for name, (encode, _, _) in tuned.items()}
+        bound.specs = self.specs | {name: spec for name, (_, spec, _) in tuned.items()}
+        bound.optimizations = {**next(iter(tuned.values()))[2], **self.optimizations}
+        return bound

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wholebatch.batching import memory, pytree
 from wholebatch.batching.budget import MemoryBudget, MicroBatch
-from wholebatch.batching.input_spec import CARRIED
+from wholebatch.batching.input_spec import Carrying
 from wholebatch.check import tolerance
 from wholebatch.distributed.engine import Engine
 from wholebatch.state import Snapshot
@@ -57,8 +57,8 @@ class Node:
     def take(self) -> Any:
         """Hand over `value`, less what it carries, so that it can be freed. `Tape.backward` then needs its gradient."""
         value, self.value = self.value, None
-        if isinstance(value, dict) and CARRIED in value:
-            self.value = {CARRIED: value.pop(CARRIED)}
+        if isinstance(value, Carrying):
+            value, self.value = value.value, Carrying(None, value.state)
         return value
 
 
@@ -72,16 +72,17 @@ class Tape:
         self._engine, self._budget, self._layers, self._held_rows = engine, budget, layers, held_rows
         self._device, self._train = engine.comm.model_device, torch.is_grad_enabled()
         self._drifts: dict[str, list[Tensor]] = {}
+        self._nodes: dict[MicroBatch, Node] = {}
 
     def forward(
         self, fn: Callable[..., Any], micro: MicroBatch, *, reads: Sequence[Node] = (), keep: bool = False
     ) -> Node:
-        """Run `fn(model, micro.batch, *(parent.value for parent in reads))`.
+        """Run `fn(model, micro.batch, *(parent.value for parent in reads))`. By default it reads what `micro` does.
 
         The graph is kept if there is room, or with `keep`, which is for a pass whose backward comes next. A sharded
         engine holds no other graph.
         """
-        node = Node(fn, micro, reads)
+        node = self._nodes[micro] = Node(fn, micro, reads or [self._nodes[parent] for parent in micro.reads])
         self._layers.rewind(micro)
         if self._train and not keep:
             node.state = self._layers.snapshot()
@@ -94,8 +95,10 @@ class Tape:
         if self._train and not graph:
             torch.clear_autocast_cache()  # Weights that were cast without a graph would get no gradient.
         tensors = pytree.tensors(output)
+        carried = [path for path in tensors if path[0] == 1] if isinstance(output, Carrying) else []
         if self._held_rows:
-            self._budget.reserve(self._held_rows * sum(map(memory.held, tensors.values())) / _rows(tensors))
+            own = pytree.tensors(output.value) if isinstance(output, Carrying) else tensors
+            self._budget.reserve(self._held_rows * sum(map(memory.held, own.values())) / _rows(own))
         live = {path: tensor for path, tensor in tensors.items() if tensor.requires_grad}
         if graph and (keep or not live or self._budget.keeps(micro)):
             node.graph, node.state = live, None
@@ -106,14 +109,13 @@ class Tape:
 
         # A copy, since a slice such as the first token's state would keep the whole sequence alive.
         leaves = {path: tensor.detach() if keep else tensor.detach().clone() for path, tensor in tensors.items()}
-        carried = [path for path in leaves if path[:1] == (CARRIED,)]
         leaves |= {path: leaves[path].cpu() for path in carried if micro.on_host}
         for path in node.graph or node.sketches:
             leaves[path].requires_grad_()
         for path in carried:  # Hundreds of passes may add to its gradient.
             leaves[path].grad_dtype = _wide(leaves[path].dtype)
         node.value = pytree.fill(output, leaves)
-        for parent in reads:
+        for parent in node.reads:
             parent.readers += 1
         return node
 
@@ -130,6 +132,10 @@ class Tape:
         if node.readers:
             raise RuntimeError("A pass's backward must come after that of every pass that read from it.")
         grads = dict(grads or {})
+        if isinstance(node.value, Carrying):
+            grads = {(0, *path): grad for path, grad in grads.items()}
+            # A sharded layer is gathered for its backward only if a gradient reaches its output.
+            grads |= dict.fromkeys(pytree.tensors(node.value), 0.0) if self._engine.lockstep else {}
         for path, leaf in pytree.tensors(node.value).items():
             if leaf.grad is not None:
                 grads[path], leaf.grad = grads.get(path, 0) + self.unscaled(leaf.grad), None
@@ -146,7 +152,7 @@ class Tape:
 
     def idle(self, fn: Callable[..., Any], micro: MicroBatch) -> None:
         """A forward pass that leaves no trace, for a process that must keep in step with the others."""
-        with self._layers.snapshot().replay():
+        with self._layers.snapshot().replay(), swapped([(self, "_nodes", {})]):
             self.forward(fn, micro)
 
     def unscaled(self, grad: Tensor) -> Tensor:

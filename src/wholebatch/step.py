@@ -204,8 +204,7 @@ class Step:
         with self._engine.reducing(overlap=not self._layers.communicates):
             for left, (call, micro) in enumerate(calls, 1 - len(calls)):
                 if call == "forward":
-                    parents = [nodes[parent] for parent in micro.reads]
-                    nodes[micro] = tape.forward(objective.total, micro, reads=parents, keep=micro not in read)
+                    nodes[micro] = tape.forward(objective.total, micro, keep=micro not in read)
                     counts = None if objective.finite else plan.counts.get(micro, {})
                     grads[micro] = terms.add(nodes[micro].take(), counts, part=0 if micro.is_dummy else 1)
                 elif call == "backward":
@@ -218,10 +217,8 @@ class Step:
     def _summed(self, objective: Summed, plan: Plan) -> Result:
         """Add up all passes, differentiate the loss by those sums, then send that gradient through each pass."""
         tape = Tape(self._engine, self._budget, self._layers)
-        nodes: dict[MicroBatch, Node] = {}
-        for micro in plan.passes:
-            nodes[micro] = tape.forward(objective.total, micro, reads=[nodes[parent] for parent in micro.reads])
-        local = pytree.fetched(add_up(node.take() for micro, node in nodes.items() if not micro.is_dummy))
+        nodes = [tape.forward(objective.total, micro) for micro in plan.passes]
+        local = pytree.fetched(add_up(node.take() for node in nodes if not node.micro.is_dummy))
         sums = add_up(self._comm.all_gather_or_raise(local))
         terms = Terms(objective.weights, read_counts(objective.count(sums)) if sums else {}, divide=False)
 
@@ -231,7 +228,7 @@ class Step:
 
         grads = {path: tape.unscaled(x.grad) * self._comm.size for path, x in leaves.items() if x.grad is not None}
         zeros = dict.fromkeys(grads, 0)
-        self._backwards(tape, nodes.values() if grads else [], lambda node: zeros if node.micro.is_dummy else grads)
+        self._backwards(tape, nodes if grads else [], lambda node: zeros if node.micro.is_dummy else grads)
         return result
 
     def _coupled(self, objective: Coupled, plan: Plan) -> Result:
@@ -272,8 +269,13 @@ class Step:
     def _map(self, fn: Callback, plan: Plan) -> Any:
         """Only the first half: each pass's result leaves the device while the next pass runs."""
         tape, outputs = Tape(self._engine, self._budget, self._layers), PassOutputs("fn")
-        for micro in plan.passes:
-            outputs.add(micro, tape.forward(fn, micro).take(), to_host=True)
+        nodes: dict[MicroBatch, Node] = {}
+        for call, micro in depth_first(plan.passes, self._engine):
+            if call == "forward":
+                nodes[micro] = tape.forward(fn, micro)
+                outputs.add(micro, nodes[micro].take(), to_host=True)
+            else:
+                tape.backward(nodes.pop(micro))  # It only frees what the pass carried.
         verify = self._layers.look_again()
         joined = outputs.join(torch.device("cpu"))
         verify()

@@ -78,7 +78,7 @@ def test_each_runs_only_when_allowed_and_leaves_nothing_behind(path, node):
     model, rotation = build("llama"), modeling_llama.apply_rotary_pos_emb
     for allowed in ({"pack", path}, {"pack"}):
         bound = wb.losses.causal_lm(fast=allowed).bind(probe_of(model, batch := collate(examples())))
-        nodes = graph_of(bound.total(model, bound.specs[""].prepare(batch))["loss"])
+        nodes = graph_of(bound.total(model, bound.specs[""].prepare(batch)))
         assert any(name.startswith(node) for name in nodes) == (path in allowed)
     assert modeling_llama.apply_rotary_pos_emb is rotation
     assert not any("forward" in vars(module) for module in model.modules())

@@ -200,7 +200,7 @@ def test_a_replay_draws_the_same_dropout():
 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
-    [("opt", {"layerdrop": 0.1}, "skips layers"), ("mixtral", {"attention_dropout": 0.1}, "balance")],
+    [("opt", {"layerdrop": 0.1}, "skips layers"), ("mixtral", {"attention_dropout": 0.1}, "ties rows")],
 )
 def test_noise_that_cannot_be_shared_says_what_it_costs(name, changes, cause):
     step = wb.Step(build(name, **changes), wb.losses.causal_lm())

@@ -1,13 +1,19 @@
 """What a tuned objective tells the planner about one stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from wholebatch.batching.tree import Shared
 
-CARRIED = "<carried>"
-"""The entry of a pass's result that holds tensors for later passes of its tree."""
+
+class Carrying(NamedTuple):
+    """The result of a pass of a tree, with tensors for the passes that read it."""
+
+    value: Any
+    state: Mapping[Any, Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,9 @@ class InputSpec:
     lockstep: bool = False
     """Every process gets equally many passes, for callbacks that communicate."""
     sharing: Callable[[], Callable[[list[Any]], Shared | None] | None] = lambda: None
-    """For a `Mean` or a `Summed`: what makes a prefix tree of a share's collated batches, in the model's present mode.
+    """What makes a prefix tree of a share's collated batches, in the model's present mode.
 
-    A pass of the tree is `total(model, prepared, *earlier)`, with `CARRIED` of each pass that it reads."""
+    A pass of the tree is `callback(model, prepared, *earlier)`, with the `Carrying` of each pass that it reads."""
     after_collate: Callable[[Any], Any] = lambda micro: micro
     """Applied before `prepare` to what `Rows` has collated, to undo what depends on which rows met in the pass."""
     reads_padding: Callable[[Any], str | None] = lambda micro: None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -145,7 +146,7 @@ class MicroBatcher:
         return same and all(question() == answer for question, answer in draft.answers)
 
     def _as_tree(self, draft: Draft) -> list[MicroBatch]:
-        """The passes of the share's prefix tree, if its rows have enough in common or one is too long for a pass."""
+        """The passes of the prefix tree, if the rows have enough in common, or a group is too long for a pass."""
         free = draft.parts and all(part.cuttable for part in draft.parts)
         shared = draft.sharing([micro.batch for micro in draft.micros]) if draft.sharing and free else None
         if not (shared and shared.tree.size):
@@ -153,8 +154,9 @@ class MicroBatcher:
         tree, carried, working = shared.tree, shared.tree.depth * shared.carried, shared.tree.depth * shared.working
         on_host = draft.ask(self.budget.offloads, carried + working)
         held = working + carried * (not on_host)
-        limits = draft.ask(self.budget.tree_limits, draft.stream, tree.given, tree.depth, held)
-        if not tree.worthwhile and tree.depth <= limits.row:
+        uncut = max([tree.depth, *(x.tokens for x in draft.micros if len(x.rows) == draft.parts[x.part].group_size)])
+        limits = draft.ask(self.budget.tree_limits, draft.stream, max(uncut, tree.given), uncut, held)
+        if not tree.worthwhile and uncut <= limits.row:
             for micro in draft.micros:
                 micro.divisible = True
             return []
@@ -163,10 +165,13 @@ class MicroBatcher:
             limits = replace(limits, tokens=min(limits.tokens, most), row=min(limits.row, most))
         cuts = tree.cut(limits)
         micros: list[MicroBatch] = []
-        for cut, batch in zip(cuts, shared.prepare(cuts), strict=True):
+        starts = [0, *accumulate(part.size for part in draft.parts)]
+        prepared = shared.prepare(cuts, [draft.parts[micro.part].group_size for micro in draft.micros])
+        for cut, (batch, reads, rows) in zip(cuts, prepared, strict=True):
             micro = MicroBatch(draft.stream, batch, tokens=cut.tokens, held=held, on_host=on_host, divisible=True)
             micro.longest = min(cut.tokens, max(stop for _, stop in cut.branches))
-            micro.reads = [micros[index] for index, _ in cut.reads]
+            micro.reads = [micros[index] for index in reads]
+            micro.rows = [starts[draft.micros[at].part] + draft.micros[at].rows[row] for at, row in rows]
             micros.append(micro)
         return micros
 
@@ -226,7 +231,7 @@ def _least(draft: Draft, rows: Any) -> Any:
     if not (shared and shared.tree.size):
         return draft.spec.prepare(rows)
     first = next(stop for _, stop in shared.tree.branches if stop)
-    return shared.prepare([Cut([Branch(0, min(2, first))])])[0]
+    return shared.prepare([Cut([Branch(0, min(2, first))])], [draft.spec.group_size])[0].batch
 
 
 def _split(draft: Draft, wanted: int) -> list[MicroBatch]:

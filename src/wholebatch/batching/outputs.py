@@ -65,7 +65,7 @@ class PassOutputs:
         found: dict[pytree.Path, Tensor | float] = dict.fromkeys(grads, 0.0)
         for path, grad in () if micro.is_dummy else grads.items():
             if grad.ndim:
-                found[path] = grad[pytree.moved(torch.tensor(self._places[micro]), grad.device)]
+                found[path] = grad[pytree.moved(torch.tensor(self._places[micro], dtype=torch.long), grad.device)]
             elif micro is next(iter(self._places)):
                 found[path] = grad
         return found

@@ -151,6 +151,15 @@ class PrefixTree:
         return runs
 
 
+class TreePass(NamedTuple):
+    batch: Any
+    """What the callback gets."""
+    reads: list[int]
+    """The earlier passes whose results it gets too."""
+    rows: Sequence[tuple[int, int]] = ()
+    """Where its result has rows: each one's collated batch, and its place in that."""
+
+
 class Shared(NamedTuple):
     """A share as an objective would run it as a tree."""
 
@@ -159,8 +168,8 @@ class Shared(NamedTuple):
     """The bytes that an ancestor takes, with its gradient, while later passes read it."""
     working: float
     """Those that it takes besides, while a layer attends to it."""
-    prepare: Callable[[list[Cut]], list[Any]]
-    """What the callback gets for each of these passes."""
+    prepare: Callable[[list[Cut], list[int]], list[TreePass]]
+    """From the cuts, and the `group_size` of each collated batch."""
 
 
 def paths(branches: Sequence[Branch], past: int = 0) -> list[bytes]:

@@ -29,9 +29,15 @@ _TILE = 128  # A GPU's matrix products pay for a whole tile of this many rows.
 _CASTS = {"to", "float", "contiguous", "type_as", "detach"}
 
 
-def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of each row's target, in at least fp32."""
-    return -F.cross_entropy(_widen(logits), targets.to(logits.device), reduction="none")
+Observe = Callable[[Tensor, Tensor], None]
+
+
+def log_probabilities(logits: Tensor, targets: Tensor, observe: Observe | None = None) -> Tensor:
+    """Of each row's target, in at least fp32. `observe(logits, targets)` gets the same, without a graph."""
+    logits, targets = _widen(logits), targets.to(logits.device)
+    if observe:
+        observe(logits.detach(), targets)
+    return -F.cross_entropy(logits, targets, reduction="none")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Head(FastPath):
     vocabulary: int
     steps: tuple[Callable[[Tensor], Tensor], ...]
     lockstep: bool
+    observe: Observe | None = None
+    """Gets each chunk of the finished logits in turn, unless they are `summed`."""
 
     @classmethod
     def verify(cls, trial: Trial, on: On) -> "Head":
@@ -173,7 +181,7 @@ class Head(FastPath):
             return _LinearLogprobs.apply(hidden, layer.weight, layer.bias, offsets, chunks, early)
 
         def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            return log_probabilities(self.finish(forward(hidden[None]))[0], targets)
+            return log_probabilities(self.finish(forward(hidden[None]))[0], targets, self.observe)
 
         if len(hidden) <= size or self.lockstep:
             return chunk(hidden, targets)
@@ -227,7 +235,9 @@ class _Chunks:
             if self.columns is not None:
                 raw.index_add_(1, self.columns, inputs[3][rows].to(raw.dtype))
             if not any(needed):
-                logprobs[rows] = log_probabilities(self.head.finish(raw[None])[0], self.targets[rows])
+                logprobs[rows] = log_probabilities(
+                    self.head.finish(raw[None])[0], self.targets[rows], self.head.observe
+                )
                 continue
             options = self.targets[rows, None], None if factors is None else factors[rows, None]
             if self.head.steps:

@@ -1,6 +1,6 @@
 """The rows of a share as the passes of their prefix tree. It is index arithmetic, meant to run on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -25,19 +25,20 @@ class TokenTree:
         tokens = self._inputs["input_ids"].long() + (self._inputs["position_ids"].long() << 32)
         self.prefixes = PrefixTree(as_rows(tokens, torch.cat([mask.sum(1) for mask in masks]).tolist()), share)
 
-    def passes(self, cuts: Sequence[Cut], targets: Tensor) -> Iterator[tuple[Pass, Tensor, Tensor]]:
+    def passes(self, cuts: Sequence[Cut], targets: Tensor) -> tuple[list[tuple[Pass, Tensor, Tensor]], Tensor]:
         """Each pass, with the target of each position that it reads, and how many rows have that target there.
 
-        `targets` has a number of at least 0 for each position that the batches read.
+        `targets` has a number of at least 0 for each position that the batches read. The second result says where each
+        is among those of all passes.
         """
         nodes, size = self.prefixes.nodes(), self.prefixes.size
         inputs = {key: x.new_empty(size).scatter_(0, nodes, x) for key, x in self._inputs.items()}
         kinds, repeats = int(targets.max()) + 1 if len(targets) else 1, nodes.bincount()
-        pairs, counts = (nodes[self._is_read] * kinds + targets).unique(return_counts=True)
+        pairs, places, counts = (nodes[self._is_read] * kinds + targets).unique(return_inverse=True, return_counts=True)
         reads, targets = pairs // kinds, pairs % kinds
         firsts = [0, *accumulate(cut.tokens - cut.again for cut in cuts)]
         spans = pairwise(torch.searchsorted(reads, reads.new_tensor(firsts)).tolist())
-        ancestors = nodes[:0]
+        found, ancestors = [], nodes[:0]
         for cut, (first, end), (low, high) in zip(cuts, pairwise(firsts), spans, strict=True):
             own = torch.arange(first, end, device="cpu")
             pack = Pack.of({key: x[torch.cat([ancestors[: cut.again], own])] for key, x in inputs.items()}, cut)
@@ -45,4 +46,5 @@ class TokenTree:
             ancestors = torch.cat([ancestors[: pack.layout.past + cut.again], own])[path]
             shift = cut.again - first
             micro = Pass(pack.inputs, own + shift, reads[low:high] + shift, pack, repeats=repeats[first:end])
-            yield micro, targets[low:high], counts[low:high]
+            found.append((micro, targets[low:high], counts[low:high]))
+        return found, places

@@ -74,8 +74,8 @@ def _prepared(on: On, rows: Pass) -> _Prepared:
     (start, stop), fork = branches[at], branches[at + 1].start
     first = Cut([*branches[:at], Branch(start, fork + 1)], forks={fork, fork + 1})
     second = Cut([Branch(fork + 1, stop), *branches[at + 1 :]], [(0, fork + 1)])
-    micros, places, _ = zip(*tree.passes([first, second], torch.arange(len(rows.reads))), strict=True)
-    return _Prepared([passes.prepare(on, micro) for micro in micros], [[], [0]], torch.cat(places).argsort())
+    found, places = tree.passes([first, second], torch.arange(len(rows.reads)))
+    return _Prepared([passes.prepare(on, micro) for micro, _, _ in found], [[], [0]], places)
 
 
 class Trial:

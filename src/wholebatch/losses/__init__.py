@@ -4,5 +4,6 @@ from wholebatch.losses.causal_lm import causal_lm
 from wholebatch.losses.image_text import clip, siglip
 from wholebatch.losses.info_nce import info_nce
 from wholebatch.losses.preference import preference
+from wholebatch.losses.token_loss import logprobs, token_loss
 
-__all__ = ["causal_lm", "clip", "info_nce", "preference", "siglip"]
+__all__ = ["causal_lm", "clip", "info_nce", "logprobs", "preference", "siglip", "token_loss"]

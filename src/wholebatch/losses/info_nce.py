@@ -78,7 +78,7 @@ class _InfoNCE(Objective):
 
     def bind_map(self, fn: Callback, context: ModelContext) -> tuple[Callback, InputSpec]:
         if fn not in self._encoders.values():
-            return fn, InputSpec()
+            return super().bind_map(fn, context)
         encoder = encoders.choose(context, {"": fn})[""]
         return partial(_run, fn, encoder), encoder.spec
 

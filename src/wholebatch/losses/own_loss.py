@@ -57,16 +57,22 @@ def signature(model: nn.Module) -> tuple[frozenset[str] | None, dict[str, Any]]:
     return frozenset(names), {"use_cache": False, "return_dict": True}
 
 
-def require_plain_loss(context: ModelContext, sample: Any, options: Mapping[str, Any], balanced: bool) -> None:
-    """Refuse a model whose own loss is anything but the cross-entropy of its logits, plus a known balance term."""
+def require_decoder(model: nn.Module) -> Any:
+    """The transformers model in it, if there is one."""
     core: Any = None
     with suppress(Unsupported):
-        core = transformer(context.model)
+        core = transformer(model)
     if core is not None and core.config.is_encoder_decoder:
         raise ValueError(
-            f"causal_lm() is for models that predict each row's next token, and {type(core).__name__} is an "
+            f"This loss is for models that predict each row's next token, and {type(core).__name__} is an "
             "encoder-decoder. Write a wholebatch.Mean that sums its loss over the labels."
         )
+    return core
+
+
+def require_plain_loss(context: ModelContext, sample: Any, options: Mapping[str, Any], balanced: bool) -> None:
+    """Refuse a model whose own loss is anything but the cross-entropy of its logits, plus a known balance term."""
+    core = require_decoder(context.model)
     accepted = signature(context.model)[0]
     if sample is None or "labels" not in (accepted or ()):
         return
