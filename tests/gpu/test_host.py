@@ -34,6 +34,16 @@ def case(name):
     summed = wb.Mean(lambda model, x: model(x).sum(), lambda x: x.isfinite().sum())
     return {
         "sft": lambda: (lm.adapt(lm.build("llama")), wb.losses.causal_lm(), wb.Rows(ROWS, lm.collate)),
+        "pairs": lambda: (
+            lm.build("llama"),
+            wb.losses.token_loss(
+                lambda x, rows: (x * rows["entropy"]).sum(),
+                lambda rows: len(rows["labels"]),
+                group_size=2,
+                statistics=True,
+            ),
+            wb.Rows(lm.tree(3), lm.collate),
+        ),
         "sft, on the device": lambda: (
             lm.build("llama"),
             wb.losses.causal_lm(),
@@ -61,6 +71,7 @@ def case(name):
 
 CASES = {
     "sft": 2,  # One is for the replays of passes that others read.
+    "pairs": 2,
     "sft, on the device": 3,
     "embed": 3,
     "embed, related": 2,
