@@ -270,7 +270,8 @@ class Coupled(Bound):
         return type(self).bind is not Coupled.bind or any(isinstance(x, TunedCallback) for x in self.encoders.values())
 
     def bind(self, context: ModelContext) -> Bound:
-        tuned = {name: x.bind(context, name) for name, x in self.encoders.items() if isinstance(x, TunedCallback)}
+        encoders: Mapping[str, object] = self.encoders
+        tuned = {name: x.bind(context, name) for name, x in encoders.items() if isinstance(x, TunedCallback)}
         if not tuned:
             return self
         bound = copy.copy(self)

@@ -134,10 +134,10 @@ class _TokenLoss(Objective):
         passes = _Passes(context, "", self.allowed, self.temperature, self.statistics, with_rows=True)
 
         def total(model: nn.Module, micro: _Rows, *earlier: Carrying) -> Any:
-            return passes.run(model, micro, earlier, self.total if len(micro.index) else lambda *_: {})
+            return passes.run(model, micro, earlier, self.total if len(micro.places) else lambda *_: {})
 
         def count(micro: _Rows) -> Any:
-            return self.count(micro.rows) if len(micro.index) else {}
+            return self.count(micro.rows) if len(micro.places) else {}
 
         spec = replace(passes.spec(ties_rows=self.group_size > 1), group_size=self.group_size)
         return Mean(total, count, weights=self.weights, spec=spec, optimizations=passes.runner.optimizations)
@@ -148,7 +148,7 @@ class _Rows(NamedTuple):
 
     prepared: Prepared
     rows: Any
-    index: Tensor
+    places: Tensor
     """Each label's place in a zero, then the values of the `sources`, then the pass's own."""
     sources: tuple[int, ...] | None = None
     """Which of the passes that it reads have targets of those rows. None outside a tree."""
@@ -180,7 +180,7 @@ class _Passes:
         if self._statistics:
             own = torch.cat([own, torch.cat([own.new_empty(0, len(STATISTICS)), *seen])], 1)
         sources = [earlier[at].state[_VALUES].to(own.device) for at in micro.sources or ()]
-        values, index = F.pad(torch.cat([*sources, own]), (0, 0, 1, 0)), micro.index.to(own.device)
+        values, index = F.pad(torch.cat([*sources, own]), (0, 0, 1, 0)), micro.places.to(own.device)
         found, *statistics = values.index_select(0, index.flatten()).view(*index.shape, own.shape[1]).unbind(2)
         columns = {name: x.detach() for name, x in zip(STATISTICS, statistics, strict=False)}
         result = use(found.contiguous(), {**micro.rows, **columns} if columns else micro.rows)
