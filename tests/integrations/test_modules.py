@@ -6,7 +6,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("name", ["accelerate", "lightning", "sentence_transformers", "transformers"])
+@pytest.mark.parametrize("name", ["accelerate", "lightning", "sentence_transformers", "transformers", "trl"])
 def test_a_missing_framework_is_named(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setitem(sys.modules, "pytorch_lightning", None)

@@ -59,7 +59,7 @@ def assert_exact(kind, build, target, read, **changes):
     return trainer
 
 
-class OnHost(Trainer):
+class OnHost:
     def _build_accelerator_args(self, **kwargs):
         self.plugin = kwargs["fsdp_plugin"]
         return super()._build_accelerator_args(**kwargs)
@@ -74,8 +74,9 @@ class OnHost(Trainer):
 
 def fsdp(folder):
     config = {"version": 2, "cpu_ram_efficient_loading": False, "state_dict_type": "FULL_STATE_DICT"}
+    kind = type("Sharded", (OnHost, Trainer), {})
     for build, target in CASES:
-        trainer = assert_exact(OnHost, build, target, kit.whole, fsdp=True, fsdp_config=dict(config), output_dir=folder)
+        trainer = assert_exact(kind, build, target, kit.whole, fsdp=True, fsdp_config=dict(config), output_dir=folder)
         assert isinstance(trainer.model, torch.distributed.fsdp.FSDPModule)
 
 

@@ -1,10 +1,9 @@
 """The step that a trainer runs, and how its batches become that step's share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
 
 from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns
@@ -14,7 +13,6 @@ from wholebatch.errors import notice
 from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.loaders import is_separable
 from wholebatch.integrations.transformers._heads import Spans, objective_for
-from wholebatch.integrations.transformers._refusals import is_stock
 from wholebatch.objectives import Bound, Coupled, Mean, Objective, Summed
 from wholebatch.terms import Result
 
@@ -31,22 +29,30 @@ class Choice:
         self._trainer, self._given, self.model = trainer, objective is not None, trainer.model_wrapped
         self._limited = fit or any(options[name] for name in ("micro_rows", "micro_tokens", "memory"))
         self.training = trainer.model.training
-        self._objective = objective or objective_for(trainer, [self._prepared(batch) for batch in batches])
+        self._own = None if objective else trainer._own_objective(batches)
+        self._objective = objective or self._own or objective_for(trainer, list(map(trainer._on_host, batches)))
         self._step = Step(trainer.accelerator, self.model, self._objective, **options)
 
     def backward(self, batches: list[Any]) -> Result:
-        return self._step.backward(self._share(batches))
+        return self._run(self._step.backward, batches)
 
     def evaluate(self, batches: list[Any]) -> Result:
-        return self._step.evaluate(self._share(batches))
+        return self._run(self._step.evaluate, batches)
 
     def spans_batches(self, result: Result) -> bool:
         """Whether the loss of a data set is other than a weighted mean of its batches' losses."""
         balanced = not isinstance(self._objective, Bound) and "balance" in result.terms
         return balanced or isinstance(self._objective, Summed | Spans)
 
+    def _run(self, method: Callable[[Any], Result], batches: list[Any]) -> Result:
+        if self._own is None:
+            return method(self._share(batches))
+        result = method(self._trainer._own_share(self._step, batches))
+        self._trainer._own_result(result)
+        return result
+
     def _share(self, batches: list[Any]) -> Window:
-        batches = [self._prepared(batch) for batch in batches]
+        batches = list(map(self._trainer._on_host, batches))
         if isinstance(self._objective, Spans):
             batches = _widened(batches, self._objective.pad_token_id)
         return Window(map(self._part, batches))
@@ -65,18 +71,6 @@ class Choice:
             return Piece(batch)
         cut = self._given or self._limited or (not isinstance(objective, Mean) and batch.keys() <= _TEXT)
         return batch if cut else Piece(batch)
-
-    def _prepared(self, batch: Any) -> Any:
-        """`trainer._prepare_inputs(batch)`, but left on the host, where cutting it does not wait for the device."""
-        trainer = self._trainer
-        if not (is_stock(trainer._prepare_inputs) and is_stock(trainer._prepare_input) and len(batch)):
-            return trainer._prepare_inputs(batch)
-
-        def cast(_: pytree.Path, leaf: Any) -> Any:
-            floating = isinstance(leaf, Tensor) and pytree.is_continuous(leaf)
-            return leaf.to(trainer._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
-
-        return pytree.rebuild(batch, cast)
 
 
 def _widened(batches: list[Any], pad_token_id: int) -> list[Any]:

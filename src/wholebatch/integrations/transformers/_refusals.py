@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import transformers
-
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.wrappers import uncompiled
 from wholebatch.integrations.accelerate import require_data_parallel
@@ -39,23 +37,23 @@ def is_stock(code: Any) -> bool:
     return module.startswith("transformers.") or module == SFT
 
 
-def require_exact_class(kind: type, mixin: type, has_objective: bool) -> None:
-    """Before the trainer is built, which may load models and start servers."""
+def require_exact_class(kind: type, mixin: type, known: type, has_objective: bool) -> None:
+    """Before the trainer is built, which may load models and start servers. `known` is a base that it answers for."""
     for base in kind.__mro__[kind.__mro__.index(mixin) + 1 :]:
         for name in _REPLACED:
             if (
                 name in vars(base)
-                and base not in (*mixin.__mro__, transformers.Trainer)
+                and base not in (*mixin.__mro__, *known.__mro__)
                 and not _only_offloads(vars(base)[name])
             ):
                 fix = "Move what it does into compute_loss, the collator or a callback."
                 raise ValueError(
                     f"WholeBatchMixin replaces {base.__name__}.{name}, which would not run. "
-                    + (f"Use {base.__name__} without the mixin." if is_trl(base) else fix)
+                    + (_drop_in(base) or f"Use {base.__name__} without the mixin." if is_trl(base) else fix)
                 )
     if (owner := preference_loss(kind)) and not has_objective:
         changed = any({"compute_loss", "_compute_loss"} & vars(base).keys() for base in _outside_trl(kind, owner))
-        if changed or owner.__module__ not in _ROW_MEANS:
+        if changed or not (owner is known or owner.__module__ in _ROW_MEANS):
             raise ValueError(f"The loss of {kind.__name__}, from {owner.__name__}, may depend on the cut. {ADVICE}")
 
 
@@ -68,7 +66,10 @@ def preference_loss(kind: type) -> type | None:
 def require_row_mean(trainer: Any, owner: type) -> None:
     fix = _ROW_MEANS[owner.__module__](trainer)
     if fix := fix or ("Set router_aux_loss_coef=0." if getattr(trainer, "aux_loss_enabled", False) else ""):
-        raise ValueError(f"With these options, the loss of {owner.__name__} depends on how the batch is cut. {fix}")
+        other = "" if trainer._stands_for is owner else f" Or: {_drop_in(owner)}"
+        raise ValueError(
+            f"With these options, the loss of {owner.__name__} depends on how the batch is cut. {fix}{other}"
+        )
 
 
 def require_exact_options(trainer: Any) -> None:
@@ -110,6 +111,11 @@ def _require_callable(model: Any, batch: Any) -> Any:
 
 def is_trl(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").startswith("trl.")
+
+
+def _drop_in(kind: type) -> str:
+    exists = kind.__module__.startswith("trl.trainer.") and kind.__name__ in ("DPOTrainer", "GRPOTrainer", "KTOTrainer")
+    return f"Use wholebatch.integrations.trl.{kind.__name__}, without the mixin." if exists else ""
 
 
 def _outside_trl(kind: type, owner: type) -> list[type]:

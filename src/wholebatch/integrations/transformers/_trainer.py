@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from wholebatch.batching import pytree
+from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.transformers import _refusals as refusals
 from wholebatch.integrations.transformers._choice import Choice
 from wholebatch.integrations.transformers._evaluation import evaluate
@@ -18,6 +20,7 @@ from wholebatch.integrations.transformers._refusals import is_stock, is_trl
 from wholebatch.integrations.transformers.feeding import EachRowOnce, NoRows, blank
 from wholebatch.objectives import Objective
 from wholebatch.swaps import swapped
+from wholebatch.terms import Result
 
 
 class WholeBatchMixin(EachRowOnce):
@@ -40,6 +43,11 @@ class WholeBatchMixin(EachRowOnce):
     model_wrapped: nn.Module
     optimizer: Any
     prediction_step: Any
+    _prepare_input: Any
+    _prepare_inputs: Any
+
+    _stands_for: ClassVar[type] = transformers.Trainer
+    """The trainer whose `training_step` and loss this class takes the place of, so that neither is refused."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -59,7 +67,7 @@ class WholeBatchMixin(EachRowOnce):
     ) -> None:
         if not isinstance(objective, Objective | None):
             raise TypeError(f"The objective must be a Mean, a Coupled or from wholebatch.losses, not {objective!r}.")
-        refusals.require_exact_class(type(self), WholeBatchMixin, objective is not None)
+        refusals.require_exact_class(type(self), WholeBatchMixin, self._stands_for, objective is not None)
         self._objective = objective
         self._options: dict[str, Any] = {"micro_rows": micro_rows, "micro_tokens": micro_tokens, "memory": memory}
         self._options["batch_norm"] = batch_norm
@@ -145,6 +153,31 @@ class WholeBatchMixin(EachRowOnce):
             output = output._replace(num_samples=rows) if means and loss_only else stock(dataloader)
         output.metrics.update({f"{metric_key_prefix}_{term}": value for term, value in means.items()})
         return output
+
+    def _own_objective(self, batches: list[Any]) -> Objective | None:
+        """A subclass's form of the trainer's loss, or None for the mixin's. All processes must answer alike.
+
+        Here and in `_own_share`, `batches` are this process's as the loader gave them, and there may be none.
+        """
+        return None
+
+    def _own_share(self, step: Step, batches: list[Any]) -> Any:
+        """What `step` gets under `_own_objective`. Every process calls it once for each step or evaluation batch."""
+        raise NotImplementedError
+
+    def _own_result(self, result: Result) -> None:
+        """Follows each `_own_share`. The terms need nothing here: they are logged under their names."""
+
+    def _on_host(self, batch: Any) -> Any:
+        """`_prepare_inputs(batch)`, but left on the host, where cutting it does not wait for the device."""
+        if not (is_stock(self._prepare_inputs) and is_stock(self._prepare_input) and len(batch)):
+            return self._prepare_inputs(batch)
+
+        def cast(_: pytree.Path, leaf: Any) -> Any:
+            floating = isinstance(leaf, Tensor) and pytree.is_continuous(leaf)
+            return leaf.to(self._prepare_input(leaf.new_empty(0)).dtype) if floating else leaf
+
+        return pytree.rebuild(batch, cast)
 
     def _choose(self, batches: list[Any]) -> Choice:
         """For the model as it is wrapped now. What an evaluation chose is not trusted in training."""
