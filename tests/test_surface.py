@@ -21,7 +21,7 @@ from wholebatch.check import Report
 from wholebatch.models.scorer import Scores
 from wholebatch.terms import Result
 
-COMMANDS = ["embed", "sft", "prefer", "score", "doctor", "compare"]
+COMMANDS = ["embed", "sft", "dpo", "prefer", "score", "doctor", "compare"]
 RECIPE = [
     "best",
     "collate",

@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed --data FOLDER
 
-The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`, and
+The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`,
+gsm8k/preferences.jsonl with `prompt`, `chosen` and `rejected`, and
 tau_bench/airline.jsonl with `task` and `messages`. `--scale toy` needs no data and no downloads. The exit code is 1
 if contenders disagree on a loss.
 """
@@ -23,7 +24,7 @@ from benchmarks.speed import core, report, workers
 from benchmarks.speed.cases import GROUPS
 from benchmarks.speed.scales import SCALES, cpu
 
-_FILES = ["medquad/train.jsonl", "gsm8k/train.jsonl", "tau_bench/airline.jsonl"]
+_FILES = ["medquad/train.jsonl", "gsm8k/train.jsonl", "gsm8k/preferences.jsonl", "tau_bench/airline.jsonl"]
 _PRELOADED = ["benchmarks.speed.cases", "peft", "sentence_transformers", "transformers.models.llama.modeling_llama"]
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.speed import commands, core, embed, sft
+from benchmarks.speed import commands, core, dpo, embed, sft
 from benchmarks.speed.workers import Contender
 
 
@@ -61,6 +61,11 @@ def headline(scale):
     ]:
         pair = [_trainer(work, 1), _ours(sft, work)]
         yield Case(name, f"sft, {work.rows} {title}", pair, work.precision, {"Trainer": target}, rounds=rounds)
+
+    if find_spec("trl"):
+        work = scale.dpo
+        pair = [Contender("TRL", partial(dpo.trl, work, 1)), _ours(dpo, work)]
+        yield Case("dpo", f"dpo, batch {work.rows} pairs, with the reference", pair, work.precision, {"TRL": 2})
 
     if all(map(find_spec, ["datasets", "tyro"])):
         pair = [
@@ -168,6 +173,8 @@ def settings(scale):
             for n, free in [(best, True), (best // 2, True), (best * 2, True), (best, False)]
         ]
         yield Case("trl-rows", "TRL's micro-batch", peers, work.precision)
+        peers = [Contender(f"{2 * n} rows", partial(dpo.trl, _fewer(scale.dpo, 2), n)) for n in (1, 2, 4)]
+        yield Case("dpo-rows", "DPOTrainer's micro-batch", peers, scale.dpo.precision)
     ours = [
         _ours(sft, work, f"{n or 'own'} tokens", micro_tokens=n)
         for n in (None, scale.peer_tokens, scale.peer_tokens * 4)

@@ -11,6 +11,8 @@ from benchmarks.speed.work import Work
 class Scale:
     embed: Work
     sft: Work
+    dpo: Work
+    """Its rows are pairs, with `prompt`, `chosen` and `rejected`."""
     transcript: Work
     """A row for each answer of one transcript."""
     turns: Work
@@ -53,7 +55,8 @@ def real(data, folder):
         made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
         small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
     agent = _agent(sft.model, data / "tau_bench/airline.jsonl", 15)
-    return Scale(embed, sft, *agent, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
+    works = embed, sft, Work(sft.model, data / "gsm8k/preferences.jsonl", 16), *agent
+    return Scale(*works, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
 def toy(data, folder):
@@ -61,7 +64,8 @@ def toy(data, folder):
     embed = Work(synthetic.model(folder / "bert", "bert", 16, 1), texts, 16, max_length=24)
     sft = Work(synthetic.model(folder / "llama", "llama", 16, 1), texts, 8)
     agent = _agent(sft.model, synthetic.transcripts(folder / "transcripts.jsonl", 8, 3), 3)
-    return Scale(embed, sft, *agent, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
+    works = embed, sft, Work(sft.model, synthetic.preferences(folder / "preferences.jsonl", 8), 8), *agent
+    return Scale(*works, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
 
 
 SCALES = {"real": real, "toy": toy}

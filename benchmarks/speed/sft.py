@@ -16,20 +16,24 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}  # Of the base, which 
 
 def load(work):
     """The model with its adapter, the collator, the rows, and what a step's record says of them."""
-    import peft
-
     model, collate, rows = _pretrained(work) if work.data else _random(work)
     if work.checkpointing:
         model.gradient_checkpointing_enable()
-    torch.manual_seed(0)
-    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    adapted = peft.get_peft_model(model, adapter).train()
+    adapted = adapt(model)
 
     lengths = [len(row["labels"]) for row in rows]
     targets = sum(int((torch.as_tensor(row["labels"]) != -100).sum()) for row in rows)
     flops = linear_flops(model.model) * sum(lengths) + linear_flops(model.lm_head) * targets
     flops += attention_flops(model.config, lengths, True)
     return adapted, collate, rows, {"rows": len(rows), "tokens": sum(lengths), "flops": flops}
+
+
+def adapt(model):
+    import peft
+
+    torch.manual_seed(0)
+    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, adapter).train()
 
 
 def _random(work):
@@ -100,8 +104,8 @@ def trainer(work, micro_rows, liger=False, report=workers.pause):
 
     model, collate, rows, facts = load(work)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(folder, use_liger_kernel=liger, **_settings(work, micro_rows))
-        _train(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows), facts, report)
+        config = transformers.TrainingArguments(folder, use_liger_kernel=liger, **arguments(work, micro_rows))
+        train(transformers.Trainer(model, config, data_collator=collate, train_dataset=rows), facts, report)
 
 
 def trl(work, micro_rows, padding_free):
@@ -111,12 +115,12 @@ def trl(work, micro_rows, padding_free):
     model, collate, rows, facts = load(work)
     changes = {"padding_free": True, "train_sampling_strategy": "random"} if padding_free else {}
     with tempfile.TemporaryDirectory() as folder:
-        arguments = trl.SFTConfig(folder, max_length=None, **_settings(work, micro_rows) | changes)
+        config = trl.SFTConfig(folder, max_length=None, **arguments(work, micro_rows) | changes)
         data = datasets.Dataset.from_list(rows)
-        _train(trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=collate.tokenizer), facts)
+        train(trl.SFTTrainer(model, config, train_dataset=data, processing_class=collate.tokenizer), facts)
 
 
-def _settings(work, micro_rows):
+def arguments(work, micro_rows):
     return {
         "per_device_train_batch_size": micro_rows,
         "gradient_accumulation_steps": work.rows // micro_rows,
@@ -135,7 +139,7 @@ def _settings(work, micro_rows):
     }
 
 
-def _train(trainer, facts, report=workers.pause):
+def train(trainer, facts, report=workers.pause):
     import transformers
 
     class Pause(transformers.TrainerCallback):

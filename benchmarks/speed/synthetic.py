@@ -52,6 +52,13 @@ def transcripts(file, tasks, answers):
     return file
 
 
+def preferences(file, rows):
+    generator, keys = random.Random(0), ("prompt", "chosen", "rejected")
+    pairs = ({key: " ".join(generator.choices(WORDS, k=generator.randint(3, 9))) for key in keys} for _ in range(rows))
+    file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return file
+
+
 def data(file, rows, question, answer, spreads=(0.6, 0.6)):
     """Texts with log-normal lengths around these medians. `spreads` are the deviations of their logarithms."""
     generator = random.Random(0)

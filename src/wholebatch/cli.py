@@ -29,6 +29,7 @@ _MODEL_NEEDS = ["tyro", "yaml", "chardet", "safetensors", "transformers"]
 _TRACE_NEEDS = ["tyro", "rich", "jinja2", "psutil"]
 _COMMANDS = {
     "sft": _training("Fine-tune a language model", "SftSettings", "sft:SftRecipe"),
+    "dpo": _training("Train a language model on chosen and rejected answers", "DpoSettings", "dpo:DpoRecipe"),
     "embed": _training("Train an embedding model", "EmbedSettings", "embed:build", "sentence_transformers"),
     "prefer": _training("Train a model of which image people prefer", "PreferSettings", "prefer:PreferRecipe", "PIL"),
     "score": _Command("Score images for a caption", [*_MODEL_NEEDS, "PIL"], "recipes.score:score"),

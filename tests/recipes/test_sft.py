@@ -237,7 +237,7 @@ def test_qlora_resumes_on_two_processes_and_merges_afterwards(data, tmp_path):
 
 
 def test_evaluation_weighs_every_target_alike(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("wholebatch.recipes.sft._EVAL_CHUNK", 5)
+    monkeypatch.setattr("wholebatch.recipes.language._EVAL_CHUNK", 5)
     rows = [*ROWS[:5], *[{"messages": ROWS[0]["messages"][:1]}] * 5, ROWS[5]]  # One chunk has no target.
     folder, out = chats.model(tmp_path / "base", attention_dropout=0.5), tmp_path / "out"
     held_out = tiny.write(tmp_path / "held.jsonl", rows)

@@ -8,18 +8,10 @@ from wholebatch.training.settings import Settings, setting
 
 
 @dataclass(kw_only=True)
-class SftSettings(Settings):
-    """Fine-tune a causal language model, with the loss averaged over the target tokens of the global batch."""
-
-    command: ClassVar[str] = "sft"
-
-    columns: str | None = None
-    """Columns for roles whose usual names are not found, as in prompt=title,completion=body."""
+class LanguageSettings(Settings):
     max_length: int | None = setting(None, least=2)
-    """Tokens per row. Longer rows are cut on the right. Default: 2048, or the model's limit if that is lower."""
+    """Tokens per row. Longer rows are cut on the right. Default: the model's own limit."""
 
-    train_on_prompt: bool = False
-    """Make every token after the first a target, not only the answers."""
     choice_data: str | None = setting(None, free=True)  # Its content is compared instead.
     """Multiple-choice questions in MMLU's format, whose accuracy is part of each evaluation."""
     samples: int = setting(0, least=0, free=True)
@@ -35,6 +27,46 @@ class SftSettings(Settings):
         yield from super().problems()
         if self.merge and not self.lora_rank:
             yield "--merge needs --lora-rank. Without an adapter, OUT/model is already the whole model."
+
+
+@dataclass(kw_only=True)
+class SftSettings(LanguageSettings):
+    """Fine-tune a causal language model, with the loss averaged over the target tokens of the global batch."""
+
+    command: ClassVar[str] = "sft"
+
+    columns: str | None = None
+    """Columns for roles whose usual names are not found, as in prompt=title,completion=body."""
+    train_on_prompt: bool = False
+    """Make every token after the first a target, not only the answers."""
+
+
+@dataclass(kw_only=True)
+class DpoSettings(LanguageSettings):
+    """Train a causal language model to prefer chosen answers to rejected ones. The reference is --model itself."""
+
+    command: ClassVar[str] = "dpo"
+    full_lr: ClassVar[float] = 1e-6
+    lora_lr: ClassVar[float] = 1e-5
+
+    columns: str | None = None
+    """Columns for roles whose usual names are not found, as in prompt=title,chosen=good,rejected=bad."""
+    batch_size: int = setting(32, least=1)
+    """Pairs in the global batch."""
+    dropout: float | None = setting(0.0, least=0, below=1)
+    """Every dropout rate, LoRA's included. Above 0, the two answers of a pair each run their prompt."""
+
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """sigmoid is DPO's own. simpo and orpo have no reference."""
+    beta: float = setting(0.1, least=1e-9)
+    """What log-probabilities are multiplied by to give rewards. In orpo, the weight of the odds ratio."""
+    gamma: float = setting(0.5, least=0)
+    """The margin that simpo aims for."""
+    nll_weight: float | None = setting(None, least=0)
+    """The weight of the cross-entropy on the chosen answers. Default: 1 for simpo and orpo, and otherwise 0."""
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({} if self.loss == "simpo" else {"gamma": "--loss simpo"})
 
 
 @dataclass(kw_only=True)

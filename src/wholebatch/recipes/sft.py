@@ -1,147 +1,30 @@
 """`wholebatch sft`: next-token cross-entropy on the target tokens of conversations and texts."""
 
-from collections.abc import Collection, Iterator
-from functools import partial
-from itertools import islice
-from pathlib import Path
-from typing import Any
-
 import torch
-from datasets import Dataset
-from torch import nn
 
-from wholebatch.batching.shares import Rows
 from wholebatch.data.chat import batches
-from wholebatch.data.chat.dataset import Tokenised, tokenise
 from wholebatch.data.chat.formats import detect
-from wholebatch.data.chat.samples import samples
-from wholebatch.data.questions import collate_questions, read_questions, tokenise_questions
-from wholebatch.data.tables import Table
-from wholebatch.data.tables.digests import rows_hash
-from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import InputError, notice
 from wholebatch.losses.causal_lm import causal_lm
-from wholebatch.models.generation import answers_rightly, greedy
-from wholebatch.models.language_model import LanguageModel
 from wholebatch.objectives import Objective
 from wholebatch.recipes.flags import SftSettings
-from wholebatch.training import dry_run, processes
-from wholebatch.training.card import Usage
-from wholebatch.training.recipe import Evaluator, Example, LocalBatch, Recipe
-
-_EVAL_CHUNK = 1024  # Rows that all processes together have in memory at a time.
+from wholebatch.recipes.language import LanguageRecipe
+from wholebatch.training.recipe import Evaluator, Example, LocalBatch
 
 
-class SftRecipe(Recipe):
+class SftRecipe(LanguageRecipe):
     settings: SftSettings
     collate = staticmethod(batches.collate)
-
-    def __init__(self, settings: SftSettings, comm: Communicator) -> None:
-        super().__init__(settings, comm)
-        for table in filter(None, self.tables.values()):
-            detect(table)  # A wrong file need not wait for the tokenizer to download.
-        questions = settings.choice_data
-        self.tables["choice_data"] = read_questions(questions, settings.skip_bad_rows) if questions else None
-        self._lm = LanguageModel(settings.model_config, settings.default_length)
-        if settings.merge and self._lm.loses_towers:
-            raise InputError(
-                f"The adapter in {settings.model} was made for its base's language model alone, so a merged model "
-                "would lack the other towers. Leave out --merge."
-            )
-        self.tokenizer = self._lm.tokenizer
-        self._sets: list[tuple[Table, Tokenised]] = []
-
-    def prepare_data(self) -> None:
-        super().prepare_data()
-        settings, lm, (table, data) = self.settings, self._lm, self._sets[-1]
-        self._questions = None
-        if questions := self.tables["choice_data"]:
-            limit = min(lm.max_length, lm.positions or lm.max_length)
-            self._questions = batches.arrays(tokenise_questions(questions, self.tokenizer, limit))
-        found = samples(table, data.dataset, self.tokenizer, lm.max_length, settings.date)
-        self._samples = list(islice(found, settings.samples))
-
-    def read(self, table: Table) -> Dataset:
-        settings, limit = self.settings, self._lm.max_length
-        data = tokenise(
-            table, self.tokenizer, max_length=limit, train_on_prompt=settings.train_on_prompt, today=settings.date
-        )
-        self._lm.check_rows(data, table.source)
-        self._sets.append((table, data))
-        return batches.arrays(data.dataset)
-
-    def preview(self) -> bool:
-        if self.settings.dry_run and self.comm.rank == 0:
-            dry_run.show(self.settings, self._lm, self._sets, self.comm.size * processes.to_start(self.settings.nproc))
-        return self.settings.dry_run
-
-    def load(self, device: torch.device) -> nn.Module:
-        model = self._lm.load(device, self._sets[0][1], self.settings.token_rows)
-        self.settings.token_rows = list(self._lm.token_rows)
-        return model
+    reader = staticmethod(detect)
 
     def objective(self) -> Objective:
         return causal_lm(fast=self.settings.fast)
 
-    def inputs(self) -> dict[str, Any]:
-        sets = zip(("--data", "--eval-data"), (rows_hash(data.dataset) for _, data in self._sets), strict=False)
-        return {f"the tokens that the tokenizer and template make of {name}": tokens for name, tokens in sets}
-
     def local_batch(self, examples: list[Example], epoch: int) -> LocalBatch:
         return super().local_batch([sequence for row in examples for sequence in batches.sequences(row)], epoch)
 
-    def evaluate(self, evaluator: Evaluator) -> dict[str, float]:
-        """`loss` is the cross-entropy over all targets of the evaluation data, without any balance term."""
-
-        def chunks(dataset: Dataset) -> Iterator[list[Example]]:
-            return evaluator.batches(dataset, _EVAL_CHUNK, batches.lengths(dataset))
-
-        metrics = {}
-        if self.eval_dataset:
-            loss = evaluator.means(self.local_batch(x, 0).batch for x in chunks(self.eval_dataset))[1]["loss"]
-            metrics = {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}
-        if self._questions:
-            right = (evaluator.map_all(answers_rightly, Rows(x, collate_questions)) for x in chunks(self._questions))
-            metrics["accuracy"] = sum(int(some.sum()) for some in right) / len(self._questions)
-        return metrics
-
-    def exports(self, written: Collection[str]) -> list[str]:
-        # One that an earlier part of the run wrote must not fall behind the adapter.
-        merge = self.settings.merge or (self.settings.lora_rank and "merged" in written)
-        return ["model", "merged"] if merge else ["model"]
-
-    def usage(self, name: str) -> Usage:
-        adapter = bool(self.settings.lora_rank) and name != "merged"
-        return Usage("peft" if adapter else "transformers", "text-generation", self._lm.loading_code(adapter))
-
-    def export(self, name: str, folder: Path) -> None:
-        self._lm.save(folder, merge=name == "merged")
-
-    def baseline(self, evaluator: Evaluator) -> None:
-        self._before = self._answers(evaluator)
-
-    def sections(self, evaluator: Evaluator) -> Iterator[tuple[str, dict[str, Any]]]:
-        if after := self._answers(evaluator):
-            decode, before = self.tokenizer.decode, self._before or [""] * len(after)
-            shown = [
-                {
-                    "place": x.place,
-                    "prompt": decode(x.prompt),
-                    "expected": decode(x.answer),
-                    "before": old,
-                    "after": new,
-                }
-                for x, old, new in zip(self._samples, before, after, strict=False)
-            ]
-            yield "samples.html", {"samples": shown}
-
-    def _answers(self, evaluator: Evaluator) -> list[str]:
-        """To the prompts that the report shows, or none if the model cannot generate."""
-        settings, prompts = self.settings, [sample.prompt for sample in self._samples]
-        options = {"tokenizer": self.tokenizer, "most": settings.sample_tokens, "device": evaluator.step.device}
-        try:
-            return evaluator.step.call(partial(greedy, **options, fast=settings.fast), prompts) if prompts else []
-        except Exception as error:  # Generation is the model's own code, and a run is worth more than its samples.
-            reason = str(error).partition("\n")[0]
-            notice(f"The report lacks sample answers, because generating raised {type(error).__name__}: {reason}")
-            return []
+    def held_out(self, evaluator: Evaluator) -> dict[str, float]:
+        """`loss` is the cross-entropy over all targets, without any balance term."""
+        loss = evaluator.means(self.local_batch(x, 0).batch for x in self.chunks(evaluator, self.eval_dataset))[1][
+            "loss"
+        ]
+        return {"loss": loss, "perplexity": torch.tensor(loss, dtype=torch.float64).exp().item()}

@@ -42,7 +42,8 @@ def show(settings: Settings, model: LanguageModel, sets: Sequence[tuple[Table, T
         sequences = list(batches.sequences(example))
         for number, one in enumerate(sequences, 1):
             if number < _SEQUENCES or number == len(sequences):
-                place = table.where(example["row"]) + f", sequence {number} of {len(sequences)}" * (len(sequences) > 1)
+                name = data.sides[number - 1] if data.sides else f"sequence {number} of {len(sequences)}"
+                place = table.where(example["row"]) + f", {name}" * (len(sequences) > 1)
                 targets = sum(label != IGNORED for label in one["labels"])
                 title = f"{place}: {len(one['labels']):,} tokens, {targets:,} of them ⟦targets⟧"
                 block(title, _marked(one, model.tokenizer))

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from wholebatch.terms import Result
 from wholebatch.training import capacity
 from wholebatch.training.optimizers import learning_rate
 from wholebatch.training.prefetcher import Prefetched, Prefetcher
-from wholebatch.training.recipe import Evaluator, Recipe
+from wholebatch.training.recipe import Evaluator, Example, Recipe
 from wholebatch.training.report import Timings
 from wholebatch.training.strategies import strategy_for
 from wholebatch.training.trained import what_trains
@@ -64,7 +65,8 @@ class Learner:
         self._timer = comm.timer = self.step.timer
         self.timings = Timings(device, model, sharded=self.step.lockstep)
         order: dict[str, Any] = {"seed": settings.seed, "shuffle": settings.shuffle, "length": recipe.length}
-        self._batches = Batches(recipe.dataset, settings.batch_size, list, **order)
+        self._sampler = partial(Batches, recipe.dataset, settings.batch_size, list, **order)
+        self._batches = self._sampler()
         self.steps_done, self.total_steps = 0, settings.total_steps(len(self._batches))
         if settings.warmup > self.total_steps:
             notice(
@@ -94,6 +96,13 @@ class Learner:
             order = list(permutation(settings.seed, epoch, len(lengths)) if settings.shuffle else range(len(lengths)))
             for start in range(0, len(order), settings.batch_size):
                 yield sum(lengths[row] for row in order[start : start + settings.batch_size])
+
+    def coming(self) -> Iterator[list[Example]]:
+        """This process's examples in each remaining step, until every row has come. It leaves the position as it is."""
+        (batches := self._sampler()).load_state_dict(self._position)
+        epochs = repeat(batches, 2 if self._position["position"] else 1)
+        for rows in islice(chain.from_iterable(epochs), self.total_steps - self.steps_done):
+            yield rows.examples
 
     def batches(self) -> Generator[Prefetched, None, None]:
         """This process's part of each remaining batch. A step's time begins with the wait for it."""

@@ -28,6 +28,7 @@ from wholebatch.models import loading, lora, merging, pretrained
 from wholebatch.objectives import Callback, Objective
 from wholebatch.step import Step
 from wholebatch.training.card import Usage
+from wholebatch.training.reference import Reference
 from wholebatch.training.settings import Settings, flag
 
 _TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side", "pad_token_id", "chat_template")
@@ -159,6 +160,9 @@ class Recipe(ABC):
                 options = {option: getattr(value, option, None) for option in _TOKENIZER_OPTIONS}
                 found[f"self.{name}"] = loading.describe_tokenizer(value, []) | options
         return found
+
+    def refer(self, evaluator: Evaluator, coming: Iterable[list[Example]], reference: Reference) -> None:  # noqa: B027
+        """Take what the loss needs of the model as loaded. `coming` has this process's part of each step to come."""
 
     def fill(self, step: Step, examples: list[Example]) -> Mapping[str, Sequence[Any]]:
         """Further columns for this process's examples, from the model as it is before a step, in evaluation mode."""

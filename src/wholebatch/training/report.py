@@ -62,6 +62,10 @@ def write(
     profiles = [RankProfile(rank, **{**x, "seconds": Phases(**x["seconds"])}) for rank, x in enumerate(timings)]
     curves = {
         "Loss": [(line["step"], line["loss"]) for line in steps],
+        **{
+            f"Term: {name}": [(line["step"], line.get("terms", {}).get(name)) for line in steps]
+            for name in dict.fromkeys(name for line in steps for name in line.get("terms", ()))
+        },
         "Gradient norm": [(line["step"], line["grad_norm"]) for line in steps],
         "Learning rate": [(line["step"], line["lr"]) for line in steps],
         "Tokens per second": [(line["step"], line["tokens"] / line["seconds"]) for line in steps],

@@ -18,6 +18,7 @@ from wholebatch.training.console import Console
 from wholebatch.training.fingerprint import RunFingerprint, is_about_rows
 from wholebatch.training.learner import Learner, SettingsFailed
 from wholebatch.training.recipe import Recipe
+from wholebatch.training.reference import Reference
 from wholebatch.training.run_folder import REPORT, RunFolder
 from wholebatch.training.settings import Settings
 from wholebatch.training.trackers import Trackers
@@ -77,9 +78,13 @@ class Run(ExitStack):
         self._on_rank0(folder.own.tidy)
         self._on_rank0(partial(self._record, finished=finished))
         self.push(self._note_failure)
+        if checkpoint:
+            learner.restore(checkpoint.step, checkpoint.manifest["progress"])
         if self._needs_report:
-            with learner.evaluating() as evaluator:
+            with learner.evaluating() as evaluator:  # The weights are still those of `--model`.
                 recipe.baseline(evaluator)
+                reference = Reference(folder.own, self._fingerprint.stored(), self._comm, self._console.say)
+                recipe.refer(evaluator, learner.coming(), reference)
         if checkpoint:
             self._restore(checkpoint)
         for log in (folder.metrics, folder.evaluations):
@@ -251,7 +256,6 @@ class Run(ExitStack):
     def _restore(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.manifest["progress"]
         self._checkpoints.load(checkpoint, self._learner.strategy)
-        self._learner.restore(checkpoint.step, progress)
         self._saved_step, self._stored_timings = checkpoint.step, progress.get("timings", [])
         self._console.say(f"Resuming after step {checkpoint.step}.")
         if upgrades := checkpoint.upgrades():

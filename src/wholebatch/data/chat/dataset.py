@@ -1,21 +1,26 @@
 """Joins the reader, the formats and the targets into a tokenised data set."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from datasets import Dataset, List, Value
 
 from wholebatch.data.chat.batches import lengths, sequence_lengths
-from wholebatch.data.chat.formats import detect
-from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, rendering_versions
-from wholebatch.data.tables import Cells, Table
+from wholebatch.data.chat.formats import Chat, detect
+from wholebatch.data.chat.preferences import Pair
+from wholebatch.data.chat.targets import IGNORED, ChatTokenizer, TokenisedRow, branched, rendering_versions
+from wholebatch.data.tables import BadRow, Cells, Table
 from wholebatch.errors import InputError, notice
+
+Reader = Callable[[Cells], Chat | Pair | str | None]
 
 _FEATURES = dict.fromkeys(["input_ids", "labels", "branches"], List(Value("int32")))
 _COUNTED = {
     **dict.fromkeys(["targets", "lost"], Value("int64")),
-    **dict.fromkeys(["cut", "templated", "literal"], Value("bool")),
+    **dict.fromkeys(["cut", "templated", "literal", "paired", "equal"], Value("bool")),
     "end": Value("string"),
 }
 
@@ -52,34 +57,47 @@ class Tokenised:
     """The chat template that was used because the tokenizer has none. Save it with the model."""
     stops: list[int]
     """The tokens that end a last answer in the template or in any row, or that end a text."""
+    sides: tuple[str, ...]
+    """The names of each row's sequences, if the rows are pairs."""
 
 
 def tokenise(
-    table: Table, tokenizer: Any, *, max_length: int, train_on_prompt: bool = False, today: str = ""
+    table: Table,
+    tokenizer: Any,
+    *,
+    max_length: int,
+    train_on_prompt: bool = False,
+    today: str = "",
+    reader: Callable[[Table], Reader] = detect,
 ) -> Tokenised:
-    """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`."""
-    read = detect(table)
+    """Every row of the table in order. Rows without a target stay, so that batches do not depend on `max_length`.
+
+    A pair is a row of two sequences. It has no target if they are equal, or if one has none.
+    """
+    read = reader(table)
     chats = ChatTokenizer(tokenizer, max_length=max_length, train_on_prompt=train_on_prompt, today=today)
 
     def render(row: Cells) -> dict[str, Any] | None:
         if (example := read(row)) is None:
             return None
-        rendered = chats.render(example)
-        row.unread.update(rendered.unread)
-        literal = any(piece.literal for piece in (*rendered.pieces, *rendered.earlier))
-        return {"rendered": rendered, "templated": rendered.templated, "literal": literal, "end": rendered.end}
+        sides = [chats.render(side) for side in (example if isinstance(example, Pair) else [example])]
+        if len(sides) > 1 and any(side.earlier for side in sides):
+            raise BadRow("an answer has several turns, which the chat template does not write as one sequence")
+        row.unread.update(*(side.unread for side in sides))
+        literal = any(piece.literal for side in sides for piece in (*side.pieces, *side.earlier))
+        facts = {"templated": any(x.templated for x in sides), "literal": literal, "end": sides[0].end}
+        return facts | {"sides": sides, "paired": len(sides) > 1}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        batch = chats.encode([row.pop("rendered") for row in rows])
-        targets = (len(x.labels) - x.labels.count(IGNORED) for x in batch)
-        return [row | x._asdict() | {"targets": n} for row, x, n in zip(rows, batch, targets, strict=True)]
+        encoded = iter(chats.encode([side for row in rows for side in row["sides"]]))
+        return [_stored(*islice(encoded, len(row.pop("sides")))) | row for row in rows]
 
     why = "have a label of false or a weight of 0, and are left out"
     dataset = table.convert(render, _FEATURES | _COUNTED, finish=encode, left_out=why, key=rendering_versions())
     if not len(dataset):
         raise InputError(f"All rows of {table.source} {why}.")
     sizes, counts = sequence_lengths(dataset), {name: dataset.data.column(name).to_numpy() for name in _COUNTED}
-    without_targets = np.flatnonzero(counts["targets"] == 0)
+    without_targets, paired = np.flatnonzero(counts["targets"] == 0), counts["paired"].any()
     statistics = Statistics(
         rows=len(dataset),
         sequences=len(sizes),
@@ -99,6 +117,8 @@ def tokenise(
         cause = (
             f"--max-length {max_length} cuts them before the answer. Raise it."
             if statistics.cut_rows
+            else "each has two equal answers."
+            if counts["equal"].all()
             else "none has an assistant turn to train on."
         )
         raise InputError(f"No row of {table.source} has a target: {cause}")
@@ -107,21 +127,36 @@ def tokenise(
             f"{some(statistics.cut_rows)} are longer than --max-length {max_length} and are cut on the right, which "
             f"loses {statistics.lost_share} of the targets."
         )
-    if len(without_targets):
-        notice(
-            f"{some(statistics.rows_without_targets)} have no target and add nothing to the loss. "
-            f"The first is {table.where(dataset[int(without_targets[0])]['row'])}."
-        )
+    lacks = "have no target in one answer or both" if paired else "have no target"
+    for what, marked in {"have two equal answers": counts["equal"], lacks: ~counts["equal"]}.items():
+        if len(found := without_targets[marked[without_targets]]):
+            notice(
+                f"{some(len(found))} {what} and add nothing to the loss. "
+                f"The first is {table.where(dataset[int(found[0])]['row'])}."
+            )
     if literal := int(counts["literal"].sum()):
         notice(f"{some(literal)} spell one of the chat template's delimiters inside a turn, where it stays text.")
-    if statistics.sequences > statistics.rows:
+    if statistics.sequences == statistics.rows:  # Runs record a hash of the columns.
+        dataset = dataset.remove_columns("branches")
+    elif not paired:
         notice(
             f"The chat template rewrites earlier turns, so the {statistics.rows:,} rows of {table.source} make "
             f"{statistics.sequences:,} sequences, in which each answer has the prompt that it has at inference."
         )
-    else:  # Runs record a hash of the columns.
-        dataset = dataset.remove_columns("branches")
     template = chats.plain_template if counts["templated"].any() else None
     ends = {*counts["end"], chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
     stops = sorted(tokenizer.convert_tokens_to_ids(list(ends)))
-    return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template, stops)
+    return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template, stops, Pair._fields * int(paired))
+
+
+def _stored(row: TokenisedRow, rejected: TokenisedRow | None = None) -> dict[str, Any]:
+    """The columns for a row's tokens, or for those of a pair's two answers."""
+    equal = False
+    if rejected:
+        sides = [row, rejected]
+        answered = all(set(side.labels) - {IGNORED} for side in sides)
+        equal = answered and row.input_ids == rejected.input_ids
+        if equal or not answered:
+            sides = [side._replace(labels=[IGNORED] * len(side.labels)) for side in sides]
+        row = branched(sides)[0]
+    return row._asdict() | {"targets": len(row.labels) - row.labels.count(IGNORED), "equal": equal}

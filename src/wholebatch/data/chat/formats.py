@@ -16,6 +16,7 @@ _FORMATS = {"messages": ("messages",), "exchange": ("prompt", "completion"), "te
 _PARTS = ("instruction", "context", "passage", "document", "question", "input")
 # Columns without which a row would mean something else.
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
+_FOR_PAIRS = "Train on pairs with `wholebatch dpo`, or name the answers to train on, as in --columns messages=chosen"
 _UNSUPPORTED = (
     *MEDIA,
     *("choices", "options", "documents", "chat_template_kwargs"),
@@ -52,10 +53,13 @@ def _roles(header: Header) -> dict[str, str]:
     columns = header.roles(CHATS, required=_FORMATS[formats[0]] if formats else ())
     found = formats or [name for name, roles in _FORMATS.items() if all(role in columns for role in roles)]
     if not found:
+        has_pairs = any(plain(column) in map(plain, _PREFERENCES) for column in header.columns)
         raise InputError(
             f"{header.file} is in no known format: it needs messages, prompt and completion (or instruction and "
             f"output, input and output, question and answer), or text. Its columns are {listing(header.columns)}. "
             "Choose with --columns messages=NAME, --columns prompt=NAME,completion=NAME or --columns text=NAME."
+            + " To train on its pairs of answers, use `wholebatch dpo`."
+            * has_pairs
         )
     idle = {role for name, roles in _FORMATS.items() if name not in found for role in roles}
     idle |= set() if "exchange" in found else {"input", "history"}
@@ -63,17 +67,18 @@ def _roles(header: Header) -> dict[str, str]:
     columns = {role: column for role, column in columns.items() if role not in idle}
     if found == ["text"]:
         return {role: column for role, column in columns.items() if role in ("text", "weight")}
-
-    def unassigned(names: Collection[str]) -> list[str]:
-        free = [column for column in header.columns if column not in columns.values()]
-        return [column for name in names for column in free if plain(column) == plain(name)]
-
     # To name the answer's column is to choose among the answers.
     preferences = () if named.keys() & {"messages", "completion"} else _PREFERENCES
-    columns |= {_REFUSED + name: name for name in unassigned([*preferences, *_UNSUPPORTED])}
-    if "exchange" in found and "prompt" not in named:
-        columns |= {_PART + name: name for name in unassigned(_PARTS)}
-    return columns
+    return columns | further_columns(header, columns, "exchange" in found and "prompt" not in named, preferences)
+
+
+def further_columns(
+    header: Header, columns: dict[str, str], parts: bool, refused: Collection[str] = ()
+) -> dict[str, str]:
+    """Roles for the other columns that matter: those for which a row is refused, and perhaps `parts` of the prompt."""
+    free = [column for column in header.columns if column not in columns.values()]
+    kinds = {_REFUSED: [*refused, *_UNSUPPORTED], _PART: _PARTS if parts else ()}
+    return {kind + x: x for kind, names in kinds.items() for name in names for x in free if plain(x) == plain(name)}
 
 
 def read_row(row: Cells, ignored: Collection[str] = ()) -> Chat | str | None:
@@ -121,8 +126,8 @@ class _Reader:
             if role.startswith(_REFUSED):
                 column = self._row.columns[role]
                 is_side = plain(column) in map(plain, _PREFERENCES)
-                fix = "Name the answers to train on, as in --columns messages=chosen" if is_side else _without(column)
-                raise BadRow(f"{column!r} changes what the row means, and sft cannot use it. {fix}")
+                fix = _FOR_PAIRS if is_side else _without(column)
+                raise BadRow(f"{column!r} changes what the row means, and this command cannot use it. {fix}")
         turns = self._turns("messages") if kind == "messages" else self._prompt()
         if kind == "exchange" or (turns[-1]["role"] != "assistant" and self.has("completion")):
             if turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
@@ -153,7 +158,7 @@ class _Reader:
             if not (isinstance(pair, list) and len(pair) == 2):
                 raise BadRow(f"{column!r} should hold [prompt, completion] pairs, but holds {show(pair)}")
             turns += [make(as_text(x, column, blank_ok=True)) for make, x in zip([_user, _answer], pair, strict=True)]
-        if _is_turns(self._row["prompt"]):
+        if is_turns(self._row["prompt"]):
             return turns + [x | {"trained": None} if x.get("trained") else x for x in self._turns("prompt")]
         parts = [as_text(*self.take("prompt"), blank_ok=True)]
         # A finished prompt often stands beside the parts that it was made from.
@@ -171,7 +176,7 @@ class _Reader:
         return ["text"] * is_part + [role for role in self._row if role.startswith(_PART)]
 
     def _completion(self) -> list[Message]:
-        if _is_turns(self._row["completion"]):
+        if is_turns(self._row["completion"]):
             return self._turns("completion")
         return [_answer(as_text(*self.take("completion")))]
 
@@ -191,7 +196,7 @@ def _answer(text: str) -> Message:
     return {"role": "assistant", "content": text, "trained": True}
 
 
-def _is_turns(cell: Any) -> bool:
+def is_turns(cell: Any) -> bool:
     """A list of turns may be written out as JSON, as it must be in a CSV file."""
     try:
         items = as_list(cell, "") if isinstance(cell, str) and cell.lstrip().startswith("[") else cell

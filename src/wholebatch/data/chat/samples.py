@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from datasets import Dataset
 
 from wholebatch.data.chat.batches import sequences
-from wholebatch.data.chat.formats import detect
+from wholebatch.data.chat.dataset import Reader
+from wholebatch.data.chat.preferences import Pair
 from wholebatch.data.chat.targets import IGNORED, ChatTokenizer
 from wholebatch.data.tables import Table
 
@@ -21,13 +22,15 @@ class Sample(NamedTuple):
     answer: list[int]
 
 
-def samples(table: Table, dataset: Dataset, tokenizer: Any, max_length: int, today: str) -> Iterator[Sample]:
+def samples(
+    table: Table, read: Reader, dataset: Dataset, tokenizer: Any, max_length: int, today: str
+) -> Iterator[Sample]:
     """The rows that have a target, each up to its first answer."""
     # The data set's labels do not say where a prompt ends under --train-on-prompt.
-    read, chats = detect(table), ChatTokenizer(tokenizer, max_length=max_length, today=today)
+    chats = ChatTokenizer(tokenizer, max_length=max_length, today=today)
     for row in map(int, dataset[:_ROWS_SEARCHED]["row"]):
         example = read(table[row]) or ""
-        [tokens] = chats.encode([chats.render(example)])
+        [tokens] = chats.encode([chats.render(example.chosen if isinstance(example, Pair) else example)])
         ids, labels = (list(map(int, x)) for x in next(sequences(tokens._asdict())).values())
         start = len(list(takewhile(IGNORED.__eq__, labels)))
         if isinstance(example, str):

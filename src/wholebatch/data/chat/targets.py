@@ -211,20 +211,27 @@ def rendering_versions() -> list[Any]:
 
 def _joined(sequences: Iterable[TokenisedRow]) -> TokenisedRow:
     """One row of the sequences that still have a target, or else the last one."""
+    row, last = branched(sequences, with_targets_only=True)
+    if len(row.branches) > 3:
+        return row
+    ids = row.input_ids or last.input_ids
+    return TokenisedRow(ids, [IGNORED] * (len(ids) - len(row.labels)) + row.labels, row.cut, row.lost)
+
+
+def branched(sequences: Iterable[TokenisedRow], with_targets_only: bool = False) -> tuple[TokenisedRow, TokenisedRow]:
+    """One row with the sequences as its `branches`, and the last of them."""
     ids, labels, branches, cut, lost, before = list[int](), list[int](), list[int](), False, 0, list[int]()
     for one in sequences:
         cut, lost = cut or one.cut, lost + one.lost
-        if len(targets := np.flatnonzero(np.array(one.labels) != IGNORED)):
+        prompt = int(np.argmin(np.append(np.equal(one.labels, IGNORED), False)))
+        if prompt < len(one.labels) or not with_targets_only:
             most = min(len(before), len(one.input_ids))
             shared = int(np.argmin(np.append(np.equal(before[:most], one.input_ids[:most]), False)))
             ids += one.input_ids[shared:]
-            labels += one.labels[targets[0] :]
-            branches += len(one.input_ids), shared, int(targets[0])
+            labels += one.labels[prompt:]
+            branches += len(one.input_ids), shared, prompt
             before = one.input_ids
-    if len(branches) > 3:
-        return TokenisedRow(ids, labels, cut, lost, branches)
-    ids = ids or one.input_ids
-    return TokenisedRow(ids, [IGNORED] * (len(ids) - len(labels)) + labels, cut, lost)
+    return TokenisedRow(ids, labels, cut, lost, branches), one
 
 
 def _overlapping(offsets: list[Span], start: int, end: int) -> Span:

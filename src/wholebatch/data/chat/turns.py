@@ -118,7 +118,7 @@ def _pass_over(fields: dict[str, Any], unsupported: Collection[str], unread: set
     for key in (key for key, value in fields.items() if not is_empty(value)):
         if key in unsupported:
             fix = "" if within else f". To train without it, pass --columns ignore={key}"
-            raise BadRow(f"{within + key!r} changes what the turn means, and sft cannot use it{fix}")
+            raise BadRow(f"{within + key!r} changes what the turn means, and this command cannot use it{fix}")
         unread.add(within + key)
 
 

@@ -22,6 +22,12 @@ CHATS = {
     "label": ("label", "kto_tag"),
     "weight": ("weight", "sample_weight", "loss_weight"),
 }
+ANSWERS = {
+    "prompt": (*CHATS["prompt"], "query", *CHATS["messages"], "context"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_answer", "response_j"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_answer", "response_k"),
+    **{role: CHATS[role] for role in ("input", "system", "history", "tools", "weight")},
+}
 PAIRS = {
     "query": ["query", "anchor", "question"],
     "positive": [
@@ -44,7 +50,8 @@ PREFERENCES = {
     "num_example_per_prompt": ["num_example_per_prompt"],
     "has_label": ["has_label"],
 }
-ALL_NAMES = {name for kind in (CHATS, PAIRS, CAPTIONS, PREFERENCES) for names in kind.values() for name in names}
+_KINDS = CHATS, ANSWERS, PAIRS, CAPTIONS, PREFERENCES
+ALL_NAMES = {name for kind in _KINDS for names in kind.values() for name in names}
 IGNORE = "ignore"
 
 
