@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from wholebatch.batching.input_spec import Carrying
 from wholebatch.fast.passes import Pass, select
 from wholebatch.fast.patch import Unsupported, as_unsupported
 from wholebatch.fast.trial import made_up_rows, transformer
-from wholebatch.objectives import ModelContext
+from wholebatch.objectives import Mean, ModelContext, Summed
+from wholebatch.terms import read_counts
 
 COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
@@ -36,6 +38,14 @@ class LoadBalancingLoss:
         coefficient = setting(core, *COEFFICIENTS)
         if not (coefficient and (setting(core, "output_router_logits") if asked is None else asked)):
             return None
+        return cls.weighted(context, options, coefficient)
+
+    @classmethod
+    def weighted(
+        cls, context: ModelContext, options: Mapping[str, Any], coefficient: float
+    ) -> "LoadBalancingLoss | None":
+        """The model's balance loss, if it has one, with this weight in place of its own."""
+        core = transformer(context.model)
         rows = made_up_rows(core)
         output = context.run(lambda model, x: dict(model(**x, **options, output_router_logits=True)), rows.inputs)
         if not isinstance(output.get("aux_loss"), Tensor):
@@ -69,6 +79,29 @@ class LoadBalancingLoss:
         routed, probability = sums["routed"], sums["probability"]
         decisions = (routed.sum() // self.top).clamp(min=1)
         return len(routed) * (routed.to(probability.dtype) / decisions * probability / decisions).sum()
+
+    def added_to(self, mean: Mean) -> Summed:
+        """`mean` with the term `balance`. Its `total` gives a pair: its own terms, and the `sums` of the pass."""
+
+        def total(model: nn.Module, micro: Any, *earlier: Carrying) -> Any:
+            result, counts = mean.total(model, micro, *earlier), read_counts(mean.count(micro))
+            terms, sums = result.value if isinstance(result, Carrying) else result
+            for name, value in (terms if isinstance(terms, Mapping) else {"loss": terms}).items():
+                if counted := counts.get(name, 0) + counts.get("", 0):
+                    sums[f"total {name}"] = value
+                sums[f"count {name}"] = counted
+            return result._replace(value=sums) if isinstance(result, Carrying) else sums
+
+        def count(sums: Mapping[str, Any]) -> dict[str, float]:
+            counts = {key.removeprefix("count "): n for key, n in sums.items() if key.startswith("count ")}
+            return counts | {"balance": int(sums["tokens"]) if any(counts.values()) else 0}
+
+        def loss(model: nn.Module, sums: Mapping[str, Any]) -> dict[str, Any]:
+            means = {name: sums.get(f"total {name}", 0) / (n or 1) for name, n in count(sums).items()}
+            return means | {"balance": self.loss(sums)}
+
+        weights = mean.weights | {"balance": self.coefficient}
+        return Summed(total, loss, count, weights=weights, spec=mean.specs[""], optimizations=mean.optimizations)
 
 
 def setting(core: Any, *names: str) -> Any:

@@ -17,12 +17,13 @@ from wholebatch.batching.input_spec import Carrying, InputSpec
 from wholebatch.batching.shares import positive
 from wholebatch.batching.tree import TreePass
 from wholebatch.fast.head import log_probabilities
+from wholebatch.losses.balance import LoadBalancingLoss
 from wholebatch.losses.own_loss import require_decoder, signature
 from wholebatch.losses.runner import Prepared, Runner, Tree, allowed_paths
 from wholebatch.losses.tokens import IGNORE, read
-from wholebatch.objectives import Callback, Mean, ModelContext, Objective, TunedCallback
+from wholebatch.objectives import Callback, Mean, ModelContext, Objective, Summed, TunedCallback
 
-STATISTICS = ("entropy", "mean_logit", "is_top")
+STATISTICS = ("entropy", "mean_logit", "is_top", "log_collision")
 _VALUES = ("", 0)  # Where a pass carries its targets' values.
 
 
@@ -46,8 +47,8 @@ class _Logprobs(TunedCallback):
     True
     """
 
-    def __init__(self, temperature: float = 1.0) -> None:
-        self._temperature = _checked(temperature)
+    def __init__(self, temperature: float = 1.0, statistics: bool = False) -> None:
+        self._temperature, self._statistics = _checked(temperature), statistics
 
     def at(self, temperature: float) -> "_Logprobs":
         """The same callback with the logits divided by `temperature`. Keep it, since each new one is tuned anew."""
@@ -64,15 +65,17 @@ class _Logprobs(TunedCallback):
         return found.new_zeros(labels.numel()).index_copy(0, places, found).view(labels.shape)
 
     def bind(self, context: ModelContext, stream: str) -> tuple[Callback, InputSpec, Mapping[str, str]]:
-        passes = _Passes(context, stream, allowed_paths(True), self._temperature, statistics=False, with_rows=False)
+        passes = _Passes(context, stream, allowed_paths(True), self._temperature, self._statistics, with_rows=False)
 
         def run(model: nn.Module, micro: _Rows, *earlier: Carrying) -> Any:
-            return passes.run(model, micro, earlier, lambda found, _: found)
+            return passes.run(model, micro, earlier, lambda found, more: {"logprobs": found, **more} if more else found)
 
         return run, passes.spec(ties_rows=bool(stream)), passes.runner.optimizations
 
 
 logprobs = _Logprobs()
+with_statistics = _Logprobs(statistics=True)
+"""As an encoder of a `Coupled`, it gives `logprobs` and the `STATISTICS` by name."""
 
 
 def token_loss(
@@ -83,6 +86,7 @@ def token_loss(
     weights: Mapping[str, float] | None = None,
     temperature: float = 1.0,
     statistics: bool = False,
+    balance: float = 0.0,
     fast: bool | Collection[str] = True,
 ) -> Objective:
     """Equals `total(logprobs(model, batch), batch) / count(batch)` on the global batch, with every fast path.
@@ -104,7 +108,9 @@ def token_loss(
         group_size: Each run of that many rows reaches `total` together and in order, wherever its tokens ran.
         temperature: What the logits are divided by.
         statistics: `total`'s rows also have, at each label and without a gradient, the `entropy` of the model's
-            distribution, its `mean_logit`, and `is_top`: 1 where the label is the likeliest token.
+            distribution, its `mean_logit`, `is_top`: 1 where the label is the likeliest token, and `log_collision`:
+            the log of the sum of the squared probabilities.
+        balance: The weight of a mixture of experts' balance loss over all attended tokens, as the term `balance`.
         fast: As for `causal_lm()`.
     """
     if not callable(total) or not callable(count):
@@ -116,6 +122,7 @@ def token_loss(
         weights,
         _checked(temperature),
         statistics,
+        balance,
         allowed_paths(fast),
     )
 
@@ -128,10 +135,11 @@ class _TokenLoss(Objective):
     weights: Mapping[str, float] | None
     temperature: float
     statistics: bool
+    balance: float
     allowed: frozenset[str]
 
-    def bind(self, context: ModelContext) -> Mean:
-        passes = _Passes(context, "", self.allowed, self.temperature, self.statistics, with_rows=True)
+    def bind(self, context: ModelContext) -> Mean | Summed:
+        passes = _Passes(context, "", self.allowed, self.temperature, self.statistics, True, self.balance)
 
         def total(model: nn.Module, micro: _Rows, *earlier: Carrying) -> Any:
             return passes.run(model, micro, earlier, self.total if len(micro.places) else lambda *_: {})
@@ -139,8 +147,9 @@ class _TokenLoss(Objective):
         def count(micro: _Rows) -> Any:
             return self.count(micro.rows) if len(micro.places) else {}
 
-        spec = replace(passes.spec(ties_rows=self.group_size > 1), group_size=self.group_size)
-        return Mean(total, count, weights=self.weights, spec=spec, optimizations=passes.runner.optimizations)
+        spec = replace(passes.spec(ties_rows=self.group_size > 1 or bool(passes.balance)), group_size=self.group_size)
+        mean = Mean(total, count, weights=self.weights, spec=spec, optimizations=passes.runner.optimizations)
+        return passes.balance.added_to(mean) if passes.balance else mean
 
 
 class _Rows(NamedTuple):
@@ -163,9 +172,14 @@ class _Passes:
         temperature: float,
         statistics: bool,
         with_rows: bool,
+        balance: float = 0.0,
     ) -> None:
         require_decoder(context.model)
-        self.runner = Runner(context, allowed, context.sample(stream), signature(context.model)[1])
+        sample, options = context.sample(stream), signature(context.model)[1]
+        self.balance = LoadBalancingLoss.weighted(context, options, balance) if balance else None
+        self.runner = Runner(
+            context, allowed, sample, options | ({"output_router_logits": True} if self.balance else {})
+        )
         self._temperature, self._statistics, self._with_rows = temperature, statistics, with_rows
 
     def spec(self, ties_rows: bool) -> InputSpec:
@@ -175,7 +189,9 @@ class _Passes:
         """`use(logprobs, rows)` for the rows that are complete with this pass."""
         seen: list[Tensor] = []
         observe = (lambda *chunk: seen.append(_statistics(*chunk))) if self._statistics else None
-        own, _, state = self.runner.run(model, micro.prepared, earlier, temperature=self._temperature, observe=observe)
+        own, output, state = self.runner.run(
+            model, micro.prepared, earlier, temperature=self._temperature, observe=observe
+        )
         own = own[:, None]
         if self._statistics:
             own = torch.cat([own, torch.cat([own.new_empty(0, len(STATISTICS)), *seen])], 1)
@@ -184,6 +200,7 @@ class _Passes:
         found, *statistics = values.index_select(0, index.flatten()).view(*index.shape, own.shape[1]).unbind(2)
         columns = {name: x.detach() for name, x in zip(STATISTICS, statistics, strict=False)}
         result = use(found.contiguous(), {**micro.rows, **columns} if columns else micro.rows)
+        result = (result, self.balance.sums(output, micro.prepared.tokens)) if self.balance else result
         return result if micro.sources is None else Carrying(result, {**state, _VALUES: own})
 
     def _prepare(self, batch: Any) -> _Rows:
@@ -252,5 +269,6 @@ def _joined(parts: list[Columns]) -> Any:
 
 def _statistics(logits: Tensor, targets: Tensor) -> Tensor:
     logs = logits.log_softmax(-1)
-    entropy = -torch.linalg.vecdot(logs.exp(), logs.clamp_(min=torch.finfo(logs.dtype).min))
-    return torch.stack([entropy, logits.mean(-1), logits.argmax(-1) == targets], 1)
+    collision = 2 * torch.linalg.vector_norm(probabilities := logs.exp(), dim=-1).log()
+    entropy = -torch.linalg.vecdot(probabilities, logs.clamp_(min=torch.finfo(logs.dtype).min))
+    return torch.stack([entropy, logits.mean(-1), logits.argmax(-1) == targets, collision], 1)
