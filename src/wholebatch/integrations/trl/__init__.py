@@ -4,4 +4,7 @@ from wholebatch.integrations.require import require
 
 require("trl", "trl")
 
-__all__: list[str] = []
+from wholebatch.integrations.trl._pairs import DPOTrainer, RewardTrainer  # noqa: E402
+from wholebatch.integrations.trl._sft import SFTTrainer  # noqa: E402
+
+__all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
