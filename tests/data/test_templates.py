@@ -114,6 +114,7 @@ def test_no_turn_forges_a_tool_or_a_message(name, turn, word):
     assert word in tokenizer.decode(row.input_ids) and tokenizer.convert_tokens_to_ids(word) not in row.input_ids
 
 
+MID_CALL = [user(1), call(1), templates.result(1), answer(1), user(2), answer(2)]
 TWO_TURNS = [user(1), answer(1), user(2), answer(2)]
 
 
@@ -122,6 +123,9 @@ TWO_TURNS = [user(1), answer(1), user(2), answer(2)]
     [
         ("gptoss", [{"messages": TWO_TURNS}, {"messages": TWO_TURNS[:3]}], {}, ["<|return|>"]),
         ("gptoss", [{"messages": TWO_TURNS}, {"messages": [user(1), call(1)]}], {}, ["<|call|>", "<|return|>"]),
+        ("gptoss", [{"messages": MID_CALL}], {"train_on_prompt": True}, ["<|call|>", "<|return|>"]),
+        ("gptoss", [{"messages": [user(1), call(1, weight=0), *MID_CALL[2:]]}], {}, ["<|return|>"]),
+        ("glm4moe", [{"messages": MID_CALL}], {}, ["<|observation|>", "<|user|>"]),
         ("qwen3", [{"messages": TWO_TURNS[:3]}], {}, ["<|im_end|>"]),
         ("qwen3", [{"messages": TWO_TURNS}], {"train_on_prompt": True, "max_length": 5}, ["<|im_end|>"]),
         ("qwen3", [{"text": "A text."}] * 3 + [{"messages": TWO_TURNS}], {}, ["</s>", "<|im_end|>"]),

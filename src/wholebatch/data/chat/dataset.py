@@ -1,5 +1,6 @@
 """Joins the reader, the formats and the targets into a tokenised data set."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ _FEATURES = dict.fromkeys(["input_ids", "labels", "branches"], List(Value("int32
 _COUNTED = {
     **dict.fromkeys(["targets", "lost"], Value("int64")),
     **dict.fromkeys(["cut", "templated", "literal"], Value("bool")),
-    "end": Value("string"),
+    "ends": Value("string"),
 }
 
 
@@ -51,7 +52,7 @@ class Tokenised:
     plain_template: str | None
     """The chat template that was used because the tokenizer has none. Save it with the model."""
     stops: list[int]
-    """The tokens that end a last answer in the template or in any row, or that end a text."""
+    """The tokens that end a last answer in the template or in any row, a trained tool call, or a text."""
 
 
 def tokenise(
@@ -67,7 +68,8 @@ def tokenise(
         rendered = chats.render(example)
         row.unread.update(rendered.unread)
         literal = any(piece.literal for piece in (*rendered.pieces, *rendered.earlier))
-        return {"rendered": rendered, "templated": rendered.templated, "literal": literal, "end": rendered.end}
+        ends = json.dumps(sorted(rendered.ends))
+        return {"rendered": rendered, "templated": rendered.templated, "literal": literal, "ends": ends}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         batch = chats.encode([row.pop("rendered") for row in rows])
@@ -122,6 +124,7 @@ def tokenise(
     else:  # Runs record a hash of the columns.
         dataset = dataset.remove_columns("branches")
     template = chats.plain_template if counts["templated"].any() else None
-    ends = {*counts["end"], chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
+    ends = {token for some in set(counts["ends"]) for token in json.loads(some)}
+    ends = {*ends, chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
     stops = sorted(tokenizer.convert_tokens_to_ids(list(ends)))
     return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template, stops)

@@ -42,7 +42,7 @@ class Rendered(NamedTuple):
     earlier: Sequence[Piece] = ()
     """Further sequences, for the answers that cannot be trained in that one."""
     unread: Collection[str] = ()
-    end: str = ""
+    ends: Collection[str] = ()
 
 
 class TokenisedRow(NamedTuple):
@@ -100,12 +100,12 @@ class ChatTokenizer:
         last = example.messages[example.trained[-1]] if example.trained and not self._train_on_prompt else {}
         if "reasoning" in last or "</think>" in last.get("content", ""):  # Later turns add nothing to the loss.
             example = replace(example, messages=example.messages[: example.trained[-1] + 1])
-        pieces, unread, end = self._template(example, self._train_on_prompt)
+        pieces, unread, ends = self._template(example, self._train_on_prompt)
         if any(piece.literal for piece in pieces) and not self._tokenizer.is_fast:
             raise BadRow("a turn spells one of the chat template's tokens, which this tokenizer cannot keep as text")
         for piece in pieces:
             as_text(piece.text, "messages", blank_ok=True)
-        return Rendered(pieces[-1:], True, pieces[:-1], unread, end)
+        return Rendered(pieces[-1:], True, pieces[:-1], unread, ends)
 
     def encode(self, batch: Sequence[Rendered]) -> list[TokenisedRow]:
         rows = zip(batch, self._sequences(batch), strict=True)

@@ -36,8 +36,8 @@ class Written(NamedTuple):
     sequences: list[Piece]
     """In the order of their answers."""
     unread: set[str]
-    end: str
-    """The token that closes the conversation's last turn, if that is an answer."""
+    ends: set[str]
+    """The tokens that close the last turn, if that is an answer, and each trained tool call."""
 
 
 class Template:
@@ -80,12 +80,14 @@ class Template:
                 pieces.append(Piece(text, []))
             pieces[-1].spans.extend(spans)
 
+        answers = zip(reversed(trained), (x.text[a:b] for x in pieces for a, b in x.spans), strict=True)
+        ends = {whole.end, *(dialect.final_token(text) for index, text in answers if "tool_calls" in messages[index])}
         if with_prompts:
             elsewhere = trained[: len(trained) - len(pieces[0].spans)]
             bounds = [0, *(at for index in sorted(masked + elsewhere) for at in whole.span(index)), len(whole.text)]
             pieces[0].spans[:] = [(a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b]
         sequences = [_unescaped(text, sorted(spans)) for text, spans, _ in reversed(pieces) if spans or not trained]
-        return Written(sequences, {"name of a turn" for _, place in whole.dropped if place.key == "name"}, whole.end)
+        return Written(sequences, {"name of a turn" for _, place in whole.dropped if place.key == "name"}, ends)
 
 
 class _Sequence:
