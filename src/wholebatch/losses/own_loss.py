@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -39,8 +39,10 @@ def own_loss(model: nn.Module, batches: Sequence[Any]) -> Tensor | float:
     if (routed := batches[0].get("output_router_logits")) is not None:
         options |= {"output_router_logits": routed}
     if "labels" in (accepted or ()) and (labels[:, -1] == IGNORE).all():
-        return model(**inputs, labels=labels[:, :-1].contiguous(), **options)["loss"]
+        inputs["labels"] = labels[:, :-1].contiguous()
     output = model(**inputs, **options)
+    if "labels" in inputs and isinstance(output, Mapping) and output.get("loss") is not None:
+        return output["loss"]
     logits = (output if isinstance(output, Tensor) else output["logits"])[:, -width:]
     return F.cross_entropy(logits.flatten(0, 1).double(), labels[:, 1:].flatten().to(logits.device))
 
@@ -52,9 +54,18 @@ def signature(model: nn.Module) -> tuple[frozenset[str] | None, dict[str, Any]]:
     inner = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
     if not inner or not takes_any:
         return None if takes_any else frozenset(own), {"use_cache": False} if "use_cache" in own else {}
-    names = {name for module in inner for name in inspect.signature(module.forward).parameters}
+    names = {name for module in inner for name in _parameters(module)}
     names |= {*own, *getattr(model, "special_peft_forward_args", ())}
     return frozenset(names), {"use_cache": False, "return_dict": True}
+
+
+def _parameters(module: nn.Module) -> Iterator[str]:
+    """Those of its `forward`, and of each inherited one to which that may pass on its `**kwargs`."""
+    inherited = (vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
+    for forward in (module.forward, *inherited):
+        yield from (parameters := inspect.signature(forward).parameters)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return
 
 
 def require_plain_loss(context: ModelContext, sample: Any, options: Mapping[str, Any], balanced: bool) -> None:
