@@ -1,12 +1,14 @@
 """What wholebatch tells its user: errors in their input, and notices."""
 
+import dis
 import io
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 _said: set[str] = set()
 
@@ -17,6 +19,10 @@ class InputError(Exception):
 
 class LaunchError(InputError, RuntimeError):
     """The processes were started in a way that cannot work."""
+
+
+class Refusal(InputError):
+    """What the library refuses with a `ValueError`, as a command reports it."""
 
 
 class RunError(Exception):
@@ -33,6 +39,21 @@ def notice(message: str, *, once: bool = False) -> None:
         return
     _said.add(message)
     warnings.warn(message, Notice, stacklevel=2)
+
+
+@contextmanager
+def refusals_as_messages() -> Iterator[None]:
+    """A `ValueError` from a `raise` of wholebatch's own names a cause and a fix. Any other needs its traceback."""
+    try:
+        yield
+    except ValueError as error:
+        last: Any = error.__traceback__
+        while last.tb_next:
+            last = last.tb_next
+        is_raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+        if is_raised and last.tb_frame.f_globals.get("__name__", "").startswith("wholebatch."):
+            raise Refusal(str(error)) from None
+        raise
 
 
 def require_text(*arguments: str) -> None:

@@ -2,18 +2,23 @@
 
 import json
 import random
+import re
 import shutil
+from pathlib import Path
 
 import chats
 import huggingface_hub
 import language_models
 import pytest
 import tiny
+import torch
 import yaml
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from wholebatch.errors import InputError
+from wholebatch.models import adapters
+from wholebatch.models.config import ModelConfig
 from wholebatch.recipes.flags import SftSettings
 from wholebatch.training.command import parse
 
@@ -82,6 +87,8 @@ def test_a_second_stage_starts_where_the_first_ended(world, engine, first, tmp_p
     loss = language_models.per_row_loss(merged, [chats.tokens(row) for row in ROWS])
     assert loss.item() == pytest.approx(losses(out)[1], rel=1e-5)
     if world == 1:
+        assert sft(out / "merged", tmp_path / "third", "--lora-rank", 2, "--bits", 4) == 2
+        assert f"Go on from --model {out / 'model'}, or leave out --bits" in capfd.readouterr().err
         tensors = load_file(file := first / "model/adapter_model.safetensors")
         save_file({name: x * 2 for name, x in tensors.items()}, file)
         assert sft(first / "model", out) == 2 and "a change in the adapter in --model" in capfd.readouterr().err
@@ -129,6 +136,81 @@ def test_an_adapter_of_plain_peft_on_the_hub_trains_on_the_recorded_commit_of_it
     saved = json.loads((out / "model/adapter_config.json").read_text())
     assert (saved["base_model_name_or_path"], saved["revision"], saved["r"]) == ("owner/base", OLD, 4)
     assert header(out / "model")["base_model"] == "owner/base"
+
+
+def test_another_base_is_refused_until_the_record_is_deleted(first, tmp_path, capsys):
+    file, base = first / "model/adapter_config.json", chats.model(tmp_path / "other", initializer_range=0.3)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": base}))
+    assert sft(first / "model", tmp_path / "out") == 2 and "trained on other weights" in capsys.readouterr().err
+    (first / "model/base_hashes.json").unlink()
+    assert sft(first / "model", tmp_path / "out") == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "message"),
+    [("a", None, "with --trust-remote-code"), (None, "a", "with --ignore-remote-code"), ("a", "b", "on other code")],
+)
+def test_other_code_of_the_base_is_refused(before, now, message, tmp_path):
+    (tmp_path / adapters.CONFIG).touch()
+    config = ModelConfig("base", adapter=str(tmp_path))
+    before, now = ({adapters.WEIGHTS: "w"} | ({adapters.CODE: code} if code else {}) for code in (before, now))
+    adapters.record_base(tmp_path, config, before, stored_quantised=False)
+    with pytest.raises(InputError, match=message):
+        adapters.require_same_base(config, now)
+
+
+def test_an_adapter_for_another_class_is_refused(trained, tmp_path, capsys):
+    data = tiny.write(tmp_path / "rows.jsonl", [{"query": f"w{n}", "positive": f"w{n + 2}"} for n in range(2)])
+    assert tiny.command("embed", "--model", trained / "model", "--data", data, "--out", tmp_path / "out") == 2
+    assert re.search("another class than LlamaModel.*sft --merge", capsys.readouterr().err)
+
+
+def test_no_adapter_is_trained_on_a_base_that_transformers_misreads(tmp_path, capsys, monkeypatch):
+    file = Path(base := chats.model(tmp_path / "base"), "model.safetensors")
+    save_file({f"_orig_mod.{name}": x.clone() for name, x in load_file(file).items()}, file, {"format": "pt"})
+    assert sft(base, tmp_path / "out", "--lora-rank", 2) == 2 and "Rename its tensors" in capsys.readouterr().err
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    monkeypatch.chdir(base)
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    assert sft(base, tmp_path / "out", "--lora-rank", 2) == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("kind", "rows", "options", "world"),
+    [
+        ("llama", 72, {"modules_to_save": ["embed_tokens", "lm_head"]}, 1),
+        ("gemma2", 72, {"modules_to_save": ["lm_head"]}, 1),
+        ("llama", 65, {"trainable_token_indices": [64]}, 1),
+        ("llama", 65, {"targets": ["q_proj", "embed_tokens", "lm_head"]}, 1),
+        ("gemma2", 65, {}, 1),
+        ("llama", 65, {}, 2),
+    ],
+)
+def test_an_adapter_with_an_added_token_trains_on(kind, rows, options, world, tmp_path):
+    template = chats.TEMPLATE.replace("<end>", "<new>")
+    base, adapter, out = chats.model(tmp_path / "base", kind, template), tmp_path / "adapter", tmp_path / "out"
+    tokenizer, model = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained(base)
+    tokenizer.add_tokens([f"<x{n}>" for n in range(len(tokenizer), 64)] + ["<new>"], special_tokens=True)
+    model.resize_token_embeddings(rows)
+    model = language_models.adapt(model, **options)
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad * torch.randn_like(parameter) / 20
+    model.save_pretrained(adapter)
+    tokenizer.save_pretrained(adapter)
+    assert sft(adapter, out, "--merge", "--lr", 0.01, "--engine", ["ddp", "fsdp"][world - 1], world=world) == 0
+
+    def loss(model):
+        renamed = [
+            {k: [64 if x == chats.IDS["<end>"] else x for x in v] for k, v in chats.tokens(row).items()} for row in ROWS
+        ]
+        return pytest.approx(language_models.per_row_loss(model.eval(), renamed).item(), rel=1e-5)
+
+    assert losses(out)[0] == loss(model)
+    for folder in (out / "model", out / "merged"):
+        code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+        exec(code.replace("path/to/this/folder", str(folder)), names := {})
+        assert losses(out)[1] == loss(names["model"])
 
 
 def test_a_short_name_gets_its_owner_and_its_revision(publish, tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from wholebatch.errors import InputError, Notice
-from wholebatch.models import loading, lora, merging, pretrained
+from wholebatch.models import adapters, loading, lora, merging, pretrained
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.inheritance import Inheritance
 
@@ -35,7 +35,7 @@ def rewrite(folder, change=dict, **config):
 
 
 def exported(model, base, folder):
-    with Inheritance(ModelConfig(base)).into(folder), merging.merged(model):
+    with Inheritance(ModelConfig(base), {}).into(folder), merging.merged(model):
         model.save_pretrained(folder)
     return load_file(folder / "model.safetensors")
 
@@ -148,6 +148,9 @@ def test_fp8_and_mxfp4_are_dequantised_for_good(kind, method, flags, tmp_path, m
         quantiser = getattr(transformers.quantizers.auto, f"{name}HfQuantizer")
         monkeypatch.setattr(quantiser, "validate_environment", lambda *_, **__: None)
     model = load(base, **flags)
+    if method == "fp8":
+        with pytest.raises(InputError, match="partial FP8 blocks"):
+            pretrained.require_plain_base(model)
     if flags:
         lora.add_lora(model, ModelConfig(base, lora_alpha=2, **flags))
     saved = exported(model, base, tmp_path / "out")
@@ -173,6 +176,8 @@ def test_a_model_that_bitsandbytes_stored_trains_only_under_lora(bits, tmp_path,
     assert tiny.command(*flags, "--lora-rank", 2, "--precision", "bf16") == 0
     assert "quant_method" not in (tmp_path / "out/model/config.json").read_text()
     assert AutoModel.from_pretrained(tmp_path / "out/model")(IDS).last_hidden_state.isfinite().all()
+    with pytest.raises(InputError, match="merged into a quantised base"):
+        adapters.refuse_requantising(str(tmp_path / "out/model"), None, "embed")
     classifier = load(base, AutoModelForSequenceClassification, lora_rank=2, precision="bf16")
     with torch.autocast("cpu"):
         classifier(IDS).logits.sum().backward()

@@ -124,6 +124,24 @@ def test_the_code_that_trained_is_the_code_that_the_card_loads(new_type, flags, 
         assert train("sft", base, *flags) == 2
 
 
+@pytest.mark.parametrize("flags", [[], ["--lora-rank", 2]])
+def test_a_term_that_the_code_adds_to_the_loss_is_refused(flags, base, capsys):
+    (base / "penalised.py").write_text("""
+from transformers import LlamaForCausalLM
+
+class Penalised(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        if output.loss is not None:
+            output.loss = output.loss + output.logits.logsumexp(-1).square().mean() / 100
+        return output
+""")
+    amend(base / "config.json", auto_map={"AutoModelForCausalLM": "penalised.Penalised"})
+    assert train("sft", base, "--trust-remote-code", *flags) == 2
+    assert "error: The model's own loss differs" in capsys.readouterr().err
+    assert train("sft", base, "--ignore-remote-code", *flags) == 0
+
+
 def test_an_embedding_model_keeps_all_its_code(base):
     SentenceTransformer(str(base), trust_remote_code=True).save(str(base), create_model_card=False)
     (base / "own_pooling.py").write_text(

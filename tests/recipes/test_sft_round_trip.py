@@ -97,7 +97,9 @@ def test_the_card_rounds_only_the_weights_of_a_base_stored_in_8_bits(sft, tmp_pa
     assert loss == pytest.approx(tiny.lines(tmp_path / "out/eval.jsonl")[-1]["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "flags"), [("mistral3", LORA), ("gemma3", LORA), ("qwen3_5", LORA), ("qwen3_5", [])])
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("mistral3", LORA), ("gemma3", [*LORA, "--bits", 4]), ("qwen3_5", LORA), ("qwen3_5", [])]
+)
 def test_a_multimodal_base_keeps_its_tower_and_its_fast_paths(kind, flags, sft, tmp_path, monkeypatch):
     base, paths = multimodal(tmp_path / "base", kind, *MULTIMODAL[kind]), set()
     # For Qwen, transformers would rebuild the tokenizer as one of bytes.

@@ -16,6 +16,8 @@ from wholebatch.models import hub
 from wholebatch.models.config import ModelConfig
 
 CONFIG = "adapter_config.json"
+WEIGHTS, CODE = "the weights of --model", "the code of --model"
+_HASHES = "base_hashes.json"
 _RECORD = "base_quantization_config.json"
 _QUANTISATION = {"bits": None, "quant_type": "nf4", "double_quant": True}
 _CARD_SETTINGS = re.compile(r"\nTrained by `wholebatch .*\n```yaml\n(.*?)```", re.DOTALL)
@@ -68,18 +70,66 @@ def describe(folder: str) -> dict[str, str]:
         return {"the adapter in --model": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def record_quantisation(folder: Path, config: ModelConfig) -> None:
-    """Note beside an adapter how its base was quantised, for which PEFT has no field."""
-    (folder / _RECORD).write_text(json.dumps({name: getattr(config, name) for name in _QUANTISATION}, indent=2) + "\n")
+def record_base(folder: Path, config: ModelConfig, description: dict[str, Any], *, stored_quantised: bool) -> None:
+    """Note beside an adapter what PEFT has no field for, and beside a whole model that its base was quantised."""
+    records: dict[str, Any] = {}
+    quantisation = {name: getattr(config, name) for name in _QUANTISATION}
+    if (folder / CONFIG).exists():
+        records = {_RECORD: quantisation, _HASHES: _hashes(description)}
+    elif config.bits or stored_quantised:
+        records = {_RECORD: quantisation | {"stored_quantised": stored_quantised}}
+    for name, record in records.items():
+        (folder / name).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def require_same_base(config: ModelConfig, description: dict[str, Any]) -> None:
+    """`description` is that of the base as it has been loaded."""
+    before, now = hub.read_json(config.adapter, None, _HASHES) if config.adapter else {}, _hashes(description)
+    if not before or before == now:
+        return
+    if (CODE in before) != (CODE in now):
+        flag = "--trust-remote-code" if CODE in before else "--ignore-remote-code"
+        fault = f"{'with' if CODE in before else 'without'} the own code of {config.model}. Go on with {flag}"
+    else:
+        what = "code" if before.get(CODE) != now.get(CODE) else "weights"
+        fault = (
+            f"on other {what} than {config.model} has. Put the first base's folder under base_model_name_or_path in "
+            f"its {CONFIG}"
+        )
+    raise InputError(
+        f"The adapter in {config.adapter} was trained {fault}. To move it to this base on purpose, delete {_HASHES} "
+        "from a copy of its folder."
+    )
+
+
+def _hashes(description: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in description.items() if name.startswith((WEIGHTS, CODE))}
+
+
+def refuse_requantising(name: str, revision: str | None, command: str) -> None:
+    """A model that was merged on a quantised base is so near that base that rounding gives the base again."""
+    if not (
+        _quantisation(name, revision).get("bits") or hub.read_json(name, revision, _RECORD).get("stored_quantised")
+    ):
+        return
+    run = Path(name).resolve().parent
+    is_same = hub.read_json(str(run), None, "run.json").get("identity", {}).get("command") == command
+    beside = [run / x for x in ("model", "adapter") if is_same and (run / x / CONFIG).exists()]
+    fix = (
+        f"Go on from --model {beside[0]}, or leave out --bits." if beside else "Leave out --bits, or name that adapter."
+    )
+    raise InputError(
+        f"{name} holds an adapter merged into a quantised base, and --bits would round most of it away. {fix}"
+    )
 
 
 def _quantisation(name: str, revision: str | None) -> dict[str, Any]:
-    """From the adapter's record, or else from the settings in its card, or in the folder of the run that wrote it."""
+    """From the folder's record, or else from the settings in its card, or in the folder of the run that wrote it."""
     found = hub.read_json(name, revision, _RECORD)
     with suppress(OSError, ValueError, yaml.YAMLError):
         card = None if found else hub.find(name, revision, "README.md")
         if card and (match := _CARD_SETTINGS.search(card.read_text(encoding="utf-8"))):
             found = yaml.safe_load(match[1].replace("-type:", "_type:").replace("-quant:", "_quant:"))
-    if not found and (folder := Path(name).resolve()).is_dir() and folder.name == "model":
+    if not found and (folder := Path(name).resolve()).is_dir() and folder.name in ("model", "merged"):
         found = hub.read_json(str(folder.parent), None, "run.json").get("identity")
     return {key: found.get(key, default) for key, default in _QUANTISATION.items()} if found else {}

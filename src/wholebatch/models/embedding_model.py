@@ -31,7 +31,9 @@ class EmbeddingModel:
         logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
         with loading.loading(config.model):
             embedding_files.require_bi_encoder(config)
-        self.model = model = loading.load(partial(embedding_files.build, config, device), config, device)
+        self.model = model = loading.load(
+            partial(embedding_files.build, config, device), config, device, only_text=True
+        )
         self._config = config
         self._transformer: Any = getattr(model[0], "auto_model", None)
         self._require_one_text_encoder()

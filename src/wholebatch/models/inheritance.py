@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import modeling_utils
 
-from wholebatch.models import adapters, hub, own_code, pretrained
+from wholebatch.models import adapters, hub, loading, own_code, pretrained
 from wholebatch.models.config import ModelConfig
 from wholebatch.swaps import swapped
 
@@ -25,8 +25,9 @@ _SIDE_FILES = (
 class Inheritance:
     """It reads the base's files at once, so that an export needs neither the hub nor the base's folder."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self._config, self._files = config, dict[str, bytes]()
+    def __init__(self, config: ModelConfig, description: dict[str, Any]) -> None:
+        self._config, self._description, self._files = config, description, dict[str, bytes]()
+        self._stored_quantised = loading.is_packed(config)
         for place in config.places:
             found = {name: hub.find(*place, name) for name in _SIDE_FILES}
             found |= own_code.files(*place) if config.trust_remote_code else {}
@@ -42,10 +43,9 @@ class Inheritance:
         as_stored = modeling_utils.revert_weight_conversion
         with swapped([(modeling_utils, "revert_weight_conversion", with_unused)]):
             yield
-        if (folder / adapters.CONFIG).exists():
-            adapters.record_quantisation(folder, self._config)
-        elif not (folder / "config.json").exists():
+        if not any((folder / name).exists() for name in (adapters.CONFIG, "config.json")):
             return
+        adapters.record_base(folder, self._config, self._description, stored_quantised=self._stored_quantised)
         for name, content in self._files.items():
             if not (path := folder / name).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ from wholebatch.data.chat.batches import distinct_tokens
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
 from wholebatch.models import generation, loading, lora, merging, parts, snippets
+from wholebatch.models.adapter_tables import AdapterTables
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.token_rows import unlearnt_tokens
 
@@ -44,6 +45,7 @@ class LanguageModel:
         """Without `--max-length`, rows are cut at the model's own limit, or at `default_length` if that is lower."""
         self._config = config
         self._template: str | None = None
+        self._tables: AdapterTables | None = None
         folder = Path(config.model).expanduser()
         # An adapter records this name, and must find its base from any working folder.
         self._source = os.path.abspath(folder) if folder.is_dir() else config.model
@@ -67,6 +69,8 @@ class LanguageModel:
             if not getattr(text, "rope_parameters", None):
                 raise InputError(f"{excess} Set --max-length {self.positions} or less.")
             notice(f"{excess} Its rotary embedding goes further, but it was not trained there.")
+        if len(self.tokenizer) > text.vocab_size and self._config.adapter:
+            text = self.without_weights().config.get_text_config()
         if len(self.tokenizer) > text.vocab_size:
             highest = max(distinct_tokens(data.dataset))
             if highest >= text.vocab_size:
@@ -80,12 +84,12 @@ class LanguageModel:
         """What `load` would give without `--bits`, on the meta device."""
         with torch.device("meta"), loading.loading(self._config.model):
             stored, trusted = copy.deepcopy(self._stored), self._config.trust_remote_code
-            return self._adapted(self._auto.from_config(stored, trust_remote_code=trusted))
+            return self._adapted(self._with_tables(self._auto.from_config(stored, trust_remote_code=trusted)))
 
     def load(self, device: torch.device, data: Tokenised, token_rows: list[int] | None) -> Any:
         """Beside adapters the rows of `token_rows` train. By default, those of unlearnt tokens in the training data."""
         build = partial(self._auto.from_pretrained, self._source)
-        self._core = loading.load(build, self._config, device)
+        self._core = self._with_tables(loading.load(build, self._config, device, only_text=True))
         if self._config.bits and parts.stacks(self._core):
             notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")
         if (adapter := self._config.adapter) and Path(adapter, "generation_config.json").is_file():
@@ -105,7 +109,7 @@ class LanguageModel:
     def save(self, folder: Path, merge: bool) -> None:
         """Write the adapter, if there is one and it is not to be merged, and otherwise the whole model."""
         if self._config.lora_rank and not merge:
-            lora.save(self.module, folder, self._config)
+            lora.save(self.module, folder, self._config, self._tables.tensors(self.module) if self._tables else None)
             self._core.generation_config.save_pretrained(folder)
         else:
             with merging.merged(self._core, folder):
@@ -116,8 +120,12 @@ class LanguageModel:
 
     def loading_code(self, adapter: bool) -> str:
         """For a card: it loads the `folder` that `save` wrote as the model that was evaluated."""
-        kind = self._auto.__name__
-        return snippets.adapter(kind, self._config, self._core) if adapter else snippets.whole(kind)
+        kind, rows = self._auto.__name__, self._tables.rows if self._tables else None
+        return snippets.adapter(kind, self._config, self._core, rows) if adapter else snippets.whole(kind)
+
+    def _with_tables(self, core: Any) -> Any:
+        self._tables = AdapterTables(core, self._config.adapter) if self._config.adapter else None
+        return core
 
     def _adapted(self, core: Any) -> Any:
         if self._config.lora_rank:

@@ -42,7 +42,7 @@ def admit(config: ModelConfig, *, trains: bool = True) -> dict[str, Any]:
         raise InputError(f"{name} is an adapter, and a whole model is needed here. Merge it into its base with PEFT.")
     own_code.require_choice(config)
     stored = stored_quantisation(config)
-    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+    if is_packed(config):
         if trains and (config.bits or not config.lora_rank):
             raise InputError(f"{name} is stored quantised. Train it with --lora-rank, and without --bits.")
         if config.sharded:
@@ -58,12 +58,10 @@ def admit(config: ModelConfig, *, trains: bool = True) -> dict[str, Any]:
     return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
 
 
-def load(
-    build: Callable[..., nn.Module], config: ModelConfig, device: torch.device | None, *, train_new: bool = False
-) -> Any:
+def load(build: Callable[..., nn.Module], config: ModelConfig, device: torch.device | None, **choices: bool) -> Any:
     """`build(**options)` calls `from_pretrained`. Without a device, the model is on the host and not for training.
 
-    Only weights that stay frozen are loaded in half precision.
+    Only weights that stay frozen are loaded in half precision. `choices` are those of a `pretrained.Destination`.
     """
     options, device = admit(config, trains=device is not None), device or torch.device("cpu")
     quantiser = Quantiser(config.bits, config.quant_type, config.double_quant) if config.bits else None
@@ -74,7 +72,7 @@ def load(
     with loading(config.model):
         if (stored := stored_quantisation(config)).get("quant_method") in _DEQUANTISED:
             options["quantization_config"] = AutoQuantizationConfig.from_dict(stored | {"dequantize": True})
-        return pretrained.load(build, pretrained.Destination(device, quantiser, parts, train_new), **options)
+        return pretrained.load(build, pretrained.Destination(device, quantiser, parts, **choices), **options)
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
@@ -89,6 +87,11 @@ def load_tokenizer(config: ModelConfig) -> Any:
 def stored_quantisation(config: ModelConfig) -> dict[str, Any]:
     stored = stored_config(config.model, config.revision)
     return stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
+
+
+def is_packed(config: ModelConfig) -> bool:
+    """Whether bitsandbytes has quantised the stored model, which then stays so."""
+    return any(map(stored_quantisation(config).get, ("load_in_4bit", "load_in_8bit")))
 
 
 def prepare_tokenizer(tokenizer: Any, max_length: int | None, *sides: str) -> None:

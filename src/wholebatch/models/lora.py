@@ -1,11 +1,13 @@
 """Adding new or stored LoRA adapters to a model, and saving them."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
 from wholebatch.distributed import weights
@@ -23,6 +25,8 @@ _PLAIN_OPTIONS = """
     eva_config megatron_core qalora_group_size
 """.split()  # noqa: SIM905
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base's weights.
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+_WRAPPER = re.compile(r"\b(token_adapter|base_layer)\.")
 
 
 def add_lora(
@@ -35,7 +39,7 @@ def add_lora(
     """
     from peft import get_peft_model
 
-    settings = _stored_settings(config.adapter) if config.adapter else _new_settings(model, config, only_text, options)
+    settings = stored_settings(config.adapter) if config.adapter else _new_settings(model, config, only_text, options)
     settings.revision, tables = config.revision, parts.tables(model) if tokens or config.adapter else {}
     if tokens:
         token_rows.train_rows(settings, tables, tokens)
@@ -48,9 +52,10 @@ def add_lora(
                     parameter.data = parameter.data.float()
             if config.adapter and not next(model.parameters()).is_meta:
                 _load_stored(adapted, config.adapter)
-    except (ValueError, KeyError, RuntimeError, OSError) as error:
+    except (ValueError, KeyError, RuntimeError, OSError, AttributeError) as error:
         if not config.adapter or isinstance(error, torch.OutOfMemoryError):
             raise
+        _require_same_class(model, settings, config.adapter)
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter in {config.adapter} does not fit its base, {config.model}: {reason}") from None
     if settings.target_parameters:
@@ -64,12 +69,15 @@ def add_lora(
     return adapted
 
 
-def save(adapted: Any, folder: Path, config: ModelConfig) -> None:
-    """Write what `add_lora` returned as an adapter that finds its base from any working folder."""
+def save(adapted: Any, folder: Path, config: ModelConfig, frozen: dict[str, Tensor] | None = None) -> None:
+    """Write what `add_lora` returned, and any `frozen` tensors, as an adapter that finds its base from any folder."""
     base = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
     with swapped([(adapted.peft_config[NAME], "base_model_name_or_path", base)]):
         # Left to decide, PEFT asks the hub whether the embeddings were resized.
         adapted.save_pretrained(folder, save_embedding_layers=False)
+    if frozen:
+        file = folder / "adapter_model.safetensors"
+        save_file(load(file.read_bytes()) | frozen, file, {"format": "pt"})
 
 
 def _new_settings(model: nn.Module, config: ModelConfig, only_text: bool, options: dict[str, Any]) -> Any:
@@ -124,7 +132,7 @@ def _saved(adapted: Any) -> dict[str, Tensor]:
     return get_peft_model_state_dict(adapted, save_embedding_layers=False)
 
 
-def _stored_settings(folder: str) -> Any:
+def stored_settings(folder: str) -> Any:
     from peft import LoraConfig, PeftConfig
 
     settings, usual = PeftConfig.from_pretrained(folder), LoraConfig().to_dict()
@@ -143,6 +151,17 @@ def _stored_settings(folder: str) -> Any:
     return settings
 
 
+def _require_same_class(model: Any, settings: Any, folder: str) -> None:
+    """One reason why an adapter does not fit: a head moves the names of all other layers."""
+    tops = {name.removeprefix("base_model.model.").partition(".")[0] for name in stored_weights(folder)}
+    if tops.isdisjoint(model._modules) or (str(settings.task_type).endswith("_LM") and not model.can_generate()):
+        raise InputError(
+            f"The adapter in {folder} was made for another class than {type(model).__name__}, which trains here. Name "
+            "the whole model instead: merged/ of `sft --merge`, model/ of `embed`, or what PEFT's merge_and_unload() "
+            "makes."
+        ) from None
+
+
 def stored_weights(folder: str) -> dict[str, Tensor]:
     from peft import load_peft_weights
 
@@ -153,9 +172,12 @@ def _load_stored(adapted: Any, folder: str) -> None:
     from peft import set_peft_model_state_dict
 
     stored, parameters = stored_weights(folder), dict(adapted.named_parameters(remove_duplicate=False))
-    for name in stored.keys() & parameters.keys():  # PEFT may store the base's embeddings beside an adapter.
-        own = parameters[name]
-        if not own.requires_grad and not torch.equal(stored.pop(name).to(own), own):
+    # PEFT may store the base's embeddings beside an adapter, and further copies of those that train whole.
+    stored = {name: x for name, x in stored.items() if not _COPY.search(name)}
+    frozen = {_WRAPPER.sub("", name): x for name, x in parameters.items() if not x.requires_grad}
+    for name in list(stored):
+        own = frozen.get(_WRAPPER.sub("", name))
+        if own is not None and not torch.equal(stored.pop(name).to(own), own):
             raise ValueError(f"it has its own {name}. Merge it with PEFT's merge_and_unload(), and name the result.")
     for name, rows in _saved(adapted).items():
         if name.endswith("trainable_tokens_delta"):  # More tokens may train than did before.

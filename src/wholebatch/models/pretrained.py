@@ -25,19 +25,20 @@ from torch.nn.parameter import is_lazy
 
 from wholebatch.distributed import weights
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import RunError, notice
+from wholebatch.errors import InputError, RunError, notice
 from wholebatch.fast.attention import configs
 from wholebatch.fast.quantised import Code, QuantisedLinear, Quantiser, is_read_directly, make_dense
-from wholebatch.models import stored_weights
+from wholebatch.models import parts, stored_weights
+from wholebatch.models.adapters import CODE, WEIGHTS
 from wholebatch.swaps import swapped
 
 _HOST = torch.device("cpu")
-_WEIGHTS = "the weights of --model"
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
 
 _descriptions: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 _loaded: WeakSet[nn.Module] = WeakSet()
 _unused: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+_misread: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 _new: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _dense: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -52,6 +53,8 @@ class Destination:
     """For a model that will be sharded, where each process keeps its part of a weight until then."""
     train_new: bool = False
     """Weights that the files lack, such as a new head's, stay in fp32, so that they can train. None is quantised."""
+    only_text: bool = False
+    """What text never reaches is not quantised, so that a merged model has it as it was."""
 
 
 def load(build: Callable[..., nn.Module], destination: Destination, **options: Any) -> Any:
@@ -112,9 +115,18 @@ def describe_in_use(model: nn.Module, helpers: list[nn.Module]) -> dict[str, Any
     return found
 
 
+def require_plain_base(model: nn.Module) -> None:
+    """Whoever uses an adapter loads its base with transformers alone."""
+    if why := next((_misread[module] for module in model.modules() if module in _misread), None):
+        raise InputError(
+            f"The adapter of this run would not load, because transformers misreads its base: {why}, or train "
+            "without --lora-rank."
+        )
+
+
 def require_same_weights(model: nn.Module, comm: Communicator) -> None:
     """Parts that were read from different files would make a model that is neither."""
-    everyone = comm.all_gather_or_raise([x for name, x in describe(model).items() if name.startswith(_WEIGHTS)])
+    everyone = comm.all_gather_or_raise([x for name, x in describe(model).items() if name.startswith(WEIGHTS)])
     if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
         raise RunError(f"Ranks 0 and {odd[0]} read different weights. Every machine needs the same files in --model.")
 
@@ -123,7 +135,7 @@ class _Reader:
     def __init__(self, destination: Destination) -> None:
         self._hashes: dict[str, str] = {}
         # There the host is the device, and can share the files' pages with other processes.
-        self._as_usual = replace(destination, train_new=False) == Destination()
+        self._as_usual = replace(destination, train_new=False, only_text=False) == Destination()
         self._destination, self._comm = destination, Communicator()
         self._models: set[nn.Module] = set()
         self._to_quantise: set[nn.Module] = set()
@@ -165,6 +177,8 @@ class _Reader:
 
     def _read_all(self, convert: Any, model: Any, state_dict: dict[str, Any], load_config: Any, **rest: Any) -> Any:
         in_files, self._hashes, self._load_config = stored_weights.unwrapped(state_dict, model), {}, load_config
+        if why := stored_weights.misread(state_dict, model, load_config):
+            _misread[model] = why
         # bitsandbytes' weights go to the device by themselves. Those of other quantisers arrive dequantised.
         packed = getattr(model, "quantization_method", None) == "bitsandbytes"
         if placed := not (self._as_usual or packed):
@@ -183,10 +197,10 @@ class _Reader:
             _unused[model] = {name: tensors[name][...].cpu().contiguous().clone() for name in unused}
         hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
         digest = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
-        description = {_WEIGHTS: digest, "--model": _essential(model.config.to_dict())}
+        description = {WEIGHTS: digest, "--model": _essential(model.config.to_dict())}
         if type(model).__module__.startswith("transformers_modules."):
             code = Path(inspect.getfile(type(model))).read_bytes()
-            description["the code of --model"] = hashlib.sha256(code).hexdigest()
+            description[CODE] = hashlib.sha256(code).hexdigest()
         _descriptions.setdefault(model, description)
         for config in [] if packed else configs(model):  # transformers clears only the outermost.
             vars(config).pop("quantization_config", None)
@@ -225,12 +239,12 @@ class _Reader:
             owner, _, key = name.rpartition(".")
             self._tied.add((model.get_submodule(owner), key))
         if self._destination.quantiser:
-            spared = _usually_dense(model)
+            spared, idle = _usually_dense(model), parts.beyond_text(model) if self._destination.only_text else ()
             for name, layer in model.named_modules():
                 if should_convert_module(name, spared) and (type(layer) is nn.Linear or isinstance(layer, Conv1D)):
                     self._to_quantise.add(layer)
                     owner, _, key = name.rpartition(".")
-                    if is_read_directly(model.get_submodule(owner), key):
+                    if layer in idle or is_read_directly(model.get_submodule(owner), key):
                         self._spare(model, name)
             for config in configs(model):
                 config._is_quantized = True  # Some models then call a layer instead of reading its weight.

@@ -44,8 +44,11 @@ def whole(kind: str) -> str:
     return _WHOLE.format(kind=kind)
 
 
-def adapter(kind: str, config: ModelConfig, model: nn.Module) -> str:
+def adapter(kind: str, config: ModelConfig, model: nn.Module, rows: int | None) -> str:
+    """`rows` is the size of the adapter's vocabulary, if that is not the base's."""
     code, names = _ADAPTER, [kind, "AutoTokenizer", "GenerationConfig"]
+    if rows:
+        code = code.replace("\nbase.", f"\nbase.resize_token_embeddings({rows}, mean_resizing=False)\nbase.")
     if config.bits and (dequantiser := _dequantiser(config)):
         code = code.replace("{quantisation}", _BY_WAY_OF_FILES % dequantiser)
         code, names = f"from tempfile import TemporaryDirectory\n\n{code}", [*names, dequantiser]

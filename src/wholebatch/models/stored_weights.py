@@ -44,7 +44,7 @@ def without_block_scales(tensors: dict[str, Any], load_config: Any) -> dict[str,
 
     transformers would leave out those that the class does not load, and takes a partial block at the edge for a whole.
     """
-    block: Any = getattr(getattr(load_config.hf_quantizer, "quantization_config", None), "weight_block_size", None)
+    block = _block(load_config)
 
     def scaled(weight: Any, scales: Tensor) -> Tensor:
         weight, scales = weight[...].float(), scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
@@ -57,6 +57,23 @@ def without_block_scales(tensors: dict[str, Any], load_config: Any) -> dict[str,
             if scales.ndim == 2 and scales.is_floating_point():
                 found[name] = Stored(partial(scaled, weight, scales), found.pop(key))
     return found
+
+
+def misread(stored: dict[str, Any], model: nn.Module, load_config: Any) -> str | None:
+    """What the two functions above read otherwise than transformers alone would, and how to mend that."""
+    for old, new in zip(stored, unwrapped(stored, model), strict=True):
+        if old != new:
+            return f"the names that a wrapper left in its files. Rename its tensors, such as {old} to {new}"
+    block = _block(load_config)
+    for name, weight in stored.items() if block else ():
+        sizes = zip(weight.get_shape(), block, strict=False) if hasattr(weight, "get_shape") else ()
+        if f"{name}_scale_inv" in stored and any(size > side and size % side for size, side in sizes):
+            return f"the partial FP8 blocks of {name}. Name the unquantised model"
+    return None
+
+
+def _block(load_config: Any) -> Any:
+    return getattr(getattr(load_config.hf_quantizer, "quantization_config", None), "weight_block_size", None)
 
 
 def cast(model: nn.Module, load_config: Any) -> None:

@@ -45,12 +45,6 @@ options = {{"dtype": "{dtype}"}}
 
 
 def build(settings: EmbedSettings, comm: Communicator) -> Recipe:
-    model = Path(settings.model).resolve()
-    if settings.bits and model.name == "model" and (adapter := model.with_name("adapter")).is_dir():
-        raise InputError(
-            f"--bits {settings.bits} would round away most of what LoRA has added to {settings.model}. "
-            f"Go on from --model {adapter}, or leave out --bits."
-        )
     kind = stored_config(settings.model_config.model, settings.model_config.revision).get("model_type")
     return (EmbedImagesRecipe if kind in KINDS else EmbedRecipe)(settings, comm)
 

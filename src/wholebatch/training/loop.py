@@ -9,6 +9,7 @@ import torch
 
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.distributed.launch import init
+from wholebatch.errors import refusals_as_messages
 from wholebatch.training import signals
 from wholebatch.training.console import Console
 from wholebatch.training.learner import Learner
@@ -26,7 +27,7 @@ def train(settings: Settings, make_recipe: Callable[[Any, Communicator], Recipe]
     settings.precision = settings.precision or _default_precision(device)
     comm = Communicator()
     console, stop = Console(is_rank0=comm.rank == 0), signals.StopRequests(comm)
-    with console.showing_notices(), signals.handled(stop), Run(settings, comm, console) as run:
+    with console.showing_notices(), signals.handled(stop), Run(settings, comm, console) as run, refusals_as_messages():
         with comm.propagate_errors():
             recipe = make_recipe(settings, comm)
             recipe.prepare_data()

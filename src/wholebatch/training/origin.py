@@ -24,6 +24,8 @@ def pin(settings: Settings, folder: RunFolder) -> dict[str, Any]:
         found |= pinned
     elif adapter := adapters.find(name, commit):
         found["base"] = hub.pin(adapter.base, adapter.revision)[1]
+    if settings.bits and (not has_trained or record.get("failed")) and not adapters.find(name, commit):
+        adapters.refuse_requantising(name, commit, settings.command)
     began = {
         "date": date.today().isoformat(),
         "default_length": _FORMAT_1_LENGTH if record and not pinned else None,

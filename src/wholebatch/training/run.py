@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from wholebatch.distributed.communicator import Communicator
-from wholebatch.errors import InputError, notice
-from wholebatch.models import adapters
+from wholebatch.errors import InputError, Refusal, notice
+from wholebatch.models import adapters, pretrained
 from wholebatch.models.inheritance import Inheritance
 from wholebatch.swaps import swapped
 from wholebatch.training import card, files, origin, report
@@ -56,6 +56,7 @@ class Run(ExitStack):
         """Go back to the newest checkpoint, if there is one. False if nothing is left to do."""
         self._learner, folder, recipe = learner, self._folder, self._recipe
         self._checkpoints = Checkpoints(folder.path / "checkpoints", self._comm, folder.own)
+        self._on_rank0(self._require_fit_base)
         self._fingerprint.uses = self._on_rank0(self._describe)
         earlier = self._on_rank0(self._start_again_after_failure)
         written, whole = self._on_rank0(lambda: (folder.exported(), folder.whole()))
@@ -176,12 +177,19 @@ class Run(ExitStack):
             self._checkpoints = Checkpoints(path / "checkpoints", self._comm, self._folder.own)
             notice(f"--out has been renamed. The run goes on in {path}, which is the --out to resume it with.")
 
+    def _require_fit_base(self) -> None:
+        """For the adapter that the run starts from, and for one that it will save."""
+        recipe = self._recipe
+        adapters.require_same_base(self._settings.model_config, self._learner.description)
+        if self._settings.lora_rank and any(recipe.usage(name).library == "peft" for name in recipe.exports(())):
+            pretrained.require_plain_base(recipe.model)
+
     def _describe(self) -> dict[str, Any]:
         adapter = self._settings.model_config.adapter
         return self._learner.description | self._recipe.inputs() | (adapters.describe(adapter) if adapter else {})
 
     def _read_base(self) -> None:
-        self._inheritance = Inheritance(self._settings.model_config)
+        self._inheritance = Inheritance(self._settings.model_config, self._learner.description)
 
     def _start_again_after_failure(self) -> dict[str, Any] | None:
         """The record of the run to go on with. One that failed makes way for a run with other settings."""
@@ -263,7 +271,7 @@ class Run(ExitStack):
         self._folder.write_record(state | self._fingerprint.stored())
 
     def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, SettingsFailed) and self._comm.rank == 0:
+        if isinstance(error, SettingsFailed | Refusal) and self._comm.rank == 0:
             self._record(finished=False, failed=True)
 
     def _is_due(self, every: int) -> bool:
