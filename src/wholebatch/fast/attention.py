@@ -89,7 +89,7 @@ def _attend(
             return subtrees.attention(query.to(dtype).contiguous(), key, value, scale, masks.calls)[None], None
 
     own = registered(masks.implementation) or sys.modules[type(module).__module__].eager_attention_forward
-    attend, outputs = partial(_tile, partial(own, module, **options), masks), []
+    attend, outputs = partial(_tile, partial(own, module, **options), masks), list[Tensor]()
     if masks.recomputed:
         outputs += _recomputed(attend, masks, query, seen)
     else:
