@@ -19,6 +19,7 @@ import resource
 import signal
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from collections import Counter
@@ -48,7 +49,13 @@ _GRADIENT_TOLERANCE, _LOSS_TOLERANCE = 1e-3, 1e-4
 _PASS_TOKENS = 24  # Three rows are longer.
 _MOST_BYTES = 4 << 30  # Beyond what the imports have taken.
 _FLAGS = {"steps": 1, "optimizer": "sgd", "lr": 0.05, "dropout": 0.0, "precision": "fp32", "save_every": 0}
-_IMPORTS = ("wholebatch.recipes.sft", "wholebatch.recipes.embed", "peft.tuners.lora.bnb", "deepspeed")
+_IMPORTS = (
+    "wholebatch.recipes.sft",
+    "wholebatch.recipes.embed",
+    "wholebatch.models.embedding_model",
+    "peft.tuners.lora.bnb",
+    "deepspeed",
+)
 
 
 def texts():
@@ -113,6 +120,8 @@ def run_case(task, base, mode, folder):
         model = learner.strategy.module
         if "bits" not in MODES[mode]:
             errors["the loaded loss"] = _loss_error(task, model, task.plain_loss(task.load(str(base)).eval()).item())
+        if task is Sft and mode == "full":
+            errors["causality"] = _effect_of_later_tokens(model)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:  # While it is zero, A has no gradient.
                 torch.nn.init.normal_(parameter, std=0.05)
@@ -157,6 +166,13 @@ def _loss_error(task, model, expected):
         loss = task.plain_loss(model.eval()).item()
     model.train(training)
     return abs(loss / expected - 1)
+
+
+@torch.no_grad()
+def _effect_of_later_tokens(model):
+    ids = torch.arange(10, 40)[None]
+    first, second = (model(input_ids=x, use_cache=False).logits[0, -30:-10] for x in (ids, ids.where(ids < 30, 9)))
+    return ((first - second).norm() / first.norm()).item()
 
 
 def _take_gradients(model):
@@ -223,11 +239,11 @@ def run_architecture(name, modes=tuple(MODES), seconds=120):
 
 def table(results):
     """Architectures whose results are the same share a row."""
-    rows, reasons, unbuilt, counts = {}, {}, [], Counter()
+    rows, reasons, unbuilt, counts = {}, {}, {}, Counter()
     for name, result in sorted(results.items()):
         command, kind = name.split(":")
         if "cases" not in result:
-            unbuilt.append(f"{kind} (`{command}`)")
+            unbuilt.setdefault(_shown(result["message"], 90), []).append(name)
             continue
         cases = result["cases"].values()
         counts.update(case["outcome"] for case in cases)
@@ -236,7 +252,7 @@ def table(results):
         outcomes = [result["cases"].get(mode, {}).get("outcome", "") for mode in MODES]
         rows.setdefault((f"`{command}`", *outcomes, ", ".join(paths) or "none"), []).append(kind)
         for case in (case for case in cases if case["outcome"] != "right"):
-            reasons.setdefault(f"{case['outcome']}: {' '.join(case['message'].split())[:300]}", {})[kind] = None
+            reasons.setdefault(f"{case['outcome']}: {_shown(case['message'], 130)}", {})[name] = None
     summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("right", "refused", "wrong", "traceback"))
     lines = [
         "# Architectures",
@@ -248,8 +264,16 @@ def table(results):
     for cells, kinds in sorted(rows.items(), key=lambda row: (row[0][0] != "`sft`", -len(row[1]))):
         lines.append(f"| {' | '.join(cells)} | {', '.join(kinds)} |")
     lines += [""] * bool(reasons) + [f"- {', '.join(kinds)}, {reason}" for reason, kinds in reasons.items()]
-    lines += ["", f"Not built at a tiny size: {', '.join(unbuilt)}."] * bool(unbuilt)
-    return "\n".join(lines) + "\n"
+    lines += ["", "Not built at a tiny size, or not run by transformers or sentence-transformers alone:", ""] * bool(
+        unbuilt
+    )
+    return "\n".join(lines + [f"- {', '.join(names)}: {reason}" for reason, names in unbuilt.items()]) + "\n"
+
+
+def _shown(message, width):
+    """Its first sentence, without folders and without the numbers that differ between cases."""
+    sentence = re.sub(r"'/[^']*'", "MODEL", re.sub(r" by -?0\.\d+", "", " ".join(message.split()))).partition(". ")[0]
+    return f"`{textwrap.shorten(sentence, width, placeholder=' …').replace('`', '')}`"
 
 
 def main():

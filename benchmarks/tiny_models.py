@@ -76,8 +76,9 @@ _SPECIAL_CASES = {
     "mobilebert": {"intra_bottleneck_size": _WIDTH, "true_hidden_size": _WIDTH},
     "perceiver": {"d_latents": _WIDTH, "num_latents": 8, "num_self_attends_per_block": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "rwkv": {"rescale_every": 1},
     "t5gemma": {"is_encoder_decoder": False},
-    "xlnet": {"d_head": 16},
+    "xlnet": {"d_head": 16, "attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,
     "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 32, "kv_channels": 16},
@@ -91,7 +92,7 @@ def save(kind, folder, causal):
     head, errors = transformers.AutoModelForCausalLM if causal else head, []
     for stored, variant in product([None, head] if kind in _MULTIMODAL else [head], _VARIANTS):
         try:
-            build(kind, stored, is_decoder=causal, **variant).save_pretrained(folder)
+            build(kind, stored, is_decoder=causal, causal=causal, **variant).save_pretrained(folder)
             ids = torch.randint(len(SPECIAL), len(SPECIAL + WORDS), (1, 37))
             model = head.from_pretrained(folder).train()
             output = model(input_ids=ids, **{"use_cache": False} if causal else {})[0]

@@ -8,9 +8,15 @@ from wholebatch.losses import causal_lm
 from wholebatch.step import Step
 
 FAMILIES = """
-    llama llama4 qwen3 qwen3_moe qwen3_5 qwen3_5_moe lfm2 gemma3 gemma3_text gemma4 gemma4_text mistral mistral3
-    ministral3 gpt_oss phi phi3
+    llama llama4 qwen3 qwen3_moe qwen3_5 qwen3_5_moe lfm2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified
+    mistral mistral3 ministral3 gpt_oss phi phi3
 """.split()  # noqa: SIM905
+
+
+def run(name, mode, folder):
+    command, kind = name.split(":")
+    tiny_models.save(kind, folder / "base", causal=command == "sft")
+    return architectures.run_case(architectures.TASKS[command], folder / "base", mode, folder)
 
 
 @pytest.mark.parametrize(
@@ -21,16 +27,17 @@ FAMILIES = """
         ("sft:qwen3", "4-bit"),
         ("sft:mamba", "4-bit"),  # It reads a weight without calling its layer.
         ("embed:bert", "4-bit"),  # Its files have no pooler.
+        ("sft:rwkv", "lora"),  # It rescales weights in evaluation mode.
+        ("embed:mobilebert", "4-bit"),  # It has a tensor without elements.
+        ("embed:reformer", "lora"),  # It has a backward pass of its own.
         ("embed:modernbert", "full"),
         ("embed:t5", "lora"),
     ],
 )
 def test_an_architecture_trains_and_is_saved_rightly(name, mode, tmp_path):
-    command, kind = name.split(":")
-    tiny_models.save(kind, tmp_path / "base", causal=command == "sft")
-    case = architectures.run_case(architectures.TASKS[command], tmp_path / "base", mode, tmp_path)
+    case = run(name, mode, tmp_path)
     assert (case["outcome"], case["message"]) == ("right", "")
-    assert f"| {kind} |" in architectures.table({name: {"cases": {mode: case}}})
+    assert f"| {name.partition(':')[2]} |" in architectures.table({name: {"cases": {mode: case}}})
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -41,10 +48,13 @@ def test_the_families_that_people_train_most_are_packed_and_share_prefixes(kind)
     assert (step.optimizations["pack"], step.optimizations["share"]) == ("on", "on")
 
 
-def test_lora_is_refused_where_it_would_reach_no_layer(tmp_path):
-    tiny_models.save("ibert", tmp_path / "base", causal=False)
-    case = architectures.run_case(architectures.Embed, tmp_path / "base", "lora", tmp_path)
-    assert case["outcome"] == "refused" and "Leave out --lora-rank" in case["message"]
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("embed:ibert", "no linear layers"), ("sft:prophetnet", "own loss differs"), ("sft:cpmant", "not a causal")],
+)
+def test_what_cannot_be_right_is_refused(name, cause, tmp_path):
+    case = run(name, "lora", tmp_path)
+    assert case["outcome"] == "refused" and cause in case["message"]
 
 
 def test_a_wrong_gradient_and_a_wrong_export_are_noticed(monkeypatch):

@@ -51,6 +51,8 @@ def swaps(configs: list[Any], pack: Pack, kernels: Kernels | None = None) -> lis
     for config in configs:
         changes.append((config, "_wholebatch_masks", partial(Masks, pack, config._attn_implementation, kernels)))
         changes.append((config, "_attn_implementation_internal", _NAME))
+        if getattr(config, "use_bidirectional_attention", None) == "vision":  # A pack has no image to lay over a mask.
+            changes.append((config, "use_bidirectional_attention", None))
     return changes
 
 

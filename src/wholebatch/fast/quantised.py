@@ -14,13 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_READ_DIRECTLY = {
+READ_DIRECTLY = {
     ("ErgoAttention", "o_proj"),
     ("Gemma3nTextAltUp", "correction_coefs"),
     ("Gemma3nTextAltUp", "prediction_coefs"),
     ("LongcatFlashTopkRouter", "classifier"),
     ("MambaMixer", "dt_proj"),
+    ("RwkvFeedForward", "value"),
+    ("RwkvSelfAttention", "output"),
 }
+"""Layers, by their parent's class, whose weight the model reads or rescales without calling them."""
 
 
 def is_read_directly(parent: nn.Module, name: str) -> bool:
@@ -28,7 +31,7 @@ def is_read_directly(parent: nn.Module, name: str) -> bool:
     kind = type(parent).__name__
     if kind.endswith("Mixer") and name in ("x_proj", "dt_proj", "out_proj") and find_spec("mamba_ssm"):
         return True  # Its fused kernel takes all three.
-    return (kind, name) in _READ_DIRECTLY
+    return (kind, name) in READ_DIRECTLY
 
 
 def make_dense(model: nn.Module, dtype: torch.dtype) -> None:

@@ -27,6 +27,12 @@ from wholebatch.models.config import ModelConfig
 from wholebatch.models.token_rows import unlearnt_tokens
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_BOTH_WAYS = (
+    ("attn_type", "bi"),
+    ("is_causal", False),
+    ("use_bidirectional_attention", True),
+    ("use_bidirectional_attention", "all"),
+)
 _UNLIMITED = 2**30
 _FILE_SIZE = "5GB"  # Saving may hold a copy of a whole file in memory.
 
@@ -151,16 +157,21 @@ class LanguageModel:
             return AutoModelForCausalLM if alone else AutoModelForImageTextToText
         image = inspect.signature(whole.forward).parameters.get("pixel_values")
         reads_text = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and (image is None or image.default is None)
-        looks_ahead = getattr(text, "use_bidirectional_attention", None) is True
-        return AutoModelForImageTextToText if reads_text and not looks_ahead else AutoModelForCausalLM
+        return AutoModelForImageTextToText if reads_text and not _looks_ahead(text) else AutoModelForCausalLM
 
     def _check_kind(self) -> None:
         config, name = self._stored, self._config.model
-        # transformers has causal heads for encoders too, which would read the token that they are to predict.
-        encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         own = self._config.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         known = own or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self._auto is not AutoModelForCausalLM
-        if encoder or config.is_encoder_decoder or not known:
+        if _looks_ahead(config) or _looks_ahead(config.get_text_config()) or config.is_encoder_decoder or not known:
             raise InputError(
                 f"--model {name} is of the type {config.model_type}, which is not a causal language model."
             )
+
+
+def _looks_ahead(config: Any) -> bool:
+    """transformers has causal heads also for models that would read the token that they are to predict."""
+    stored = vars(config)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation":
+        return not (stored.get("is_decoder") or stored.get("causal"))
+    return config.model_type == "cpmant" or any(stored.get(name) == value for name, value in _BOTH_WAYS)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from wholebatch.distributed import weights
 from wholebatch.errors import InputError, notice
+from wholebatch.fast.quantised import READ_DIRECTLY
 from wholebatch.models import parts, token_rows
 from wholebatch.models.config import ModelConfig
 from wholebatch.swaps import swapped
@@ -58,6 +59,8 @@ def add_lora(
         _require_same_class(model, settings, config.adapter)
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter in {config.adapter} does not fit its base, {config.model}: {reason}") from None
+    if model.config.model_type == "reformer":  # Its layers' own backward runs only if their input has a gradient.
+        model.enable_input_require_grads()
     if settings.target_parameters:
         # PEFT shortens the names, and on loading would take a short one such as up_proj to mean the experts too.
         settings.target_modules = set(adapted.targeted_module_names)
@@ -95,6 +98,9 @@ def _new_settings(model: nn.Module, config: ModelConfig, only_text: bool, option
             *(parts.beyond_text(model) if only_text else ()),
         }
         places = {name: module for name, module in model.named_modules() if module not in spared}
+        uncalled += [
+            f"{at}.{x}" for at, one in places.items() for kind, x in READ_DIRECTLY if type(one).__name__ == kind
+        ]
         stacks = [name for name in parts.stacks(model) if name.rpartition(".")[0] in places]
         layers = [name for name, module in places.items() if _is_linear(module) and name not in uncalled]
         if not stacks and all("pooler" in name for name in layers):

@@ -165,6 +165,8 @@ class _Reader:
         for module in model.modules():
             if self._destination.quantiser and hasattr(type(module), "get_output_embeddings"):
                 self._note_layers(module)
+            if type(module).__name__ == "RwkvModel":  # In evaluation mode it would divide weights that are then saved.
+                vars(module)["_rescale_layers"] = _leave_weights
         for parent in list(model.modules()):
             for name, layer in list(parent._modules.items()):
                 if layer is not None and (layer in self._to_quantise or Code.of(layer)):
@@ -195,7 +197,7 @@ class _Reader:
         unused = [name for name in tensors if name not in self._hashes and stored_weights.belongs(model, name)]
         if self._comm.rank == 0:
             _unused[model] = {name: tensors[name][...].cpu().contiguous().clone() for name in unused}
-        hashes = [self._hashes.get(name) or _hash(name, stored[...]) for name, stored in in_files.items()]
+        hashes = [self._hashes.get(name) or _hash(name, stored_weights.values(x)) for name, x in in_files.items()]
         digest = hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
         description = {WEIGHTS: digest, "--model": _essential(model.config.to_dict())}
         if type(model).__module__.startswith("transformers_modules."):
@@ -250,7 +252,7 @@ class _Reader:
                 config._is_quantized = True  # Some models then call a layer instead of reading its weight.
 
     def _read(self, device: torch.device, name: str, stored: Any) -> Tensor:
-        tensor = stored[...]
+        tensor = stored_weights.values(stored)
         self._hashes[name] = _hash(name, tensor)
         return tensor.to(device)  # As it is stored, so that the device does any cast.
 
@@ -278,6 +280,10 @@ class _Reader:
     def _keep_part(self, parameter: Tensor) -> None:
         if self._destination.parts:
             weights.keep_part(parameter, self._comm, self._destination.parts)
+
+
+def _leave_weights() -> None:
+    pass
 
 
 def _usually_dense(model: Any) -> list[str]:

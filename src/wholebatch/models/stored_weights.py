@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_utils import str_to_torch_dtype
 
 from wholebatch.errors import InputError
 
@@ -29,6 +31,12 @@ class Stored:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "source"), name)
+
+
+def values(stored: Any) -> Tensor:
+    """safetensors cannot slice a tensor without elements, unless it has mapped the file."""
+    shape = stored.get_shape() if hasattr(stored, "get_shape") else ()
+    return torch.empty(shape, dtype=str_to_torch_dtype[stored.get_dtype()]) if 0 in shape else stored[...]
 
 
 def unwrapped(tensors: dict[str, Any], model: nn.Module) -> dict[str, Any]:
