@@ -56,6 +56,7 @@ _VARIANTS = [{}, {"num_key_value_heads": _HEADS}, _UNSET]
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 _HYBRID = {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid", "mamba", "hybrid"]}
 _HYBRID |= {"attention_hidden_size": 2 * _WIDTH, "attention_head_dim": 32, "num_key_value_heads": _HEADS}
+_DOTS = {"num_key_value_heads": _HEADS, "head_dim": 32}
 _SPECIAL_CASES = {
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_cross_output_size": 2 * _WIDTH},
@@ -63,8 +64,8 @@ _SPECIAL_CASES = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp", *["full_attention", "mlp"] * 2]}
     | {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
-    "dots3_note": {"num_key_value_heads": _HEADS},
-    "dots3_note_text": {"num_key_value_heads": _HEADS},
+    "dots3_note": _DOTS,
+    "dots3_note_text": _DOTS,
     "emu3": {"vocabulary_map": {"<image>": 63, "<|extra_200|>": 62}, "base_channels": 32, "codebook_size": 64},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
     "gemma3": {"mm_tokens_per_image": 4},
@@ -78,7 +79,7 @@ _SPECIAL_CASES = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "rwkv": {"rescale_every": 1},
     "t5gemma": {"is_encoder_decoder": False},
-    "xlnet": {"d_head": 16, "attn_type": "uni"},
+    "xlnet": {"d_head": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,
     "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 32, "kv_channels": 16},
@@ -92,9 +93,9 @@ def save(kind, folder, causal):
     head, errors = transformers.AutoModelForCausalLM if causal else head, []
     for stored, variant in product([None, head] if kind in _MULTIMODAL else [head], _VARIANTS):
         try:
-            build(kind, stored, is_decoder=causal, causal=causal, **variant).save_pretrained(folder)
+            (model := build(kind, stored, is_decoder=causal, causal=causal, **variant)).save_pretrained(folder)
             ids = torch.randint(len(SPECIAL), len(SPECIAL + WORDS), (1, 37))
-            model = head.from_pretrained(folder).train()
+            model = (type(model) if causal else head).from_pretrained(folder).train()
             output = model(input_ids=ids, **{"use_cache": False} if causal else {})[0]
             output.sum().backward()
             if not output.isfinite().all():

@@ -27,6 +27,7 @@ def run(name, mode, folder):
         ("sft:qwen3", "4-bit"),
         ("sft:mamba", "4-bit"),  # It reads a weight without calling its layer.
         ("embed:bert", "4-bit"),  # Its files have no pooler.
+        ("sft:hy_v4", "4-bit"),  # It casts an input to the type of a weight.
         ("sft:rwkv", "lora"),  # It rescales weights in evaluation mode.
         ("embed:mobilebert", "4-bit"),  # It has a tensor without elements.
         ("embed:reformer", "lora"),  # It has a backward pass of its own.

@@ -31,7 +31,7 @@ def is_read_directly(parent: nn.Module, name: str) -> bool:
     kind = type(parent).__name__
     if kind.endswith("Mixer") and name in ("x_proj", "dt_proj", "out_proj") and find_spec("mamba_ssm"):
         return True  # Its fused kernel takes all three.
-    return (kind, name) in READ_DIRECTLY
+    return (kind, name) in READ_DIRECTLY or (kind.endswith("Indexer") and name == "weights_proj")
 
 
 def make_dense(model: nn.Module, dtype: torch.dtype) -> None:

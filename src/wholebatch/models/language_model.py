@@ -28,7 +28,6 @@ from wholebatch.models.token_rows import unlearnt_tokens
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _BOTH_WAYS = (
-    ("attn_type", "bi"),
     ("is_causal", False),
     ("use_bidirectional_attention", True),
     ("use_bidirectional_attention", "all"),
@@ -174,4 +173,4 @@ def _looks_ahead(config: Any) -> bool:
     stored = vars(config)
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation":
         return not (stored.get("is_decoder") or stored.get("causal"))
-    return config.model_type == "cpmant" or any(stored.get(name) == value for name, value in _BOTH_WAYS)
+    return config.model_type in ("cpmant", "xlnet") or any(stored.get(name) == value for name, value in _BOTH_WAYS)
