@@ -272,7 +272,8 @@ def table(results):
 
 def _shown(message, width):
     """Its first sentence, without folders and without the numbers that differ between cases."""
-    sentence = re.sub(r"'/[^']*'", "MODEL", re.sub(r" by -?0\.\d+", "", " ".join(message.split()))).partition(". ")[0]
+    message = re.sub(r"^StrictDataclass.*\n| by -?0\.\d+", "", message)
+    sentence = re.sub(r"'/[^']*'", "MODEL", " ".join(message.split())).partition(". ")[0]
     return f"`{textwrap.shorten(sentence, width, placeholder=' …').replace('`', '')}`"
 
 
