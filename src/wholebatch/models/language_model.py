@@ -22,10 +22,16 @@ from wholebatch.data.chat.batches import distinct_tokens
 from wholebatch.data.chat.dataset import Tokenised
 from wholebatch.errors import InputError, notice
 from wholebatch.models import generation, loading, lora, merging, parts, snippets
+from wholebatch.models.adapter_tables import AdapterTables
 from wholebatch.models.config import ModelConfig
 from wholebatch.models.token_rows import unlearnt_tokens
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_BOTH_WAYS = (
+    ("is_causal", False),
+    ("use_bidirectional_attention", True),
+    ("use_bidirectional_attention", "all"),
+)
 _UNLIMITED = 2**30
 _FILE_SIZE = "5GB"  # Saving may hold a copy of a whole file in memory.
 
@@ -44,6 +50,7 @@ class LanguageModel:
         """Without `--max-length`, rows are cut at the model's own limit, or at `default_length` if that is lower."""
         self._config = config
         self._template: str | None = None
+        self._tables: AdapterTables | None = None
         folder = Path(config.model).expanduser()
         # An adapter records this name, and must find its base from any working folder.
         self._source = os.path.abspath(folder) if folder.is_dir() else config.model
@@ -67,6 +74,8 @@ class LanguageModel:
             if not getattr(text, "rope_parameters", None):
                 raise InputError(f"{excess} Set --max-length {self.positions} or less.")
             notice(f"{excess} Its rotary embedding goes further, but it was not trained there.")
+        if len(self.tokenizer) > text.vocab_size and self._config.adapter:
+            text = self.without_weights().config.get_text_config()
         if len(self.tokenizer) > text.vocab_size:
             highest = max(distinct_tokens(data.dataset))
             if highest >= text.vocab_size:
@@ -80,12 +89,12 @@ class LanguageModel:
         """What `load` would give without `--bits`, on the meta device."""
         with torch.device("meta"), loading.loading(self._config.model):
             stored, trusted = copy.deepcopy(self._stored), self._config.trust_remote_code
-            return self._adapted(self._auto.from_config(stored, trust_remote_code=trusted))
+            return self._adapted(self._with_tables(self._auto.from_config(stored, trust_remote_code=trusted)))
 
     def load(self, device: torch.device, data: Tokenised, token_rows: list[int] | None) -> Any:
         """Beside adapters the rows of `token_rows` train. By default, those of unlearnt tokens in the training data."""
         build = partial(self._auto.from_pretrained, self._source)
-        self._core = loading.load(build, self._config, device)
+        self._core = self._with_tables(loading.load(build, self._config, device, only_text=True))
         if self._config.bits and parts.stacks(self._core):
             notice("bitsandbytes does not quantise this model's experts, so --bits saves little memory.")
         if (adapter := self._config.adapter) and Path(adapter, "generation_config.json").is_file():
@@ -105,7 +114,7 @@ class LanguageModel:
     def save(self, folder: Path, merge: bool) -> None:
         """Write the adapter, if there is one and it is not to be merged, and otherwise the whole model."""
         if self._config.lora_rank and not merge:
-            lora.save(self.module, folder, self._config)
+            lora.save(self.module, folder, self._config, self._tables.tensors(self.module) if self._tables else None)
             self._core.generation_config.save_pretrained(folder)
         else:
             with merging.merged(self._core, folder):
@@ -116,8 +125,12 @@ class LanguageModel:
 
     def loading_code(self, adapter: bool) -> str:
         """For a card: it loads the `folder` that `save` wrote as the model that was evaluated."""
-        kind = self._auto.__name__
-        return snippets.adapter(kind, self._config, self._core) if adapter else snippets.whole(kind)
+        kind, rows = self._auto.__name__, self._tables.rows if self._tables else None
+        return snippets.adapter(kind, self._config, self._core, rows) if adapter else snippets.whole(kind)
+
+    def _with_tables(self, core: Any) -> Any:
+        self._tables = AdapterTables(core, self._config.adapter) if self._config.adapter else None
+        return core
 
     def _adapted(self, core: Any) -> Any:
         if self._config.lora_rank:
@@ -143,16 +156,21 @@ class LanguageModel:
             return AutoModelForCausalLM if alone else AutoModelForImageTextToText
         image = inspect.signature(whole.forward).parameters.get("pixel_values")
         reads_text = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and (image is None or image.default is None)
-        looks_ahead = getattr(text, "use_bidirectional_attention", None) is True
-        return AutoModelForImageTextToText if reads_text and not looks_ahead else AutoModelForCausalLM
+        return AutoModelForImageTextToText if reads_text and not _looks_ahead(text) else AutoModelForCausalLM
 
     def _check_kind(self) -> None:
         config, name = self._stored, self._config.model
-        # transformers has causal heads for encoders too, which would read the token that they are to predict.
-        encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         own = self._config.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         known = own or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self._auto is not AutoModelForCausalLM
-        if encoder or config.is_encoder_decoder or not known:
+        if _looks_ahead(config) or _looks_ahead(config.get_text_config()) or config.is_encoder_decoder or not known:
             raise InputError(
                 f"--model {name} is of the type {config.model_type}, which is not a causal language model."
             )
+
+
+def _looks_ahead(config: Any) -> bool:
+    """transformers has causal heads also for models that would read the token that they are to predict."""
+    stored = vars(config)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation":
+        return not (stored.get("is_decoder") or stored.get("causal"))
+    return config.model_type in ("cpmant", "xlnet") or any(stored.get(name) == value for name, value in _BOTH_WAYS)

@@ -1,5 +1,6 @@
 """Joins the reader, the formats and the targets into a tokenised data set."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -21,7 +22,7 @@ _FEATURES = dict.fromkeys(["input_ids", "labels", "branches"], List(Value("int32
 _COUNTED = {
     **dict.fromkeys(["targets", "lost"], Value("int64")),
     **dict.fromkeys(["cut", "templated", "literal", "paired", "equal"], Value("bool")),
-    "end": Value("string"),
+    "ends": Value("string"),
 }
 
 
@@ -56,7 +57,7 @@ class Tokenised:
     plain_template: str | None
     """The chat template that was used because the tokenizer has none. Save it with the model."""
     stops: list[int]
-    """The tokens that end a last answer in the template or in any row, or that end a text."""
+    """The tokens that end a last answer in the template or in any row, a trained tool call, or a text."""
     sides: tuple[str, ...]
     """The names of each row's sequences, if the rows are pairs."""
 
@@ -85,7 +86,8 @@ def tokenise(
             raise BadRow("an answer has several turns, which the chat template does not write as one sequence")
         row.unread.update(*(side.unread for side in sides))
         literal = any(piece.literal for side in sides for piece in (*side.pieces, *side.earlier))
-        facts = {"templated": any(x.templated for x in sides), "literal": literal, "end": sides[0].end}
+        ends = json.dumps(sorted({end for side in sides for end in side.ends}))
+        facts = {"templated": any(x.templated for x in sides), "literal": literal, "ends": ends}
         return facts | {"sides": sides, "paired": len(sides) > 1}
 
     def encode(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -144,7 +146,8 @@ def tokenise(
             f"{statistics.sequences:,} sequences, in which each answer has the prompt that it has at inference."
         )
     template = chats.plain_template if counts["templated"].any() else None
-    ends = {*counts["end"], chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
+    ends = {token for some in set(counts["ends"]) for token in json.loads(some)}
+    ends = {*ends, chats.answer_end(), "" if counts["templated"].all() else tokenizer.eos_token} - {""}
     stops = sorted(tokenizer.convert_tokens_to_ids(list(ends)))
     return Tokenised(dataset.remove_columns(list(_COUNTED)), statistics, template, stops, Pair._fields * int(paired))
 
