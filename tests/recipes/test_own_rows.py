@@ -129,9 +129,7 @@ def test_each_row_is_loaded_and_tokenised_by_one_process(tmp_path, monkeypatch, 
     everyone = ranks.run(3, counted, *flags, "--out", tmp_path / "three")
     assert alone["loaded"] == 3 * 24 and everyone[0][1] == notices
     for name, total in alone.items():
-        # Every process also reads up to the third row with a target, the sixth here, for the token that ends an answer.
-        # And each tokenises two texts to see whether the limit leaves room.
-        again = {"rendered": 2 * 6, "tokenised": 2 * 2}.get(name, 0)
+        again = 2 * 2 * (name == "tokenised")  # Each process tokenises two texts to see whether the limit leaves room.
         assert sum(counts[name] for counts, _ in everyone) == total + again, name
         assert name == "rendered" or max(counts[name] for counts, _ in everyone) < 0.45 * total, name
     one, three = (tiny.lines(tmp_path / name / "eval.jsonl") for name in ("one", "three"))

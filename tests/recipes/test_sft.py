@@ -207,7 +207,15 @@ def test_a_resumed_run_equals_an_unbroken_one(optimizer, data, tmp_path):
     # bitsandbytes keeps the state of tensors under 4,096 numbers in 32 bits.
     folder = chats.model(tmp_path / "base", intermediate_size=128)
     command = ["sft", "--model", folder, "--data", data, "--batch-size", 5, "--samples", 0, "--dropout", 0.1]
-    command += ["--optimizer", optimizer, "--lr", 0.01, "--schedule", "constant", "--no-shuffle"]
+    command += [
+        "--optimizer",
+        optimizer,
+        "--lr",
+        0.2 if optimizer == "sgd" else 0.01,
+        "--schedule",
+        "constant",
+        "--no-shuffle",
+    ]
     assert tiny.command(*command, "--out", tmp_path / "whole", "--steps", 7) == 0
     for steps in (4, 7):
         assert tiny.command(*command, "--out", tmp_path / "parts", "--steps", steps) == 0

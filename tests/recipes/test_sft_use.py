@@ -38,7 +38,7 @@ def test_a_dry_run_needs_neither_weights_nor_an_output_folder(tmp_path, capsys, 
     assert "10, of them 1 without a target" in shown and "77, with 18 targets" in shown
     assert "median 7, 95th percentile 14, longest 14" in shown and "1 of the rows, at 14 tokens" in shown
     assert f"{2 * (2 * 64 + 2 * 48 + 3 * 80):,} of" in shown and "6, of 4 rows" in shown
-    assert "28 tokens, on 2 processes" in shown and "about 2 per process" in shown
+    assert "has 28 tokens and runs about 14, on 2 processes" in shown and "about 1 per process" in shown
     assert "1 of 10 rows" in notices and "line 10" in notices
     assert tiny.command(*command, "--train-on-prompt", "--out", "out") == 0
     assert "<user>⟦ w1 w2 <end> <assistant> w3 <end>⟧" in capsys.readouterr().out

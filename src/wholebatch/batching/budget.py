@@ -236,9 +236,8 @@ def _estimate_token_bytes(model: nn.Module) -> float:
     """A graph holds about one and a half times the inputs and outputs of its linear and convolutional layers."""
     total, places = 0.0, None
     for module in model.modules():
-        if module._modules.keys() & {"base_layer", "token_adapter"} or isinstance(
-            module, nn.Embedding | nn.EmbeddingBag
-        ):
+        wraps = hasattr(module, "base_layer") or hasattr(module, "token_adapter")
+        if wraps or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             continue
         # Not `module.weight`, which would run a parametrization, and move a spectral norm.
         computed = is_parametrized(module)
