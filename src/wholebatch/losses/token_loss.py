@@ -52,7 +52,7 @@ class _Logprobs(TunedCallback):
 
     def at(self, temperature: float) -> "_Logprobs":
         """The same callback with the logits divided by `temperature`. Keep it, since each new one is tuned anew."""
-        return _Logprobs(temperature)
+        return _Logprobs(temperature, self._statistics)
 
     def __call__(self, model: nn.Module, batch: Any) -> Tensor:
         accepted, options = signature(model)

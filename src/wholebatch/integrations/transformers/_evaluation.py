@@ -32,14 +32,14 @@ def evaluate(
     choice = choose(first)
     for window in chain([first], windows):
         rows += sum(Columns.of(batch).size for batch in window)
-        if results and choice.spans_batches(results[0]):
+        if trainer._evaluates_at_once or (results and choice.spans_batches(results[0])):
             held += window
         else:
             results.append(choice.evaluate(window))
         if not predicts:
             trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
-    if choice.spans_batches(results[0]):
-        results = [choice.evaluate(first + held)]
+    if not results or choice.spans_batches(results[0]):
+        results = [choice.evaluate(first + held if results else held)]
     return _means(results), sum(comm.all_gather_or_raise(rows))
 
 

@@ -48,6 +48,8 @@ class WholeBatchMixin(EachRowOnce):
 
     _stands_for: ClassVar[type] = transformers.Trainer
     """The trainer whose `training_step` and loss this class takes the place of, so that neither is refused."""
+    _evaluates_at_once = False
+    """`_own_share` needs all the batches of an evaluation together."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

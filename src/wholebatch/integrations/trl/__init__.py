@@ -4,7 +4,9 @@ from wholebatch.integrations.require import require
 
 require("trl", "trl")
 
+from wholebatch.integrations.trl._grpo import GRPOTrainer  # noqa: E402
+from wholebatch.integrations.trl._kto import KTOTrainer  # noqa: E402
 from wholebatch.integrations.trl._pairs import DPOTrainer, RewardTrainer  # noqa: E402
 from wholebatch.integrations.trl._sft import SFTTrainer  # noqa: E402
 
-__all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
+__all__ = ["DPOTrainer", "GRPOTrainer", "KTOTrainer", "RewardTrainer", "SFTTrainer"]

@@ -1,23 +1,20 @@
 """TRL's trainers on pairs. Their collators put all chosen rows before all rejected ones, and here the two alternate."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 import torch
 import trl
-from torch import Tensor, nn
+from torch import Tensor
 
-from wholebatch.batching import pytree
 from wholebatch.batching.shares import Window
 from wholebatch.integrations.accelerate import Step
+from wholebatch.integrations.trl._precomputing import Precomputing
 from wholebatch.integrations.trl._stock_loss import Parts, StockLoss, Table
-from wholebatch.losses import causal_lm
 from wholebatch.losses.reward import PairScores
 from wholebatch.losses.token_loss import with_statistics
 from wholebatch.losses.tokens import IGNORE
 from wholebatch.objectives import Coupled, Objective
-from wholebatch.swaps import swapped
 
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 _TEXT = ("input_ids", "attention_mask", "labels")
@@ -56,7 +53,7 @@ class RewardTrainer(_Pairs, trl.RewardTrainer):
         return PairScores(total, count, weights)
 
 
-class DPOTrainer(_Pairs, trl.DPOTrainer):
+class DPOTrainer(_Pairs, Precomputing, trl.DPOTrainer):
     """`trl.DPOTrainer` with the exact step, the fast paths, and the arguments of `WholeBatchMixin`."""
 
     _stands_for = trl.DPOTrainer
@@ -88,22 +85,12 @@ class DPOTrainer(_Pairs, trl.DPOTrainer):
         return objective
 
     def _inseparable(self, metrics: list[str]) -> Objective:
-        """TRL's loss runs once, on the outputs of the global batch."""
         if self.aux_loss_enabled:
             raise ValueError(
                 f"With these options, loss_type={self.loss_types} ties the pairs of a batch together, and a balance "
                 "loss cannot be added to it. Set router_aux_loss_coef=0."
             )
-
-        def loss(model: nn.Module, batch: Mapping[str, Table]) -> dict[str, Any]:
-            table = {**batch["rows"], **batch["text"]}
-            value, found = self._stock_loss({"outputs": table.pop("logprobs"), **table}, {})
-            return {"loss": value, **found}
-
-        def count(batch: Mapping[str, Table]) -> dict[str, Any]:
-            return {name: self._denominator(name, batch["rows"]) for name in ("loss", *metrics)}
-
-        return Coupled({"text": with_statistics}, loss, weights=dict.fromkeys(metrics, 0), count=count)
+        return self._together(with_statistics, metrics)
 
     def _own_share(self, step: Step, batches: list[Any]) -> Any:
         tables = self._tables(batches)
@@ -119,23 +106,6 @@ class DPOTrainer(_Pairs, trl.DPOTrainer):
             sums = trl.DPOTrainer.compute_ref_log_probs(trainer, trainer.model, batch)
             found.append(dict(zip(_REFERENCE, sums, strict=True)))
         return found
-
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-        stock = self.compute_ref_log_probs
-        step_for = cache(lambda model: Step(self.accelerator, model, causal_lm(), **self._options))
-
-        def fast(model: nn.Module, batch: Any) -> Any:
-            if not batch.keys() <= self._columns:
-                return stock(model, batch)
-            step = step_for(model) if self.ref_model is None else self._reference_step
-            [sums] = self._sums(step, [self._table(pytree.fresh(batch, torch.device("cpu")))])
-            return tuple(x.to(self.accelerator.device) for x in sums.values())
-
-        plain = self._is_plain() and getattr(stock, "__func__", None) is trl.DPOTrainer.compute_ref_log_probs
-        with swapped([(self, "compute_ref_log_probs", fast)] if plain else []):
-            dataset = super()._precompute_ref_logps(*args, **kwargs)
-        self.__dict__.pop("_reference_step", None)  # TRL may free the reference.
-        return dataset
 
 
 def _text(table: Table) -> Table:

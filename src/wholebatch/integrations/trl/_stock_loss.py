@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 import trl
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholebatch.batching.shares import Window
 from wholebatch.distributed.communicator import Communicator
@@ -17,7 +17,7 @@ from wholebatch.integrations.accelerate import Step
 from wholebatch.integrations.trl._base import DropIn
 from wholebatch.losses.token_loss import STATISTICS, token_loss
 from wholebatch.losses.tokens import IGNORE
-from wholebatch.objectives import Objective
+from wholebatch.objectives import Callback, Coupled, Objective
 from wholebatch.terms import Result
 
 Table = dict[str, Tensor]
@@ -27,7 +27,6 @@ Parts = Mapping[str, Mapping[str, Any]]
 """The terms that add up to the loss, each with the attributes under which the trainer computes it alone."""
 
 _FIELDS = {"outputs": "log_probs", "mean_logit": "mean_logits", "log_collision": "log_sum_sq_probs"}
-_EXTREMES = {"min_reward": min, "max_reward": max}
 _TRIED = (12, 14)
 
 
@@ -35,6 +34,8 @@ class StockLoss(DropIn):
     """Each pass's mean loss and metrics are TRL's, and count as much as their denominators in that pass."""
 
     _group_size: ClassVar[int] = 1
+    _stock_methods: ClassVar[tuple[str, ...]] = ("compute_loss", "_compute_loss")
+    _extremes: ClassVar[Mapping[str, Callable[..., float]]] = {"min_reward": min, "max_reward": max}
     _columns: frozenset[str]
     """The keys that a batch may have. With others, such as those of images, the trainer runs as under the mixin."""
 
@@ -63,9 +64,23 @@ class StockLoss(DropIn):
     def _inseparable(self, metrics: list[str]) -> Objective:
         raise self._unknown("it is not a mean over rows or tokens")
 
+    def _together(self, encode: Callback, metrics: list[str]) -> Objective:
+        """TRL's loss runs once, on the global batch's `rows` and what `encode` makes of its `text`."""
+
+        def loss(model: nn.Module, batch: Mapping[str, Table]) -> dict[str, Any]:
+            table = {**batch["rows"], **batch["text"]}
+            value, found = self._stock_loss({"outputs": table.pop("logprobs"), **table}, {})
+            self._others.update({name: found.pop(name) for name in found.keys() & self._extremes})
+            return {"loss": value, **found}
+
+        def count(batch: Mapping[str, Table]) -> dict[str, Any]:
+            return {name: self._denominator(name, batch["rows"]) for name in ("loss", *metrics)}
+
+        return Coupled({"text": encode}, loss, weights=dict.fromkeys(metrics, 0), count=count)
+
     def _is_plain(self) -> bool:
         """Whether the loss is TRL's, and reads the model at the labels of a text only."""
-        names = [name for name in ("compute_loss", "_compute_loss") if hasattr(self._stands_for, name)]
+        names = [name for name in self._stock_methods if hasattr(self._stands_for, name)]
         stock = all(getattr(getattr(self, x), "__func__", None) is getattr(self._stands_for, x) for x in names)
         prompted = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
         return stock and not prompted and not getattr(self, "_is_vision_dataset", False)
@@ -111,7 +126,7 @@ class StockLoss(DropIn):
     def _own_result(self, result: Result) -> None:
         """The metrics that are no means over rows or tokens."""
         everyone = Communicator().all_gather_or_raise(self._others)
-        for name, pick in _EXTREMES.items():
+        for name, pick in self._extremes.items():
             if values := [theirs[name] for theirs in everyone if name in theirs]:
                 self._others[name] = pick(values)
         if "balance" in result.terms:
@@ -129,9 +144,9 @@ class StockLoss(DropIn):
         means: dict[str, Any] = {}
         for name, changes in parts.items():
             means[name], metrics = self._stock_loss(table, changes)
-        for name in metrics.keys() & _EXTREMES:  # Unlike a sum, it does not matter that a pass may run twice.
+        for name in metrics.keys() & self._extremes:  # Unlike a sum, it does not matter that a pass may run twice.
             value = metrics.pop(name)
-            self._others[name] = _EXTREMES[name](value, self._others.get(name, value))
+            self._others[name] = self._extremes[name](value, self._others.get(name, value))
         counts = {name: int(self._denominator(name, table)) for name in means | metrics}
         return {name: value * counts[name] if counts[name] else 0.0 for name, value in (means | metrics).items()}
 
@@ -169,7 +184,7 @@ class StockLoss(DropIn):
         joined: Any = sum(piece[name] / self._denominator(name, table) for piece in pieces for name in parts)
         expected, found = (torch.autograd.grad(loss, leaf)[0] for loss in (whole, joined))
         alike = (found - expected).norm() <= 1e-4 * expected.norm() and torch.isclose(joined, whole, 1e-4, 1e-6)
-        return [name for name in metrics if name not in _EXTREMES], bool(alike)
+        return [name for name in metrics if name not in self._extremes], bool(alike)
 
     def _unknown(self, why: str) -> ValueError:
         return ValueError(
