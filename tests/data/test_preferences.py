@@ -86,7 +86,7 @@ def test_pairs_that_teach_nothing_stay_without_targets_and_are_counted(shown):
     [
         ({"prompt": "w1", "chosen": "w8"}, "line 2: 'rejected' is empty"),
         ({"prompt": "w1", "chosen": " ", "rejected": "w9"}, "line 2: 'chosen' is empty"),
-        (TEXTS, "line 2: .* no prompt"),
+        (TEXTS, "line 2: the row has no prompt"),
         ({"chosen": turns("w1", "w8"), "rejected": turns("w1")}, "line 2: 'rejected' has no answer"),
         ({"chosen": turns("w1", "w8"), "rejected": turns("w2", "w9")}, "line 2: .* different prompts"),
         ({"prompt": turns("w5")} | WHOLE, "line 2: .* begins otherwise"),

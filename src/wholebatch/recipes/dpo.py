@@ -29,7 +29,7 @@ class DpoRecipe(LanguageRecipe):
     def objective(self) -> Objective:
         flags = self.settings
         if flags.lora_dropout and flags.dropout == 0:
-            notice(f"LoRA's dropout is off, as all is in dpo. To train with it, pass --dropout {flags.lora_dropout:g}.")
+            notice(f"dpo turns dropout off, LoRA's included. To keep it, pass --dropout {flags.lora_dropout:g}.")
         return dpo(flags.loss, beta=flags.beta, gamma=flags.gamma, nll_weight=flags.nll_weight, fast=flags.fast)
 
     def refer(self, evaluator: Evaluator, coming: Iterable[list[Example]], reference: Reference) -> None:

@@ -66,7 +66,8 @@ def _side(row: Cells, side: str, ignored: Collection[str]) -> tuple[Chat | str |
         cell = [{"role": role, "content": text.strip()} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     is_whole = is_turns(cell) and _begins_conversation(cell, row, column, ignored)
     if not is_whole and is_empty(prompt):
-        raise BadRow(f"{column!r} is no whole conversation, and the row has no prompt. Name it: --columns prompt=NAME")
+        fix = "" if "prompt" in row else ". Name its column with --columns prompt=NAME"
+        raise BadRow(f"the row has no prompt, and {column!r} is not a whole conversation{fix}")
     values = {name: row[role] for role, name in columns.items()} | {column: cell}
     cells = Cells(values, columns | {"messages" if is_whole else "completion": column})
     cells.unread = row.unread
