@@ -87,7 +87,9 @@ def _lead(values: Tensor) -> Tensor:
 
 def _answers(rows: Any) -> tuple[Tensor, Tensor]:
     """Where the answers' targets are, and which pairs count."""
-    ids, answers = rows["input_ids"], (rows["labels"] != IGNORE) & (rows.get("completion_mask", 1) != 0)
-    answers[:, 0] = False  # Nothing predicts it.
+    ids, answers = rows["input_ids"], rows["labels"] != IGNORE
+    if "completion_mask" in rows:
+        answers &= rows["completion_mask"].bool()
+    answers[:, 0].zero_()  # Nothing predicts it.
     differ = ((ids[::2] != ids[1::2]) | (answers[::2] != answers[1::2])).any(1)
     return answers, differ & answers.any(1).view(-1, 2).all(1)

@@ -32,15 +32,16 @@ class Reference:
         """By each example's `row`, its part of `measure(examples)`. Rows in no process's `batches` may be NaN."""
         comm, path = self._comm, self._own.folder / PRIVATE / f"reference-{name}.npz"
         values, count = comm.run_on_rank0(partial(self._read, path, shape)), 0
-        began = saved = time.monotonic()
+        began, saved = time.monotonic(), 0
+        last = began
 
         def save(after: float) -> None:
-            nonlocal saved
-            if time.monotonic() - saved >= after:
+            nonlocal last, saved
+            if count > saved and time.monotonic() - last >= after:
                 with self._own.writing(path) as draft, draft.open("wb") as file:
                     np.savez_compressed(file, key=self._key, values=values)
-                saved = time.monotonic()
-                self._say(f"Reference: {count:,} rows of the {name} data after {saved - began:,.0f} s")
+                last, saved = time.monotonic(), count
+                self._say(f"Reference: {count:,} rows of the {name} data after {last - began:,.0f} s")
 
         for examples in batches:
             new = [example for example in examples if np.isnan(values[example["row"], 0])]
@@ -48,8 +49,7 @@ class Reference:
                 for rows, found in comm.all_gather_or_raise(([example["row"] for example in new], measure(new))):
                     values[rows], count = found, count + len(rows)
                 comm.run_on_rank0(partial(save, _SECONDS))
-        if count:
-            comm.run_on_rank0(partial(save, 0))
+        comm.run_on_rank0(partial(save, 0))
         return values
 
     def _read(self, path: Path, shape: tuple[int, int]) -> np.ndarray:
