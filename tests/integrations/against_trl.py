@@ -25,11 +25,12 @@ BATCH, ROWS, RATE = 8, 17, 0.125
 _TIMES = ("runtime", "per_second", "preparation_time", "step_time", "total_flos", "epoch", "grad_norm")
 
 
-def assert_equal(cases, world=1, engine=None, whole=None, cut=None):
+def assert_equal(cases, world=1, engine=None, whole=None, cut=None, metrics=True):
     """Every step's gradient and log, and an evaluation if the trainer has data for one.
 
     `cases` maps names to cases, `engine` is None, "fsdp" or "zero3", and `whole` and `cut` are further settings for the
-    stock trainer and the drop-in. Returns the largest error of a gradient for each case.
+    stock trainer and the drop-in. Without `metrics`, only the losses of the logs count.
+    Returns the largest error of a gradient for each case.
     """
     expected = _stock(tuple(cases.values()), tuple((whole or {}).items()))
     if engine == "zero3":
@@ -41,6 +42,7 @@ def assert_equal(cases, world=1, engine=None, whole=None, cut=None):
             errors[name] = max(errors[name], *map(kit.error, grads, their_grads))
             assert errors[name] < (1e-3 if engine else 1e-4), f"{name}: error {errors[name]:.2g}"
             for ours, theirs in zip(logs, their_logs, strict=True):
+                theirs = {key: value for key, value in theirs.items() if metrics or key in ("loss", "eval_loss")}
                 assert {key: ours.get(key) for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4), name
     return errors
 

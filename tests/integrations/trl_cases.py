@@ -5,6 +5,7 @@ import random
 import tempfile
 from functools import partial
 
+import bitsandbytes  # noqa: F401  PEFT would import it in every rank.
 import datasets
 import language_models
 import peft
@@ -16,6 +17,7 @@ from integrations import kit
 from integrations.against_trl import ROWS
 
 from wholebatch.distributed.communicator import Communicator
+from wholebatch.integrations.transformers import WholeBatchMixin
 from wholebatch.integrations.transformers._refusals import _PAIRWISE
 
 
@@ -49,6 +51,8 @@ def trained(made):
 def _build(kind, config, made, data, settings, tokenizer=None, **options):
     words = tokenizer or tiny.tokenizer("$A")
     data = {"train_dataset": data, "eval_dataset": data if settings.pop("evaluates", True) else None}
+    if (limit := settings.pop("micro_tokens", None)) and issubclass(kind, WholeBatchMixin):
+        options["micro_tokens"] = limit
     return kind(made, args=kit.arguments(config, **settings), processing_class=words, **data, **options)
 
 
@@ -112,8 +116,8 @@ _PROMPT = partial(peft.PromptTuningConfig, task_type="CAUSAL_LM", num_virtual_to
 
 FEW = {
     "SFT, dft without padding": partial(sft, loss_type="dft", padding_free=True, max_length=None),
-    "DPO, sigmoid and sft, adapter off": partial(dpo, reference="off", **_mixed("sigmoid", "sft")),
-    "reward, margins and centring": partial(reward, margins=True, center_rewards_coefficient=0.1),
+    "DPO, sigmoid and sft, adapter off": partial(dpo, reference="off", **_mixed("sigmoid", "sft"), micro_tokens=40),
+    "reward, margins and centring": partial(reward, margins=True, center_rewards_coefficient=0.1, micro_tokens=70),
 }
 MORE = {
     "SFT, balance loss": partial(sft, name="mixtral", router_aux_loss_coef=0.25),
@@ -123,7 +127,7 @@ MORE = {
     "DPO, aot with a synchronised reference": partial(
         dpo, **_mixed("aot", "aot_unpaired"), sync_ref_model=True, ref_model_sync_steps=1, evaluates=False
     ),
-    "DPO, ref adapter and balance loss": partial(dpo, name="mixtral", reference="adapter"),
+    "DPO, ref adapter and balance loss": partial(dpo, name="mixtral", reference="adapter", micro_tokens=40),
 }
 REST = {
     "SFT": sft,
@@ -134,6 +138,7 @@ REST = {
     "SFT, dft and balance loss": partial(sft, name="mixtral", loss_type="dft"),
     "SFT, predictions": partial(sft, **_predicting()),
     "DPO": dpo,
+    "DPO, aot in small passes": partial(dpo, loss_type="aot", micro_tokens=16, evaluates=False),
     "DPO, sft alone": partial(dpo, loss_type="sft"),
     "DPO, sft with weighting": partial(dpo, **_mixed("sigmoid", "sft"), use_weighting=True, evaluates=False),
     "DPO, ends kept": partial(dpo, max_length=6, truncation_mode="keep_end", loss_type="ipo", beta=2.0),

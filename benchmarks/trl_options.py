@@ -1,0 +1,34 @@
+"""The SFT, DPO and reward drop-ins against TRL's trainers on the whole batch, for every option and on each engine.
+
+    python benchmarks/trl_options.py
+
+Tiny models take three steps. It prints the largest error of a gradient, and compares all logged metrics too. Under
+FSDP2 and ZeRO 3 the gradient is read from the change of the weights, which adds rounding.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that it builds.
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import torch
+from integrations import against_trl
+from integrations.trl_cases import AS_MIXIN, FEW, MORE, REST, UNSHARDED
+
+RUNS = [
+    (MORE | UNSHARDED, 1, None),
+    (REST | UNSHARDED, 2, None),
+    (AS_MIXIN, 2, None),
+    (FEW | MORE, 2, "fsdp"),
+    (FEW | MORE | UNSHARDED, 2, "zero3"),
+]
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # A fork hangs in any OpenMP pool that its parent has started.
+    lines = []
+    for cases, world, engine in RUNS:
+        errors = against_trl.assert_equal(cases, world, engine, metrics=cases is not AS_MIXIN)
+        lines += [f"| {name} | {world} | {engine or 'ddp'} | {error:.0e} |" for name, error in errors.items()]
+    print("| Case | Processes | Engine | Error |", "| --- " * 4 + "|", *lines, sep="\n")
