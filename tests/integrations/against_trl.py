@@ -43,7 +43,8 @@ def assert_equal(cases, world=1, engine=None, whole=None, cut=None, metrics=True
             assert errors[name] < (1e-3 if engine else 1e-4), f"{name}: error {errors[name]:.2g}"
             for ours, theirs in zip(logs, their_logs, strict=True):
                 theirs = {key: value for key, value in theirs.items() if metrics or key in ("loss", "eval_loss")}
-                assert {key: ours.get(key) for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4), name
+                for key, value in theirs.items():
+                    assert ours.get(key) == pytest.approx(value, rel=1e-3, abs=1e-4), (name, key, ours.get(key), value)
     return errors
 
 
