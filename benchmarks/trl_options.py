@@ -15,12 +15,12 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
 from integrations import against_trl
-from integrations.trl_cases import AS_MIXIN, FEW, MORE, REST, UNSHARDED
+from integrations.trl_cases import LOSS_ONLY, FEW, MORE, REST, UNSHARDED
 
 RUNS = [
     (MORE | UNSHARDED, 1, None),
     (REST | UNSHARDED, 2, None),
-    (AS_MIXIN, 2, None),
+    (LOSS_ONLY, 2, None),
     (FEW | MORE, 2, "fsdp"),
     (FEW | MORE | UNSHARDED, 2, "zero3"),
 ]
@@ -29,6 +29,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # A fork hangs in any OpenMP pool that its parent has started.
     lines = []
     for cases, world, engine in RUNS:
-        errors = against_trl.assert_equal(cases, world, engine, metrics=cases is not AS_MIXIN)
+        errors = against_trl.assert_equal(cases, world, engine, metrics=cases is not LOSS_ONLY)
         lines += [f"| {name} | {world} | {engine or 'ddp'} | {error:.0e} |" for name, error in errors.items()]
     print("| Case | Processes | Engine | Error |", "| --- " * 4 + "|", *lines, sep="\n")

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer with the mixin, on a small mixture of experts whose balance loss spans the whole batch.
+"""TRL's SFTTrainer by one import, on a small mixture of experts whose balance loss spans the whole batch.
 
 python trl_sft.py, or torchrun --nproc-per-node 2 trl_sft.py
 """
@@ -9,14 +9,9 @@ import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import MixtralConfig, MixtralForCausalLM, PreTrainedTokenizerFast
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
-from wholebatch.integrations.transformers import WholeBatchMixin
-
-
-class Trainer(WholeBatchMixin, SFTTrainer):
-    pass
-
+from wholebatch.integrations.trl import SFTTrainer
 
 words = ["<pad>", "<end>", *map(str, range(20))]
 core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<pad>"))
@@ -39,7 +34,7 @@ with tempfile.TemporaryDirectory() as folder:
         bf16=False,
         use_cpu=not torch.cuda.is_available(),
     )
-    trainer = Trainer(model, arguments, train_dataset=counting, processing_class=tokenizer)
+    trainer = SFTTrainer(model, arguments, train_dataset=counting, processing_class=tokenizer)
     trainer.train()
 
 losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

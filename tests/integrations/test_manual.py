@@ -6,6 +6,7 @@ from pathlib import Path
 
 import accelerate
 import lightning
+import peft
 import pytest
 import sentence_transformers as st
 import tiny
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 import toys
 import trl
 from datasets import Dataset
-from integrations import heads, kit
+from integrations import heads, kit, trl_cases
 from sentence_transformers.sentence_transformer import losses
 from torch.utils.data import DataLoader
 
@@ -56,6 +57,13 @@ def coupled(code):
     in_trainer(code, toys.Tagger(), rows=rows, tokenize=toys.collate, encode=toys.Tagger.pooled)
 
 
+def pairs(code):
+    model, args = heads.llama().float(), kit.arguments(trl.DPOConfig, bf16=False, max_steps=1)
+    names = {"pairs": trl_cases.pairs(), "tokenizer": tiny.tokenizer(), "lora": peft.LoraConfig()}
+    run(code, model=model, args=args, **names)
+    assert any(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
 def mixin(code):
     model, data = heads.llama().float(), Dataset.from_list(heads.rows("words", 4))
     arguments = kit.arguments(trl.SFTConfig, bf16=False, dataset_kwargs={"skip_prepare_dataset": True})
@@ -93,7 +101,7 @@ def grad_cache(code):
     torch.testing.assert_close(loss, F.cross_entropy(query(x) @ doc(y).T, torch.arange(20)))
 
 
-READERS = [stock_loss, class_weights, coupled, mixin, accelerated, sentences, lightning_module, grad_cache]
+READERS = [stock_loss, class_weights, coupled, pairs, mixin, accelerated, sentences, lightning_module, grad_cache]
 
 
 @pytest.mark.parametrize("reader", READERS, ids=lambda reader: reader.__name__)

@@ -220,7 +220,8 @@ def _partitioned(tensor: Tensor) -> bool:
 
 
 def _coordinator(engine: Any) -> Any:
-    return engine.optimizer.parameter_offload.get_param_coordinator()
+    """An engine for inference has that offload in its optimizer's place."""
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
 
 
 def _stage_3(engine: Any) -> bool:
