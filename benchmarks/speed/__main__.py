@@ -3,9 +3,9 @@
     python -m benchmarks.speed --data FOLDER
 
 The folder has medquad/train.jsonl and gsm8k/train.jsonl, each with `question` and `answer`,
-gsm8k/preferences.jsonl with `prompt`, `chosen` and `rejected`, and
-tau_bench/airline.jsonl with `task` and `messages`. `--scale toy` needs no data and no downloads. The exit code is 1
-if contenders disagree on a loss.
+gsm8k/preferences.jsonl with `prompt`, `chosen` and `rejected`, gsm8k/rollouts.jsonl with `prompt`, `completion` and
+`reward`, and tau_bench/airline.jsonl with `task`, `reward` and `messages`. `--scale toy` needs no data and no
+downloads. The exit code is 1 if contenders disagree on a loss.
 """
 
 import argparse
@@ -24,7 +24,8 @@ from benchmarks.speed import core, report, workers
 from benchmarks.speed.cases import GROUPS
 from benchmarks.speed.scales import SCALES, cpu
 
-_FILES = ["medquad/train.jsonl", "gsm8k/train.jsonl", "gsm8k/preferences.jsonl", "tau_bench/airline.jsonl"]
+_FILES = ["medquad/train.jsonl", "tau_bench/airline.jsonl"]
+_FILES += [f"gsm8k/{name}.jsonl" for name in ("train", "preferences", "rollouts")]
 _PRELOADED = ["benchmarks.speed.cases", "peft", "sentence_transformers", "transformers.models.llama.modeling_llama"]
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.speed import commands, core, dpo, embed, sft
+from benchmarks.speed import commands, core, dpo, embed, grpo, sft
 from benchmarks.speed.workers import Contender
 
 
@@ -66,6 +66,15 @@ def headline(scale):
         work = scale.dpo
         pair = [Contender("TRL", partial(dpo.trl, work, 1)), _ours(dpo, work)]
         yield Case("dpo", f"dpo, batch {work.rows} pairs, with the reference", pair, work.precision, {"TRL": 2})
+        for name, title, work, read, rows, target, rounds in [
+            ("grpo", "answers", scale.grpo, grpo.answers, 2, 2, None),
+            ("grpo-transcripts", "trials of an agent's task", scale.trials, grpo.trials, 1, None, 1),
+        ]:
+            pair = [
+                Contender(x, partial(grpo.trainer, work, read, n)) for x, n in (("TRL", rows), ("wholebatch", None))
+            ]
+            title = f"GRPO's update, {work.rows} {title}"
+            yield Case(name, title, pair, work.precision, {"TRL": target} if target else {}, rounds=rounds)
 
     if all(map(find_spec, ["datasets", "tyro"])):
         pair = [
@@ -175,6 +184,13 @@ def settings(scale):
         yield Case("trl-rows", "TRL's micro-batch", peers, work.precision)
         peers = [Contender(f"{2 * n} rows", partial(dpo.trl, _fewer(scale.dpo, 2), n)) for n in (1, 2, 4)]
         yield Case("dpo-rows", "DPOTrainer's micro-batch", peers, scale.dpo.precision)
+        peers = [
+            Contender(
+                f"{n} of {together} rows", partial(grpo.trainer, _fewer(scale.grpo, 2), grpo.answers, n, together)
+            )
+            for n, together in [(2, 4), (1, 4), (4, 4), (2, 16), (4, 16)]
+        ]
+        yield Case("grpo-rows", "GRPOTrainer's micro-batch and generation batch", peers, scale.grpo.precision)
     ours = [
         _ours(sft, work, f"{n or 'own'} tokens", micro_tokens=n)
         for n in (None, scale.peer_tokens, scale.peer_tokens * 4)

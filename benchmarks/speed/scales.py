@@ -13,6 +13,10 @@ class Scale:
     sft: Work
     dpo: Work
     """Its rows are pairs, with `prompt`, `chosen` and `rejected`."""
+    grpo: Work
+    """Its rows have `prompt`, `completion` and `reward`, four for each prompt."""
+    trials: Work
+    """Four transcripts of one task, each with a `reward`."""
     transcript: Work
     """A row for each answer of one transcript."""
     turns: Work
@@ -55,7 +59,8 @@ def real(data, folder):
         made_up = synthetic.data(folder / "chats.jsonl", 64, 60, 130)
         small_sft = Work(synthetic.model(folder / "llama", "llama", 64, 2, vocabulary=2048), made_up, 16)
     agent = _agent(sft.model, data / "tau_bench/airline.jsonl", 15)
-    works = embed, sft, Work(sft.model, data / "gsm8k/preferences.jsonl", 16), *agent
+    policy = Work(sft.model, data / "gsm8k/rollouts.jsonl", 32), Work(sft.model, agent[0].data, 4)
+    works = embed, sft, Work(sft.model, data / "gsm8k/preferences.jsonl", 16), *policy, *agent
     return Scale(*works, (small_embed, small_sft), 2e9, 16e9, 1024, 2, 256, (65_536, 384), 20_000, 2048)
 
 
@@ -64,7 +69,8 @@ def toy(data, folder):
     embed = Work(synthetic.model(folder / "bert", "bert", 16, 1), texts, 16, max_length=24)
     sft = Work(synthetic.model(folder / "llama", "llama", 16, 1), texts, 8)
     agent = _agent(sft.model, synthetic.transcripts(folder / "transcripts.jsonl", 8, 3), 3)
-    works = embed, sft, Work(sft.model, synthetic.preferences(folder / "preferences.jsonl", 8), 8), *agent
+    policy = Work(sft.model, synthetic.rollouts(folder / "rollouts.jsonl", 8), 32), Work(sft.model, agent[0].data, 4)
+    works = embed, sft, Work(sft.model, synthetic.preferences(folder / "preferences.jsonl", 8), 8), *policy, *agent
     return Scale(*works, (embed, sft), 2e9, 4e9, 64, 2, 16, (256, 8), 64, 64, rounds=1, start="forkserver")
 
 

@@ -40,14 +40,14 @@ def model(folder, kind, width, layers, *, vocabulary=512, tokenizer=None):
 
 
 def transcripts(file, tasks, answers):
-    """Conversations of short turns behind one system prompt."""
+    """Conversations of short turns behind one system prompt, four for each task."""
     generator = random.Random(0)
 
     def turn(role):
         return {"role": role, "content": " ".join(generator.choices(WORDS, k=6))}
 
     system, roles = turn("system"), ["user", "assistant"] * answers
-    rows = ({"task": task, "messages": [system, *map(turn, roles)]} for task in range(tasks))
+    rows = ({"task": n // 4, "reward": n % 2, "messages": [system, *map(turn, roles)]} for n in range(4 * tasks))
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
 
@@ -56,6 +56,14 @@ def preferences(file, rows):
     generator, keys = random.Random(0), ("prompt", "chosen", "rejected")
     pairs = ({key: " ".join(generator.choices(WORDS, k=generator.randint(3, 9))) for key in keys} for _ in range(rows))
     file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return file
+
+
+def rollouts(file, prompts):
+    generator = random.Random(0)
+    texts = [" ".join(generator.choices(WORDS, k=generator.randint(3, 9))) for _ in range(4 * prompts)]
+    rows = ({"prompt": texts[n // 4], "completion": text, "reward": n % 2} for n, text in enumerate(texts))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
 
 
