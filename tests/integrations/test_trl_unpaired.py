@@ -71,6 +71,7 @@ def refusals():
         (cases.grpo(subclass(_get_per_token_logps_and_entropies=lambda *_: None), **QUICK), "_get_per_token_logps"),
         (cases.grpo(subclass(_generate_and_score_completions=with_images), **QUICK), "'images'"),
         (cases.grpo(drop_ins, options=prompt, **QUICK), "prompt learning"),
+        (cases.kto(drop_ins, reference="off", options=prompt, **QUICK), "prompt learning"),
         (cases.grpo(drop_ins, name="mixtral", entropy_coef=0.1, **QUICK), "router_aux_loss_coef=0"),
     ]:
         kit.assert_refuses(trainer, cause)

@@ -29,7 +29,7 @@ def kto(trainers, name="llama", reference="model", options=None, **settings):
     if reference == "model":
         made, options["ref_model"] = model(name), trained(model(name))
     else:
-        made, options["peft_config"] = model(name), _lora()
+        made, options = model(name), {"peft_config": _lora()} | options
     data = pairs(label=[row % 3 > 0 for row in range(ROWS)]).rename_column("chosen", "completion")
     data = data.remove_columns("rejected")
     data = _stored(data) if settings.get("precompute_ref_log_probs") else data

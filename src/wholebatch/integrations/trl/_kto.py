@@ -16,6 +16,7 @@ from wholebatch.integrations.trl._precomputing import Precomputing
 from wholebatch.integrations.trl._stock_loss import Parts, Table
 from wholebatch.losses.token_loss import logprobs
 from wholebatch.losses.tokens import IGNORE
+from wholebatch.objectives import Objective
 from wholebatch.terms import Result
 
 _TEXT = ("input_ids", "attention_mask", "completion_mask")
@@ -36,6 +37,14 @@ class KTOTrainer(Precomputing, trl.KTOTrainer):
         whole, processes = copy.copy(args), 1 if args.accelerator_config.split_batches else args.world_size
         whole.per_device_train_batch_size *= args.gradient_accumulation_steps * processes
         return super()._prepare_dataset(dataset, processing_class, whole, *others)
+
+    def _own_objective(self, batches: list[Any]) -> Objective | None:
+        if (objective := super()._own_objective(batches)) is None and self.calculate_KL:
+            raise ValueError(
+                "KTO's baseline cannot be taken over the global batch with images, prompt learning, further inputs "
+                'from a collator, or overridden log-probabilities. Set loss_type="apo_zero_unpaired", which has none.'
+            )
+        return objective
 
     def _table(self, batch: Mapping[str, Any]) -> Table:
         return {**batch, **_text(batch)}
