@@ -36,6 +36,7 @@ from wholebatch.integrations import accelerate as exact_accelerate
 from wholebatch.integrations import lightning as exact_lightning
 from wholebatch.integrations import sentence_transformers as exact_st
 from wholebatch.integrations import transformers as exact_hf
+from wholebatch.integrations import trl as exact_trl
 
 BATCH, MICRO, WORDS, EXACT = 16, 2, 50, 1e-4
 SIZES = {"vocab_size": WORDS, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "pad_token_id": 0}
@@ -121,6 +122,59 @@ def sft(make, exact):
     rows, settings = examples(BATCH), arguments(trl.SFTConfig, dataset_kwargs={"skip_prepare_dataset": True})
     made = kind(make(), settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer())
     return error(recorded(made), make(), rows)
+
+
+def summed_logprobs(model, prompts, answers):
+    rows = [{"input_ids": p + a, "labels": [-100] * len(p) + a} for p, a in zip(prompts, answers, strict=True)]
+    return wb.losses.logprobs(model, collate(rows)).sum(1)
+
+
+def kto(exact):
+    """The model has left its reference, or there would be no baseline."""
+
+    def policy():
+        model = llama()
+        for parameter in model.parameters():
+            parameter.data += torch.randn_like(parameter) / 20
+        return model
+
+    def loss(model, rows):
+        prompts, answers, good = ([row[key] for row in rows] for key in ("prompt_ids", "completion_ids", "label"))
+        ratio, moved = (
+            summed_logprobs(model, prompts, x) - summed_logprobs(llama(), prompts, x).detach()
+            for x in (answers, answers[-1:] + answers[:-1])
+        )
+        return (0.1 * (ratio - moved.mean().clamp(min=0).detach()) * (1 - 2 * torch.tensor(good))).sigmoid().mean()
+
+    texts = [" ".join(map(str, row["input_ids"])) + " " for row in examples(2 * BATCH)]
+    columns = {"prompt": texts[::2], "completion": texts[1::2], "label": [row % 2 == 0 for row in range(BATCH)]}
+    options = {"train_dataset": datasets.Dataset.from_dict(columns), "processing_class": tokenizer()}
+    made = (exact_trl if exact else trl).KTOTrainer(policy(), llama(), arguments(trl.KTOConfig), **options)
+    return error(recorded(made), policy(), list(made.train_dataset), loss)
+
+
+def grpo(loss_type, exact):
+    """Groups of four stored completions. On the model's own samples, both loss types are one mean over all tokens."""
+    prompts, answers = ([row["input_ids"] for row in examples(BATCH, seed=seed)] for seed in (1, 2))
+    prompts = [prompts[row // 4] for row in range(BATCH)]
+
+    def stored(mine, _):
+        own = slice(dist.get_rank() * len(mine), (dist.get_rank() + 1) * len(mine))
+        return {"prompt_ids": prompts[own], "completion_ids": answers[own], "logprobs": None}
+
+    def reward(completion_ids, **_):
+        return [ids[0] / WORDS for ids in completion_ids]
+
+    def loss(model, _):
+        rewards = torch.tensor(reward(answers)).view(-1, 4)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        return -(advantages.flatten() * summed_logprobs(model, prompts, answers)).sum() / sum(map(len, answers))
+
+    settings = arguments(trl.GRPOConfig, loss_type=loss_type, num_generations=4)
+    options = {"processing_class": tokenizer(), "rollout_func": stored}
+    data = datasets.Dataset.from_dict({"prompt": ["2"] * (BATCH // 4)})
+    made = (exact_trl if exact else trl).GRPOTrainer(llama(), reward, settings, data, **options)
+    return error(recorded(made), llama(), answers, loss)
 
 
 def accelerate_loop(exact):
@@ -228,6 +282,9 @@ CASES = {
     "Trainer, Mixtral with balance loss": partial(trainer, mixtral, examples(BATCH)),
     "TRL `SFTTrainer`, causal LM": partial(sft, llama),
     "TRL `SFTTrainer`, Mixtral with balance loss": partial(sft, mixtral),
+    "TRL `KTOTrainer`": kto,
+    "TRL `GRPOTrainer`": partial(grpo, "dapo"),
+    "TRL `GRPOTrainer`, `bnpo`": partial(grpo, "bnpo"),
     "Accelerate `accumulate`, mean loss per batch": accelerate_loop,
     "Lightning `accumulate_grad_batches`, mean loss per batch": lightning_module,
     "sentence-transformers, cached loss": partial(cached_loss, BATCH),

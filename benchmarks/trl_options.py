@@ -1,4 +1,4 @@
-"""The SFT, DPO and reward drop-ins against TRL's trainers on the whole batch, for every option and on each engine.
+"""The drop-ins for TRL against its trainers on the whole batch, for every option and on each engine.
 
     python benchmarks/trl_options.py
 
@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
 from integrations import against_trl
+from integrations import trl_unpaired_cases as unpaired
 from integrations.trl_cases import LOSS_ONLY, FEW, MORE, REST, UNSHARDED
 
 RUNS = [
@@ -23,6 +24,9 @@ RUNS = [
     (LOSS_ONLY, 2, None),
     (FEW | MORE, 2, "fsdp"),
     (FEW | MORE | UNSHARDED, 2, "zero3"),
+    (unpaired.MORE | unpaired.ONE_PROCESS, 1, None),
+    (unpaired.REST, 2, None),
+    *((unpaired.FEW | unpaired.MORE, 2, engine) for engine in ("fsdp", "zero3")),
 ]
 
 if __name__ == "__main__":
