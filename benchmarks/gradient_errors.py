@@ -126,7 +126,7 @@ def sft(make, exact):
 
 def summed_logprobs(model, prompts, answers):
     rows = [{"input_ids": p + a, "labels": [-100] * len(p) + a} for p, a in zip(prompts, answers, strict=True)]
-    return wb.losses.logprobs(model, collate(rows)).sum(1)
+    return wb.losses.logprobs(model, collate(rows) | {"attention_mask": None}).sum(1)  # Texts may have the token 0.
 
 
 def kto(exact):

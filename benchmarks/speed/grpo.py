@@ -69,7 +69,7 @@ def trainer(work, read, micro_rows=None, generated=GROUP):
 
     def report(record):
         """On the model's own samples the loss does not depend on the model. The gradient's norm does."""
-        workers.pause(record | {"losses": [record["loss"], record["norm"]]})
+        workers.pause(record | {"losses": [record["norm"]]})
 
     changes = {"loss_type": "dr_grpo", "num_generations": GROUP, "learning_rate": RATE, "shuffle_dataset": False}
     changes |= {"train_sampling_strategy": "random", "generation_batch_size": generated if micro_rows else work.rows}

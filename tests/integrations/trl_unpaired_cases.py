@@ -56,7 +56,8 @@ def grpo(trainers, name="llama", adapter=None, tools=False, vllm=None, reuse=1, 
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     defaults = {"num_generations": 4, "max_completion_length": 12, "shuffle_dataset": False}
     defaults["steps_per_generation"] = max(1, int(reuse * settings["gradient_accumulation_steps"]))
-    settings = defaults | settings | {"per_device_eval_batch_size": settings.pop("generated_at_once", 64)}
+    settings["per_device_eval_batch_size"] = settings.pop("generated_at_once", 64)
+    settings = defaults | settings
     prompts = int(3 * BATCH * max(reuse, 1) // settings["num_generations"])
     data = datasets.Dataset.from_dict({"prompt": pairs()["prompt"][:prompts]})
     made = _loaded(name) if settings.get("beta") and not adapter else model(name)
@@ -86,7 +87,9 @@ _LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "ves
 
 FEW = {
     "KTO": partial(kto, beta=0.3, undesirable_weight=2.0),
-    "GRPO, stale, with tools and the adapter off": partial(grpo, adapter="off", beta=0.1, tools=True, **_STALE),
+    "GRPO, stale, with tools and the adapter off": partial(
+        grpo, adapter="off", beta=0.1, tools=True, temperature=0.8, **_STALE
+    ),
 }
 MORE = {
     "KTO, precomputed with the adapter off": partial(kto, reference="off", precompute_ref_log_probs=True),

@@ -59,7 +59,8 @@ class StockLoss(DropIn):
 
     def _separable(self, total: Callable[..., Any], count: Callable[..., Any], weights: dict[str, float]) -> Objective:
         balance = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0  # type: ignore[attr-defined]
-        return token_loss(total, count, group_size=self._group_size, weights=weights, statistics=True, balance=balance)
+        options: dict[str, Any] = {"group_size": self._group_size, "temperature": getattr(self, "temperature", 1.0)}
+        return token_loss(total, count, weights=weights, statistics=True, balance=balance, **options)
 
     def _inseparable(self, metrics: list[str]) -> Objective:
         raise self._unknown("it is not a mean over rows or tokens")
