@@ -118,10 +118,57 @@ def trainer(make, rows, exact):
 
 
 def sft(make, exact):
-    kind = type("Trainer", (exact_hf.WholeBatchMixin, trl.SFTTrainer), {}) if exact else trl.SFTTrainer
+    kind = (exact_trl if exact else trl).SFTTrainer
     rows, settings = examples(BATCH), arguments(trl.SFTConfig, dataset_kwargs={"skip_prepare_dataset": True})
     made = kind(make(), settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer())
     return error(recorded(made), make(), rows)
+
+
+def pairs(count):
+    """Without the digits 0 and 1, at which the tokenizer would split a word for its special tokens."""
+    texts = [" ".join(map(str, row["input_ids"])).replace("0", "2").replace("1", "3") for row in examples(3 * count)]
+    rows = zip(texts[::3], texts[1::3], texts[2::3], strict=True)
+    return [{"prompt": f"{prompt} ", "chosen": f"{one} ", "rejected": f"{other} "} for prompt, one, other in rows]
+
+
+def sides(rows):
+    """The chosen rows, and then the rejected, with labels on the answers."""
+    texts = [
+        [[*map(int, row[key].split())] for key in ("prompt", side)] for side in ("chosen", "rejected") for row in rows
+    ]
+    return collate([{"input_ids": [*x, *y, 1], "labels": [*[-100] * len(x), *y, 1]} for x, y in texts])
+
+
+def dpo(count, types, exact):
+    def summed(model, batch):
+        logits = model(batch["input_ids"], batch["attention_mask"]).logits
+        return -F.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none").sum(1)
+
+    def loss(model, rows):
+        batch = sides(rows)
+        own = summed(model, batch)
+        chosen, rejected = (own - summed(reference(), batch).detach()).chunk(2)
+        sft = -own[: len(rows)].sum() / (batch["labels"][: len(rows)] != -100).sum()
+        return -F.logsigmoid(0.1 * (chosen - rejected)).mean() + sft * ("sft" in types)
+
+    rows, reference = pairs(count), partial(llama, initializer_range=0.18)
+    data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    made = (exact_trl if exact else trl).DPOTrainer(
+        llama(), reference(), arguments(trl.DPOConfig, loss_type=types), **data
+    )
+    return error(recorded(made), llama(), rows, loss)
+
+
+def reward(count, exact):
+    def loss(model, rows):
+        batch = sides(rows)
+        chosen, rejected = model(batch["input_ids"], batch["attention_mask"]).logits.chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    rows, make = pairs(count), partial(build, hf.AutoModelForSequenceClassification, "llama", num_labels=1)
+    data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    made = (exact_trl if exact else trl).RewardTrainer(make(), arguments(trl.RewardConfig), **data)
+    return error(recorded(made), make(), rows, loss)
 
 
 def summed_logprobs(model, prompts, answers):
@@ -282,6 +329,11 @@ CASES = {
     "Trainer, Mixtral with balance loss": partial(trainer, mixtral, examples(BATCH)),
     "TRL `SFTTrainer`, causal LM": partial(sft, llama),
     "TRL `SFTTrainer`, Mixtral with balance loss": partial(sft, mixtral),
+    "TRL `DPOTrainer`": partial(dpo, BATCH, ["sigmoid"]),
+    "TRL `DPOTrainer`, short last batch": partial(dpo, 19, ["sigmoid"]),
+    "TRL `DPOTrainer`, with its `sft` term": partial(dpo, BATCH, ["sigmoid", "sft"]),
+    "TRL `RewardTrainer`": partial(reward, BATCH),
+    "TRL `RewardTrainer`, short last batch": partial(reward, 19),
     "TRL `KTOTrainer`": kto,
     "TRL `GRPOTrainer`": partial(grpo, "dapo"),
     "TRL `GRPOTrainer`, `bnpo`": partial(grpo, "bnpo"),

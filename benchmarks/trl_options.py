@@ -16,14 +16,16 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import torch
 from integrations import against_trl
 from integrations import trl_unpaired_cases as unpaired
-from integrations.trl_cases import LOSS_ONLY, FEW, MORE, REST, UNSHARDED
+from integrations.trl_cases import FEW, LOSS_ONLY, MORE, REST
 
 RUNS = [
-    (MORE | UNSHARDED, 1, None),
-    (REST | UNSHARDED, 2, None),
+    (MORE, 1, None),
+    (REST, 2, None),
     (LOSS_ONLY, 2, None),
     (FEW | MORE, 2, "fsdp"),
-    (FEW | MORE | UNSHARDED, 2, "zero3"),
+    (MORE, 2, "zero2"),
+    (FEW | MORE, 2, "zero3"),
+    (LOSS_ONLY, 2, "zero3"),
     (unpaired.MORE | unpaired.ONE_PROCESS, 1, None),
     (unpaired.REST, 2, None),
     *((unpaired.FEW | unpaired.MORE, 2, engine) for engine in ("fsdp", "zero3")),

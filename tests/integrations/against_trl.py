@@ -28,12 +28,12 @@ _TIMES = ("runtime", "per_second", "preparation_time", "step_time", "total_flos"
 def assert_equal(cases, world=1, engine=None, whole=None, cut=None, metrics=True):
     """Every step's gradient and log, and an evaluation if the trainer has data for one.
 
-    `cases` maps names to cases, `engine` is None, "fsdp" or "zero3", and `whole` and `cut` are further settings for the
-    stock trainer and the drop-in. Without `metrics`, only the losses of the logs count.
+    `cases` maps names to cases, `engine` is None, "fsdp", "zero2" or "zero3", and `whole` and `cut` are further
+    settings for the stock trainer and the drop-in. Without `metrics`, only the losses of the logs count.
     Returns the largest error of a gradient for each case.
     """
     expected = _stock(tuple(cases.values()), tuple((whole or {}).items()))
-    if engine == "zero3":
+    if engine in ("zero2", "zero3"):
         engines.import_deepspeed()
     errors = dict.fromkeys(cases, 0.0)
     for found in kit.run(world, _ours, list(cases.values()), world, engine, cut or {}):
@@ -65,12 +65,12 @@ def _ours(cases, world, engine, changes):
         kinds = {name: type(name, (OnHost, getattr(drop_ins, name)), {}) for name in drop_ins.__all__}
         trainers, read = SimpleNamespace(**kinds), kit.whole
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
-    elif engine == "zero3":
+    elif engine:
         del os.environ["ACCELERATE_USE_CPU"]
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         PartialState(backend="gloo")
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-        config = {"zero_optimization": {"stage": 3}, "zero_allow_untested_optimizer": True}
+        config = {"zero_optimization": {"stage": int(engine[-1])}, "zero_allow_untested_optimizer": True}
         settings |= {"use_cpu": False, "deepspeed": config | dict.fromkeys(automatic, "auto")}
         settings["accelerator_config"], read = {"use_configured_state": True}, _gathered
     found = []

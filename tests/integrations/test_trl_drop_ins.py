@@ -38,6 +38,21 @@ def test_policy_and_reference_each_run_a_prompt_once():
     kit.run(1, shared_prompts)
 
 
+def packed():
+    for options in ({"packing": True, "max_length": 48}, {"padding_free": True, "max_length": None}):
+        found = []
+        for rows, multiple in ((1, None), (2, 16)):
+            sizes = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 4 // rows}
+            trainer = cases.sft(drop_ins, name="mixtral", pad_to_multiple_of=multiple, **sizes, **options, **QUICK)
+            trainer.train()
+            found.append({name: trainer.state.log_history[1][name] for name in ("loss", "aux_loss", "num_tokens")})
+        assert found[1] == pytest.approx(found[0], rel=1e-5)
+
+
+def test_the_padding_of_packed_rows_counts_nowhere():
+    kit.run(1, packed)
+
+
 def unknown_losses():
     stock = trl.RewardTrainer.compute_loss
 

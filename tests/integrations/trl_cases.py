@@ -21,8 +21,8 @@ from wholebatch.integrations.transformers import WholeBatchMixin
 from wholebatch.integrations.transformers._refusals import _PAIRWISE
 
 
-def pairs(**columns):
-    """Prompts are long enough to be shared. One pair has equal answers."""
+def pairs(tie=False, **columns):
+    """Prompts are long enough to be shared. With `tie`, one pair has equal answers."""
     generator = random.Random(0)
 
     def texts(least, most, end=""):
@@ -30,7 +30,7 @@ def pairs(**columns):
         return [" ".join(f"w{generator.randrange(40)}" for _ in range(size)) + end for size in sizes]
 
     data = {"prompt": texts(12, 24, " "), "chosen": texts(1, 9), "rejected": texts(1, 9)}
-    data["rejected"][2] = data["chosen"][2]
+    data["rejected"][2] = data["chosen" if tie else "rejected"][2]
     return datasets.Dataset.from_dict(data | columns)
 
 
@@ -81,7 +81,7 @@ def sft(trainers, name="llama", adapter=None, chat=False, options=None, **settin
     return _build(trainers.SFTTrainer, trl.SFTConfig, model(name), data, settings, words, **options)
 
 
-def dpo(trainers, name="llama", reference="model", options=None, **settings):
+def dpo(trainers, name="llama", reference="model", tie=False, options=None, **settings):
     options = dict(options or {})
     if reference == "model":
         made, options["ref_model"] = trained(model(name)), model(name)
@@ -89,9 +89,9 @@ def dpo(trainers, name="llama", reference="model", options=None, **settings):
         made, options["peft_config"] = model(name), _lora()
     else:
         made = language_models.adapt(model(name)) if reference == "adapter" else model(name)
-    data = _stored(pairs()) if settings.get("precompute_ref_log_probs") else pairs()
+    data = _stored(pairs()) if settings.get("precompute_ref_log_probs") else pairs(tie)
     trainer = _build(trainers.DPOTrainer, trl.DPOConfig, made, data, settings, **options)
-    if reference in ("adapter", "itself"):
+    if reference == "adapter":
         trained(trainer.model)
     return trainer
 
@@ -107,7 +107,7 @@ def _mixed(*kinds):
 
 
 def _predicting():
-    return {"options": {"compute_metrics": lambda found: {"rows": len(found.predictions)}}}
+    return {"options": {"compute_metrics": lambda found: {"classes": found.predictions.shape[-1]}}}
 
 
 _GENTLE = {"beta": 0.5, "label_smoothing": 0.1}
@@ -132,7 +132,6 @@ MORE = {
 REST = {
     "SFT": sft,
     "SFT, LoRA": partial(sft, adapter=_lora),
-    "SFT, packing": partial(sft, packing=True, max_length=34, pad_to_multiple_of=8, num_train_epochs=2),
     "SFT, wrapped packing": partial(sft, packing=True, packing_strategy="wrapped", max_length=22),
     "SFT, assistant only": partial(sft, chat=True, assistant_only_loss=True),
     "SFT, dft and balance loss": partial(sft, name="mixtral", loss_type="dft"),
@@ -152,8 +151,11 @@ REST = {
     f"DPO, {kind}": partial(dpo, f_divergence_type=kind, **_DIVERGENT, beta=0.01, label_smoothing=0.1)
     for kind in ("forward_kl", "js_divergence", "alpha_divergence")
 }
-UNSHARDED = {"DPO, precomputed by the model itself": partial(dpo, reference="itself", precompute_ref_log_probs=True)}
-AS_MIXIN = {
+# Their metrics depend on the cut in TRL, or on rounding, or are those of the mixin.
+LOSS_ONLY = {
+    "DPO, precomputed by the model itself": partial(dpo, reference="itself", precompute_ref_log_probs=True),
+    "SFT, packing": partial(sft, packing=True, max_length=48, pad_to_multiple_of=8, max_steps=3),
+    "DPO, equal answers": partial(dpo, tie=True),
     "SFT, label smoothing": partial(sft, label_smoothing_factor=0.1),
     "SFT, prompt": partial(sft, adapter=_PROMPT),
 }

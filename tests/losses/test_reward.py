@@ -17,6 +17,7 @@ def classifier(name, **changes):
 def rows(pad):
     mask = torch.arange(14) < torch.tensor([3, 12, 5, 4, 9, 2, 7, 7])[:, None]
     ids = torch.randint(4, 64, mask.shape, generator=torch.Generator().manual_seed(0)).where(mask, pad)
+    ids[7] = ids[6]
     return {"input_ids": ids, "attention_mask": mask.long()}
 
 
@@ -29,7 +30,9 @@ def test_it_equals_one_pass_and_is_trimmed(name, pad, margins):
 
     step = wb.Step(model, wb.losses.reward(), micro_rows=3)
     result = step.backward(batch | {"margin": margin.repeat_interleave(2)} if margins else batch)
-    assert result.terms == pytest.approx({"loss": loss.item(), "accuracy": (chosen > rejected).double().mean().item()})
+    assert result.terms == pytest.approx(
+        {"loss": loss.item(), "accuracy": ((chosen > rejected)[:3].sum().item() + 0.5) / 4}
+    )
     assert result.loss == pytest.approx(loss.item()) and step.optimizations["trim"] == "on"
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
 

@@ -17,7 +17,8 @@ def reward() -> Objective:
     """Equals `-logsigmoid(chosen - rejected - margin).mean()` over the pairs of the global batch, with trimmed passes.
 
     Rows alternate chosen and rejected, and a row's score is the model's one logit. The column `margin` is optional,
-    and is read at the chosen rows. The term `accuracy` is the fraction of pairs whose chosen row scores higher.
+    and is read at the chosen rows. The term `accuracy` is the fraction of pairs whose chosen row scores higher. A
+    tie counts half, and two equal rows tie whatever the rounding.
 
     >>> from transformers import LlamaConfig, LlamaForSequenceClassification
     >>> sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -30,7 +31,9 @@ def reward() -> Objective:
     def total(scores: Tensor, rows: Mapping[str, Any]) -> dict[str, Tensor]:
         chosen, rejected = scores.view(-1, 2).T
         margin = rows["margin"][::2].view_as(chosen) if "margin" in rows else 0
-        return {"loss": -F.logsigmoid(chosen - rejected - margin).sum(), "accuracy": (chosen > rejected).sum()}
+        differ = (rows["input_ids"][::2] != rows["input_ids"][1::2]).any(1).to(scores.device)
+        right = ((chosen - rejected).detach().sign() * differ + 1) / 2
+        return {"loss": -F.logsigmoid(chosen - rejected - margin).sum(), "accuracy": right.sum()}
 
     return PairScores(total, lambda rows: len(rows["input_ids"]) // 2, {"accuracy": 0})
 

@@ -28,7 +28,17 @@ class SFTTrainer(StockLoss, trl.SFTTrainer):
         return super()._is_plain() and self.compute_loss_func is None and not smoothed
 
     def _table(self, batch: Mapping[str, Any]) -> Table:
-        return {key: column for key, column in batch.items() if key in {*STANDARD, "labels"}}
+        """TRL makes the padding of a packed row its last document, whose length depends on the other rows."""
+        table = {key: column for key, column in batch.items() if key in {*STANDARD, "labels"}}
+        if "attention_mask" in table or "position_ids" not in table:
+            return table
+        documents = (table["position_ids"] == 0).cumsum(1)
+        earlier = documents < documents[:, -1:]
+        blank = (table["input_ids"] == self.data_collator.pad_token_id) & (table["labels"] == IGNORE)
+        attended = earlier | ~(earlier | blank).all(1, keepdim=True)
+        if self.data_collator.padding_free:
+            return {key: column[:, : max(int(attended.sum()), 1)] for key, column in table.items()}
+        return table | {"attention_mask": attended.long()}
 
     def _denominator(self, term: str, table: Table) -> Any:
         return (table["labels"][:, 1:] != IGNORE).sum()
