@@ -63,9 +63,11 @@ def headline(scale):
         yield Case(name, f"sft, {work.rows} {title}", pair, work.precision, {"Trainer": target}, rounds=rounds)
 
     if find_spec("trl"):
-        work = scale.dpo
-        pair = [Contender("TRL", partial(dpo.trl, work, 1)), _ours(dpo, work)]
-        yield Case("dpo", f"dpo, batch {work.rows} pairs, with the reference", pair, work.precision, {"TRL": 2})
+        work, memory = scale.dpo, 3.5e9  # Under TRL's peak. By default, passes take more where there is room.
+        pair = [Contender("TRL", partial(dpo.trl, work, 1)), _ours(dpo, work, memory=memory)]
+        yield Case(
+            "dpo", f"dpo, {work.rows} pairs and their reference, {memory / 1e9:g} GB", pair, work.precision, {"TRL": 2}
+        )
         for name, title, work, read, rows, target, rounds in [
             ("grpo", "answers", scale.grpo, grpo.answers, 2, 2, None),
             ("grpo-transcripts", "trials of an agent's task", scale.trials, grpo.trials, 1, None, 1),
