@@ -26,9 +26,10 @@ RUNS = [
     (MORE, 2, "zero2"),
     (FEW | MORE, 2, "zero3"),
     (LOSS_ONLY, 2, "zero3"),
-    (unpaired.MORE | unpaired.ONE_PROCESS, 1, None),
+    (unpaired.MORE | unpaired.OWN_HEAD | unpaired.ONE_PROCESS, 1, None),
     (unpaired.REST, 2, None),
-    *((unpaired.FEW | unpaired.MORE, 2, engine) for engine in ("fsdp", "zero3")),
+    (unpaired.FEW | unpaired.MORE | unpaired.OWN_HEAD, 2, "fsdp"),
+    (unpaired.FEW | unpaired.MORE, 2, "zero3"),
 ]
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import wholebatch.integrations.trl as drop_ins
 QUICK = {"bf16": False, "gradient_accumulation_steps": 4, "max_steps": 1}
 
 
-@pytest.mark.parametrize(("world", "chosen"), [(1, cases.FEW), (2, cases.FEW), (2, cases.MORE)])
+@pytest.mark.parametrize(("world", "chosen"), [(1, cases.FEW), (2, cases.FEW), (2, cases.MORE | cases.OWN_HEAD)])
 def test_gradients_and_logs_are_those_of_the_stock_trainer_on_the_whole_batch(world, chosen):
     against_trl.assert_equal(chosen, world)
 

@@ -97,8 +97,10 @@ MORE = {
         grpo, name="gpt2", loss_type="bnpo", beta=0.1, mask_truncated_completions=True, disable_dropout=True
     ),
     "GRPO, high entropy only, by vLLM": partial(grpo, top_entropy_quantile=0.4, temperature=0.7, vllm=False),
-    "GRPO, adaptive entropy": partial(grpo, use_adaptive_entropy=True, entropy_target=9.0, entropy_coef_delta=0.3),
     "GRPO, generating": partial(grpo, **_GREEDY),
+}
+OWN_HEAD = {
+    "GRPO, adaptive entropy": partial(grpo, use_adaptive_entropy=True, entropy_target=9.0, entropy_coef_delta=0.3)
 }
 REST = {
     "KTO, apo_zero_unpaired": partial(kto, loss_type="apo_zero_unpaired", desirable_weight=1.5),

@@ -65,7 +65,7 @@ class GRPOTrainer(StockLoss, trl.GRPOTrainer):
 
     @property
     def _needs_own_head(self) -> bool:
-        return self._has_candidates or self.args.cast_lm_head_to_fp32
+        return not self._given and (self._has_candidates or self.args.cast_lm_head_to_fp32)
 
     def _own_objective(self, batches: list[Any]) -> Objective:
         self._others: dict[str, float] = {}
@@ -191,19 +191,17 @@ class GRPOTrainer(StockLoss, trl.GRPOTrainer):
         return metrics, separable and not (self._needs_own_head or self._entropy_bonus_enabled)
 
     def _inseparable(self, metrics: list[str]) -> Objective:
+        options = "an entropy bonus, cast_lm_head_to_fp32 or vLLM's correction with top_k"
         if self.aux_loss_enabled:
             raise ValueError(
-                "A balance loss cannot be added under top_entropy_quantile, an entropy bonus, cast_lm_head_to_fp32 or "
-                "vLLM's top_k. Set router_aux_loss_coef=0."
+                f"A balance loss cannot be added under top_entropy_quantile, {options}. Set router_aux_loss_coef=0."
             )
-        encode: Callback = with_statistics.at(self.temperature)
-        if self._needs_own_head or self._entropy_bonus_enabled or self.top_entropy_quantile == 1:
-            notice(
-                "With an entropy bonus, cast_lm_head_to_fp32 or vLLM's top_k, rows run whole through TRL's own head. "
-                "That costs time, not accuracy."
-            )
-            encode = _fused
-        return self._together(encode, metrics)
+        if self.top_entropy_quantile < 1 and not (self._needs_own_head or self._entropy_bonus_enabled):
+            return self._together(with_statistics.at(self.temperature), metrics)
+        if any(hasattr(parameter, "ds_id") for parameter in self.model.parameters()):
+            raise ValueError(f"With {options}, rows need TRL's own head, which ZeRO 3 cannot run here. Use FSDP2.")
+        notice(f"With {options}, rows run whole through TRL's own head. That costs time, not accuracy.")
+        return self._together(_fused, metrics)
 
 
 def _fused(model: nn.Module, rows: Table) -> Table:
