@@ -24,7 +24,7 @@ import wholebatch as wb
 from wholebatch.batching.memory import graph_bytes
 from wholebatch.batching.plan import Limits
 from wholebatch.fast import masks
-from wholebatch.fast.cpu import blocks
+from wholebatch.fast.cpu import blocks, subtrees
 from wholebatch.schedule import Tape
 
 ROUNDING = 3e-5
@@ -76,6 +76,13 @@ def test_lora_under_checkpointing(monkeypatch, name):
     model = adapt(build(name))
     model.gradient_checkpointing_enable()
     trees_match(model, range(7, 10), collate)
+
+
+def test_tiles_of_long_rows_as_matrix_products(monkeypatch):
+    monkeypatch.setattr(blocks, "LONGEST", 0)
+    for name, value in {"_STRETCH": 5, "_QUERIES": 7, "_KEYS": 3, "_LEAST": 4, "is_faster": lambda: True}.items():
+        monkeypatch.setattr(subtrees, name, value)
+    trees_match(build("llama"), range(4))
 
 
 def test_the_balance_loss_counts_a_shared_token_for_each_row():

@@ -88,8 +88,13 @@ def _are_plain(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def is_faster() -> bool:
+    """Whether `linear` may use oneDNN."""
+    return bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
+
+
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    return _fits(x, weight) and bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
+    return _fits(x, weight) and is_faster()
 
 
 def _fits(x: Tensor, weight: Tensor) -> bool:

@@ -1,16 +1,21 @@
 """Causal attention for a tree of long rows on a CPU, without masks and without copies of keys.
 
-In depth-first order the descendants of a run of tokens are consecutive. So attention is a few calls of torch's kernel
-on slices, whose results are weighted by their log-sum-exps. Given the sum, each call's backward stands alone.
+In depth-first order the descendants of a run of tokens are consecutive. So attention is a sum over tiles of queries and
+keys, whose results are weighted by their log-sum-exps. Given that sum, each tile's backward stands alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wholebatch.batching.tree import Branch
+from wholebatch.fast.cpu.products import is_faster, linear
+
+_STRETCH, _QUERIES, _KEYS = 256, 1024, 512  # A tile's scores for one head of keys stay in the cache.
+_LEAST = 2**14  # Of queries times keys, below which a loop over the heads costs more than faster products save.
 
 
 class Call(NamedTuple):
@@ -20,11 +25,12 @@ class Call(NamedTuple):
 
 
 def calls(branches: Sequence[Branch]) -> list[Call]:
-    """Each branch with itself, and then each run of ancestors with all its descendants in later branches."""
+    """Each stretch of a branch with itself, and then each run of ancestors with all its descendants."""
     past = branches[0].start
     own, shared, at = [], [], 0
     path = [(0, past, 0, 0)]  # Runs of the present path: from and to which depth, their first key, and first query.
-    for start, stop in [*branches, Branch(0, 0)]:
+    stretches = (Branch(x.start, x.stop) for branch in branches for x in _split(slice(*branch), _STRETCH))
+    for start, stop in [*stretches, Branch(0, 0)]:
         while path and path[-1][1] > start:
             low, high, key, query = path.pop()
             if query < at:
@@ -35,7 +41,12 @@ def calls(branches: Sequence[Branch]) -> list[Call]:
             end = at + stop - start
             own.append(Call(slice(at, end), slice(past + at, past + end), True))
             path.append((start, stop, past + at, at := end))
-    return own + shared
+    tiles = (product(_split(call.queries, _QUERIES), _split(call.keys, _KEYS)) for call in shared)
+    return own + [Call(queries, keys, False) for queries, keys in chain(*tiles)]
+
+
+def _split(whole: slice, most: int) -> list[slice]:
+    return [slice(start, min(start + most, whole.stop)) for start in range(whole.start, whole.stop, most)]
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, calls: Sequence[Call]) -> Tensor:
@@ -79,9 +90,26 @@ class _Tree(torch.autograd.Function):
         for queries, keys, causal in ctx.calls:
             places = (queries, queries, keys, keys, queries, queries)
             inputs = map(_part, (grad_output, query, key, value, output, sums), places)
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, causal, scale=ctx.scale
-            )
+            parts = _backward(list(inputs), causal, ctx.scale)
             for grad, tokens, part in zip(grads, (queries, keys, keys), parts, strict=True):
                 _part(grad, tokens).add_(part)
         return *(grad.to(query.dtype) for grad in grads), None, None
+
+
+def _by_head(key: Tensor, *states: Tensor) -> Iterator[list[Tensor]]:
+    """For each head of keys, the `states` as matrices, with the queries of the heads that share it stacked."""
+    heads = (x[0].unflatten(0, (key.shape[1], -1)).flatten(1, 2).contiguous() for x in states)
+    return map(list, zip(*heads, strict=True))
+
+
+def _backward(inputs: list[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+    """One tile's part of the gradients by its queries, keys and values. torch's kernel takes its products from MKL."""
+    grad_output, query, key, value, output, sums = inputs
+    if causal or query.shape[2] * key.shape[2] < _LEAST or query.dtype != torch.float32 or not is_faster():
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, 0.0, causal, scale=scale)
+    grads, shifts = [], (-sums, -torch.linalg.vecdot(grad_output, output))
+    for queries, keys, values, grad, by_sum, by_mean in _by_head(key, query * scale, key, value, grad_output, *shifts):
+        weights = linear(keys, queries, by_sum).exp_()
+        scores = linear(values, grad, by_mean).mul_(weights)
+        grads.append((linear(keys.T, scores.T).T * scale, linear(scores, queries.T), linear(weights, grad.T)))
+    return [torch.cat(heads).view(x.shape) for heads, x in zip(zip(*grads, strict=True), inputs[1:4], strict=True)]
