@@ -77,6 +77,11 @@ def test_passes_are_full_and_repeat_little(system, turns):
     assert any(cut.reads for cut in cuts) == (system > 80)
 
 
+def test_passes_are_about_equally_full():
+    tree = tree_of([[0] * 10 + [row] * 90 for row in range(1, 25)])
+    assert max(cut.tokens for cut in tree.cut(Limits(tokens=2048))) < 1200
+
+
 def test_a_long_row_stays_whole_where_it_may():
     tree = tree_of([[1] * 100])
     assert [cut.tokens for cut in tree.cut(Limits(tokens=40, row=100))] == [100]

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _WORTHWHILE = 1 / 32  # Of all tokens. Below this, passes of whole rows of simil
 _COPY = 1 / 64  # What an ancestor costs each further branch of a pass: attention may copy its key and value for each.
 _AGAIN = 1 / 24  # Of a pass. A shorter prefix is run again, so that no earlier pass must wait for this one.
 _RELATED = 1 / 8  # Of a row. With less in common it may go to another process than its neighbour.
-_UNEVEN = 1.1  # Subtrees are split among processes only if that spares the busiest one this factor.
+_UNEVEN = 1.1  # A process or a pass may have this much more than the others before subtrees are moved or split.
 
 
 class Branch(NamedTuple):
@@ -73,6 +73,14 @@ class PrefixTree:
 
         A subtree that fits in a pass is never cut, and a branch only if it is longer than `limits.row`.
         """
+        cuts = self._cut(limits)
+        largest, even = max(x.tokens for x in cuts), int(_UNEVEN * sum(x.tokens for x in cuts) / len(cuts))
+        if even >= largest or any(x.reads for x in cuts):
+            return cuts
+        smaller = self._cut(replace(limits, tokens=even, row=largest))  # As many smaller ones take less memory.
+        return smaller if len(smaller) == len(cuts) and not any(x.reads for x in smaller) else cuts
+
+    def _cut(self, limits: Limits) -> list[Cut]:
         branches = _joined(self.branches)
         ends, costs = _subtree_ends(branches), [0, *accumulate(b.stop - (1 - _COPY) * b.start for b in branches)]
         usual = min(limits.tokens, self.size * min(1, limits.rows / max(1, len(branches))))
