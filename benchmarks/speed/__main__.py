@@ -63,7 +63,10 @@ def peak_rate(size, start, precision, threads):
 def measure(case, scale, rounds):
     rate = peak_rate(scale.product, scale.start, case.precision, case.contenders[0].threads)
     records = workers.race(
-        case.contenders, rounds or case.rounds or scale.rounds, together=case.together, start=scale.start
+        case.contenders,
+        rounds or (scale.rounds if case.rounds is None else case.rounds),
+        together=case.together,
+        start=scale.start,
     )
     facts = {name: getattr(case, name) for name in ("title", "precision", "targets", "together", "same_rows")}
     processes = {one.name: one.processes for one in case.contenders}

@@ -57,7 +57,7 @@ def headline(scale):
     yield Case("sft-system", f"sft, system prompt of {work.system} tokens", pair, work.precision, {"Trainer": 2.8})
     for name, title, work, target, rounds in [
         ("sft-turns", "short turns of an agent", scale.turns, 5.5, None),
-        ("sft-transcript", "turns of one transcript", scale.transcript, 8, 1),
+        ("sft-transcript", "turns of one transcript", scale.transcript, 8, 0),
     ]:
         pair = [_trainer(work, 1), _ours(sft, work)]
         yield Case(name, f"sft, {work.rows} {title}", pair, work.precision, {"Trainer": target}, rounds=rounds)

@@ -8,9 +8,14 @@ _AGREEMENT = {"fp32": 1e-3, "bf16": 3e-2}
 _HEAD = ["Work", "Contender", "Seconds", "Speed (least to most)", "Target", "Peak memory", "Of peak FLOP/s", "Loss"]
 
 
+def _timed(records):
+    """The first step warms up. Where it is the only one it counts, with the loading of the model."""
+    return records[1:] or records
+
+
 def speeds(records, over):
     """In each round, rows per second over those of another contender."""
-    pairs = zip(records[1:], over[1:], strict=True)
+    pairs = zip(_timed(records), _timed(over), strict=True)
     return [(ours["rows"] / ours["seconds"]) / (theirs["rows"] / theirs["seconds"]) for ours, theirs in pairs]
 
 
@@ -56,7 +61,7 @@ def table(results):
     lines = [_HEAD, ["---"] * len(_HEAD)]
     for case in results["cases"].values():
         for place, (name, records) in enumerate(case["records"].items()):
-            seconds, found = median(record["seconds"] for record in records[1:]), _comparisons(case, name)
+            seconds, found = median(record["seconds"] for record in _timed(records)), _comparisons(case, name)
             peak = case["rate"] * case["processes"][name]
             lines.append(
                 [

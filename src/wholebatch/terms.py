@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch.batching import pytree
 from wholebatch.batching.pytree import Path
 from wholebatch.distributed.communicator import Communicator
 from wholebatch.errors import notice
@@ -97,7 +98,10 @@ class Terms:
 
     def result(self, comm: Communicator, verify: Callable[[], None]) -> Result:
         """Ends with an exchange. `verify` is called before that, when the host has waited for the device anyway."""
-        local = {name: _sum(parts) for name, parts in self._parts.items()}
+        stacked = {
+            name: torch.stack([x.to(parts[0].device) for x in parts]) for name, parts in self._parts.items() if parts
+        }
+        local = dict.fromkeys(self._parts, 0.0) | {name: sum(x.tolist()) for name, x in pytree.fetched(stacked).items()}
         verify()
         totals = add_up(comm.all_gather_or_raise(local))
         names = list(totals) or [name or _LONE for name in self._counts] or [_LONE]
@@ -115,7 +119,3 @@ class Terms:
         if counts and name not in counts and _ALL not in counts:
             raise ValueError(f"The term {name!r} has no count: count returned {list(counts)}.")
         return counts.get(name, 0) + counts.get(_ALL, 0)
-
-
-def _sum(parts: list[Tensor]) -> float:
-    return sum(torch.stack([part.to(parts[0].device) for part in parts]).tolist()) if parts else 0.0
