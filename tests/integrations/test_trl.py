@@ -126,9 +126,11 @@ def test_preference_trainers_equal_their_stock_forms_on_the_whole_batch():
 
 
 def coupling_options():
-    kit.assert_refuses(preference(mixed(trl.KTOTrainer), trl.KTOConfig), "apo_zero_unpaired")
+    kit.assert_refuses(preference(mixed(trl.KTOTrainer), trl.KTOConfig), "apo_zero_unpaired.*integrations.trl")
     for loss in ("aot", "sft"):
         kit.assert_refuses(preference(mixed(trl.DPOTrainer), trl.DPOConfig, loss_type=[loss]), "Choose loss_type")
+    with pytest.raises(ValueError, match=r"integrations\.trl\.GRPOTrainer"):
+        mixed(trl.GRPOTrainer)()
     with pytest.raises(ValueError, match="objective="):
         mixed(type("Own", (trl.DPOTrainer,), {"_compute_loss": None}))()
 
