@@ -126,6 +126,22 @@ def test_a_batch_without_labels_is_refused():
         wb.Step(build("llama"), pairs()).map(logprobs, {"input_ids": torch.ones(2, 3, dtype=torch.long)})
 
 
+def test_a_narrower_column_beside_padding_on_the_left_is_refused():
+    def shifted(rows):
+        batch = collate(rows, left=True)
+        return batch | {"old": batch["input_ids"][:, 1:]}
+
+    with pytest.raises(ValueError, match="not as wide as the labels"):
+        wb.Step(build("llama"), pairs()).backward(wb.Rows(examples(1), shifted))
+
+
+@pytest.mark.parametrize("loss", [wb.losses.dpo, wb.losses.kto, wb.losses.grpo])
+def test_a_column_that_would_broadcast_is_refused(loss):
+    batch = collate(examples(1)) | dict.fromkeys(["desirable", "baseline"], torch.ones(12))
+    with pytest.raises(ValueError, match=r"each row, but got the shape \[12, 1\]"):
+        wb.Step(build("llama"), loss()).backward(batch | dict.fromkeys(["reference", "advantage"], torch.ones(12, 1)))
+
+
 def test_three_processes():
     model, rows = build("llama"), examples(7)
     expected = outcome(model, plain(model, rows))

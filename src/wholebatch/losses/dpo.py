@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch.losses.token_loss import token_loss
-from wholebatch.losses.tokens import IGNORE
+from wholebatch.losses.tokens import IGNORE, column
 from wholebatch.objectives import Objective
 
 WITH_REFERENCE, WITHOUT_REFERENCE = ("sigmoid", "ipo"), ("simpo", "orpo")
@@ -51,7 +51,7 @@ def dpo(
 
     def total(logprobs: Tensor, rows: Any) -> dict[str, Tensor]:
         logprobs, (answers, usable) = logprobs.double(), _answers(rows)
-        sums = (logprobs * answers).sum(1) - (rows["reference"] if loss in WITH_REFERENCE else 0)
+        sums = (logprobs * answers).sum(1) - (column(rows, "reference") if loss in WITH_REFERENCE else 0)
         means = sums / answers.sum(1).clamp(min=1)
         margin = beta * _lead(sums if loss in WITH_REFERENCE else means)
         match loss:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.losses.token_loss import token_loss
-from wholebatch.losses.tokens import IGNORE
+from wholebatch.losses.tokens import IGNORE, column
 from wholebatch.objectives import Objective
 
 
@@ -37,12 +37,13 @@ def grpo(
         raise ValueError(f'mean must be "tokens" or "rows", not {mean!r}.')
 
     def total(logprobs: Tensor, rows: Any) -> dict[str, Tensor]:
-        targets, advantage = _targets(rows), rows["advantage"][:, None]
-        ratio = (logprobs - rows.get("old", logprobs.detach())).where(targets, 0).exp()
+        targets, advantage = _targets(rows), column(rows, "advantage")[:, None]
+        old = column(rows, "old", per_token=True) if "old" in rows else logprobs.detach()
+        ratio = (logprobs - old).where(targets, 0).exp()
         plain, clipped = ratio * advantage, ratio.clamp(*clip) * advantage
         terms = {"policy": -torch.minimum(plain, clipped), "clipped": clipped < plain}
         if beta:
-            gap = (rows["reference"] - logprobs).where(targets, 0)
+            gap = (column(rows, "reference", per_token=True) - logprobs).where(targets, 0)
             terms["kl"] = gap.exp() - gap - 1
         share = targets if mean == "tokens" else targets / targets.sum(1, keepdim=True).clamp(min=1)
         return {name: (term * share).sum() for name, term in terms.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.losses.token_loss import token_loss
+from wholebatch.losses.tokens import column
 from wholebatch.objectives import Objective
 
 
@@ -25,8 +26,8 @@ def kto(beta: float = 0.1, *, desirable_weight: float = 1.0, undesirable_weight:
     """
 
     def total(logprobs: Tensor, rows: Any) -> dict[str, Tensor]:
-        good, ratio = rows["desirable"].bool(), logprobs.sum(1) - rows["reference"]
-        gain = beta * (ratio - rows["baseline"])
+        good, ratio = column(rows, "desirable").bool(), logprobs.sum(1) - column(rows, "reference")
+        gain = beta * (ratio - column(rows, "baseline"))
         losses = torch.where(good, desirable_weight * (-gain).sigmoid(), undesirable_weight * gain.sigmoid())
         return {
             "kto": losses.sum(),
@@ -35,7 +36,7 @@ def kto(beta: float = 0.1, *, desirable_weight: float = 1.0, undesirable_weight:
         }
 
     def count(rows: Any) -> dict[str, Any]:
-        good = rows["desirable"].bool()
+        good = column(rows, "desirable").bool()
         return {"kto": len(good), "desirable": good.sum(), "undesirable": (~good).sum()}
 
     return token_loss(total, count, weights={"desirable": 0, "undesirable": 0})

@@ -5,6 +5,7 @@ In a prefix tree a row's targets lie in several passes. The last of those reads 
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wholebatch.batching import pytree
 from wholebatch.batching.columns import Columns, concat, require_same_shared
 from wholebatch.batching.input_spec import Carrying, InputSpec
 from wholebatch.batching.shares import positive
@@ -20,7 +22,7 @@ from wholebatch.fast.head import log_probabilities
 from wholebatch.losses.balance import LoadBalancingLoss
 from wholebatch.losses.own_loss import require_decoder, signature
 from wholebatch.losses.runner import Prepared, Runner, Tree, allowed_paths
-from wholebatch.losses.tokens import IGNORE, read
+from wholebatch.losses.tokens import IGNORE, STANDARD, padded_right, read
 from wholebatch.objectives import Callback, Mean, ModelContext, Objective, Summed, TunedCallback
 
 STATISTICS = ("entropy", "mean_logit", "is_top", "log_collision")
@@ -175,6 +177,7 @@ class _Passes:
         balance: float = 0.0,
     ) -> None:
         require_decoder(context.model)
+        self._accepted = signature(context.model)[0] or STANDARD
         sample, options = context.sample(stream), signature(context.model)[1]
         self.balance = LoadBalancingLoss.weighted(context, options, balance) if balance else None
         self.runner = Runner(
@@ -183,7 +186,8 @@ class _Passes:
         self._temperature, self._statistics, self._with_rows = temperature, statistics, with_rows
 
     def spec(self, ties_rows: bool) -> InputSpec:
-        return self.runner.spec(self._prepare, self._link, ties_rows)
+        spec = self.runner.spec(self._prepare, self._link, ties_rows)
+        return replace(spec, after_collate=partial(_aligned_right, self._accepted)) if self._with_rows else spec
 
     def run(self, model: nn.Module, micro: _Rows, earlier: tuple[Carrying, ...], use: Callable[..., Any]) -> Any:
         """`use(logprobs, rows)` for the rows that are complete with this pass."""
@@ -256,6 +260,18 @@ def _numbered(batch: Any) -> dict[str, Any]:
         )
     places = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
     return {**batch, "labels": places.where(labels != IGNORE, IGNORE)}
+
+
+def _aligned_right(inputs: Collection[str], batch: Any) -> Any:
+    """`padded_right` knows a column with a value for each token by its width, so the loss's own must all have that."""
+    if (moved := padded_right(batch)) is not batch:
+        for path, column in pytree.leaves(batch).items():
+            if path[0] not in inputs and getattr(column, "shape", ())[1:2] not in ((), batch["labels"].shape[1:]):
+                raise ValueError(
+                    f"These Rows are padded on the left, and {pytree.name(path)} is not as wide as the labels, so it "
+                    "is not known which tokens it belongs to. Pad on the right, or give it a value for each token."
+                )
+    return moved
 
 
 def _joined(parts: list[Columns]) -> Any:

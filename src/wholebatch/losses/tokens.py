@@ -115,3 +115,12 @@ def _documents(tokens: Tokens, restarts: Tensor) -> Tokens:
 def _masked(inputs: dict[str, Any], mask: Tensor) -> dict[str, Any]:
     """With a mask, transformers does not look for documents in `position_ids` by a rule of its own."""
     return inputs | {"attention_mask": mask.long()}
+
+
+def column(rows: Mapping[str, Any], name: str, per_token: bool = False) -> Tensor:
+    """`rows[name]`, which must have a number for each row, or for each label. Any other shape would broadcast."""
+    shape, each = (rows["labels"].shape, "label") if per_token else (rows["labels"].shape[:1], "row")
+    if not isinstance(found := rows.get(name), Tensor) or found.shape != shape:
+        given = f"the shape {list(found.shape)}, not {list(shape)}" if isinstance(found, Tensor) else "no such tensor"
+        raise ValueError(f"The loss needs a column {name!r} with one number for each {each}, but got {given}.")
+    return found
