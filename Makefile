@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint demo bench gpu-check
+.PHONY: test test-long lint demo bench gpu-check
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone' --ignore tests/gpu
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone and not long' --ignore tests/gpu
 	$(BIN)/python tests/simulated_cuda $(BIN)/pytest --numprocesses 2 --dist worksteal -rs tests/gpu
 	$(BIN)/pytest -m alone
+
+test-long: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,13 @@ for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    long = set(Path(__file__).with_name("long.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid.removeprefix("tests/") in long:
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_unconfigure():

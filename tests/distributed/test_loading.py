@@ -100,10 +100,10 @@ def test_every_process_quantises_the_same_layers_to_the_same_values_as_transform
     ranks.run(2, compare)
 
 
-def test_a_missing_weight_is_quantised_once_it_is_drawn(home):
+def test_a_missing_weight_is_drawn_as_transformers_draws_it_and_stays_dense(home):
     layer = load(home / "new-head", 8, parts=None).bert.pooler.dense
     expected = theirs(home / "new-head").bert.pooler.dense.weight
-    assert (layer.code.decode(layer.weight) - expected).abs().max() < expected.abs().max() / 127
+    assert type(layer) is nn.Linear and torch.equal(layer.weight, expected)
 
 
 def test_only_layers_that_hold_bytes_have_a_code():
