@@ -126,12 +126,15 @@ def test_a_batch_without_labels_is_refused():
         wb.Step(build("llama"), pairs()).map(logprobs, {"input_ids": torch.ones(2, 3, dtype=torch.long)})
 
 
-def test_a_narrower_column_beside_padding_on_the_left_is_refused():
+@pytest.mark.parametrize(
+    "other", [lambda ids: ids[:, 1:], lambda ids: torch.rand(ids.shape)], ids=["narrow", "features"]
+)
+def test_a_column_that_is_not_padded_on_the_left_with_the_labels_is_refused(other):
     def shifted(rows):
         batch = collate(rows, left=True)
-        return batch | {"old": batch["input_ids"][:, 1:]}
+        return batch | {"old": other(batch["input_ids"])}
 
-    with pytest.raises(ValueError, match="not as wide as the labels"):
+    with pytest.raises(ValueError, match="not padded as the labels"):
         wb.Step(build("llama"), pairs()).backward(wb.Rows(examples(1), shifted))
 
 

@@ -263,13 +263,17 @@ def _numbered(batch: Any) -> dict[str, Any]:
 
 
 def _aligned_right(inputs: Collection[str], batch: Any) -> Any:
-    """`padded_right` knows a column with a value for each token by its width, so the loss's own must all have that."""
-    if (moved := padded_right(batch)) is not batch:
-        for path, column in pytree.leaves(batch).items():
-            if path[0] not in inputs and getattr(column, "shape", ())[1:2] not in ((), batch["labels"].shape[1:]):
+    """`padded_right` moves each column that is as wide as the labels, so the loss's own must all be one of tokens."""
+    if (moved := padded_right(batch)) is batch:
+        return batch
+    padding = batch["attention_mask"] == 0
+    for path, column in pytree.leaves(batch).items():
+        if path[0] not in inputs and path != ("labels",) and getattr(column, "ndim", 0) > 1:
+            values = torch.as_tensor(column)
+            if values.shape[:2] != padding.shape or len(values[padding].double().nan_to_num().unique()) > 1:
                 raise ValueError(
-                    f"These Rows are padded on the left, and {pytree.name(path)} is not as wide as the labels, so it "
-                    "is not known which tokens it belongs to. Pad on the right, or give it a value for each token."
+                    f"These Rows are padded on the left, and {pytree.name(path)} is not padded as the labels are, so "
+                    "it is not known which tokens it belongs to. Pad on the right, or give it a value for each token."
                 )
     return moved
 
