@@ -26,5 +26,5 @@ def applied(model: nn.Module, device: torch.device) -> Iterator[None]:
 def optimizations(device: torch.device, fast: bool) -> dict[str, str]:
     if not fast or device.type != "cpu":
         return dict.fromkeys(["dropout", "onednn"], "it is not on a CPU" if fast else "fast=False")
-    faster = torch.backends.mkldnn.enabled and products.onednn_is_faster()
+    faster = products.is_faster()
     return {"dropout": "on", "onednn": "on" if faster else "it is disabled, or no faster on this processor"}

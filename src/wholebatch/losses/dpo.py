@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch.losses.token_loss import token_loss
-from wholebatch.losses.tokens import IGNORE, column
+from wholebatch.losses.tokens import column, is_target
 from wholebatch.objectives import Objective
 
 WITH_REFERENCE, WITHOUT_REFERENCE = ("sigmoid", "ipo"), ("simpo", "orpo")
@@ -73,7 +73,7 @@ def dpo(
             raise TypeError(f"The loss {loss!r} needs the column 'reference': step.map(logprobs, batch).sum(1).")
         usable = _answers(rows)[1]
         pairs = dict.fromkeys(["reward_accuracy", "reward_margin", "preference"], usable.sum())
-        return pairs | {"nll": (rows["labels"][::2, 1:][usable] != IGNORE).sum()}
+        return pairs | {"nll": is_target(rows["labels"])[::2][usable].sum()}
 
     nll = float(loss in WITHOUT_REFERENCE) if nll_weight is None else nll_weight
     weights = {"nll": nll, "reward_accuracy": 0, "reward_margin": 0}
@@ -87,9 +87,8 @@ def _lead(values: Tensor) -> Tensor:
 
 def _answers(rows: Any) -> tuple[Tensor, Tensor]:
     """Where the answers' targets are, and which pairs count."""
-    ids, answers = rows["input_ids"], rows["labels"] != IGNORE
+    ids, answers = rows["input_ids"], is_target(rows["labels"])
     if "completion_mask" in rows:
         answers &= rows["completion_mask"].bool()
-    answers[:, 0].zero_()  # Nothing predicts it.
     differ = ((ids[::2] != ids[1::2]) | (answers[::2] != answers[1::2])).any(1)
     return answers, differ & answers.any(1).view(-1, 2).all(1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch.losses.token_loss import token_loss
-from wholebatch.losses.tokens import IGNORE, column
+from wholebatch.losses.tokens import column, is_target
 from wholebatch.objectives import Objective
 
 
@@ -37,7 +37,7 @@ def grpo(
         raise ValueError(f'mean must be "tokens" or "rows", not {mean!r}.')
 
     def total(logprobs: Tensor, rows: Any) -> dict[str, Tensor]:
-        targets, advantage = _targets(rows), column(rows, "advantage")[:, None]
+        targets, advantage = is_target(rows["labels"]), column(rows, "advantage")[:, None]
         old = column(rows, "old", per_token=True) if "old" in rows else logprobs.detach()
         ratio = (logprobs - old).where(targets, 0).exp()
         plain, clipped = ratio * advantage, ratio.clamp(*clip) * advantage
@@ -49,13 +49,7 @@ def grpo(
         return {name: (term * share).sum() for name, term in terms.items()}
 
     def count(rows: Any) -> Any:
-        return _targets(rows).sum() if mean == "tokens" else len(rows["labels"])
+        return is_target(rows["labels"]).sum() if mean == "tokens" else len(rows["labels"])
 
     weights = {"clipped": 0, "kl": beta} if beta else {"clipped": 0.0}
     return token_loss(total, count, weights=weights, temperature=temperature)
-
-
-def _targets(rows: Any) -> Tensor:
-    """Nothing predicts a row's first token."""
-    labels = rows["labels"]
-    return (labels != IGNORE) & (torch.arange(labels.shape[1], device=labels.device) > 0)

@@ -177,8 +177,8 @@ class _Passes:
         balance: float = 0.0,
     ) -> None:
         require_decoder(context.model)
-        self._accepted = signature(context.model)[0] or STANDARD
-        sample, options = context.sample(stream), signature(context.model)[1]
+        accepted, options = signature(context.model)
+        self._accepted, sample = accepted or STANDARD, context.sample(stream)
         self.balance = LoadBalancingLoss.weighted(context, options, balance) if balance else None
         self.runner = Runner(
             context, allowed, sample, options | ({"output_router_logits": True} if self.balance else {})

@@ -124,3 +124,8 @@ def column(rows: Mapping[str, Any], name: str, per_token: bool = False) -> Tenso
         given = f"the shape {list(found.shape)}, not {list(shape)}" if isinstance(found, Tensor) else "no such tensor"
         raise ValueError(f"The loss needs a column {name!r} with one number for each {each}, but got {given}.")
     return found
+
+
+def is_target(labels: Tensor) -> Tensor:
+    """Nothing predicts a row's first token."""
+    return (labels != IGNORE) & (torch.arange(labels.shape[1], device=labels.device) > 0)
